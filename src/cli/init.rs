@@ -26,15 +26,26 @@ macro_rules! preset {
     };
 }
 
-const PRESETS: [Preset; 3] = [
+const PRESETS: &[Preset] = &[
     preset!("quickstart", "a small PGGAN on built-in images, in a few minutes"),
     preset!("pggan-celebahq", "the PGGAN paper's run at 1024 px"),
     preset!("pggan-lsgan-celeba", "the least-squares PGGAN variant at 256 px"),
+    preset!("lofgan-small", "a small LoFGAN on built-in images, in a few minutes"),
+    preset!("lofgan-flowers", "the LoFGAN paper's run on Flowers"),
+    preset!("lofgan-animal", "the LoFGAN paper's run on Animal Faces"),
+    preset!("lofgan-vggface", "the LoFGAN paper's run on VGGFace"),
+    preset!("pix2pix-small", "a small pix2pix from outlines to built-in images, in a few minutes"),
+    preset!("pix2pix-facades", "the pix2pix paper's run from labels to facades"),
+    preset!(
+        "cyclegan-small",
+        "a small CycleGAN between outlines and built-in images, in a few minutes"
+    ),
+    preset!("cyclegan-horse2zebra", "the CycleGAN paper's run between horses and zebras"),
 ];
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    #[arg(value_parser = PossibleValuesParser::new(PRESETS.map(|preset| PossibleValue::new(preset.name).help(preset.about))))]
+    #[arg(value_parser = PossibleValuesParser::new(PRESETS.iter().map(|preset| PossibleValue::new(preset.name).help(preset.about))))]
     preset: String,
 
     /// The file or folder to write to, or - for standard output [default: PRESET.toml]

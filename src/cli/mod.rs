@@ -1,9 +1,11 @@
 //! The command line and its exit codes.
 
 mod init;
+mod setup;
 mod signals;
 mod terminal;
 mod train;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -39,13 +41,15 @@ struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
     #[command(flatten)]
-    train: Option<train::Arguments>,
+    train: train::Arguments,
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Write a commented config to start from
     Init(init::Arguments),
+    /// Compute a step under the fitted plan and a very different one, and compare the gradients
+    Verify(verify::Arguments),
 }
 
 fn run() -> anyhow::Result<()> {
@@ -58,10 +62,11 @@ fn run() -> anyhow::Result<()> {
         }
         _ => error.exit(),
     });
-    match parsed? {
-        Cli { command: Some(Command::Init(arguments)), .. } => init::run(arguments),
-        Cli { train: Some(arguments), .. } => train::run(arguments),
-        Cli { .. } => Err(bad_input!("give a config file; see --help")),
+    let Cli { command, train } = parsed?;
+    match command {
+        Some(Command::Init(arguments)) => init::run(arguments),
+        Some(Command::Verify(arguments)) => verify::run(arguments),
+        None => train::run(train),
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::device::{Memory, process};
+use crate::fit::{Event, Listener};
 use crate::size::Size;
 use crate::train::{Display, Metrics, Status, Summary};
 
@@ -16,6 +17,21 @@ const SMOOTHING_SECONDS: f64 = 5.0;
 /// Prints a line to standard error. A closed pipe is no reason to stop training.
 pub fn say(text: &str) {
     let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+/// Prints a result to standard output.
+pub fn print(text: &str) {
+    let _ = writeln!(std::io::stdout(), "{text}");
+}
+
+/// Says what the executor does, where there is no run folder to keep a log in.
+pub struct Narrator;
+
+impl Listener for Narrator {
+    fn notify(&mut self, _step: u64, event: Event) -> anyhow::Result<()> {
+        event.line().inspect(|line| say(line));
+        Ok(())
+    }
 }
 
 /// Recent sums, in which older steps fade away.

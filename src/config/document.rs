@@ -102,7 +102,7 @@ impl Document {
     }
 
     /// Sets what the resolved config says for a key.
-    pub fn record(&mut self, section: &str, key: &str, value: Value) {
+    fn record(&mut self, section: &str, key: &str, value: Value) {
         if section.is_empty() {
             self.resolved.insert(key.to_owned(), value);
         } else if let Value::Table(table) =
@@ -139,9 +139,25 @@ impl Document {
         }
     }
 
-    /// The folder that a relative path under this key starts from.
-    pub fn folder_for(&self, key: &str) -> &Path {
-        self.path.parent().filter(|_| self.flag_for(key).is_none()).unwrap_or(Path::new(""))
+    /// Where a path that was given under this key leads. A relative one starts from the file that gave it.
+    pub fn locate(&self, key: &str, path: &Path) -> Result<PathBuf> {
+        let folder =
+            self.path.parent().filter(|_| self.flag_for(key).is_none()).unwrap_or(Path::new(""));
+        let path = match path.strip_prefix("~").ok().zip(std::env::home_dir()) {
+            Some((rest, home)) => home.join(rest),
+            None => folder.join(path),
+        };
+        path.canonicalize()
+            .or_else(|_| std::path::absolute(&path))
+            .map_err(|error| self.invalid(key, format!("is not a path: {error}")))
+    }
+
+    /// Also puts what [`Self::locate`] finds in the resolved config.
+    pub fn resolve_path(&mut self, key: &str, path: &Path) -> Result<PathBuf> {
+        let (path, (section, leaf)) =
+            (self.locate(key, path)?, key.split_once('.').unwrap_or(("", key)));
+        self.record(section, leaf, path.to_string_lossy().as_ref().into());
+        Ok(path)
     }
 
     /// Every key that was read, defaults included.

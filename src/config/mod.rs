@@ -25,7 +25,6 @@ const BUILTIN: &str = "builtin:fashion-mnist";
 const MOST_SAMPLES: usize = 4096;
 
 pub struct Config {
-    pub recipe: String,
     pub train: Train,
     pub data: DataPath,
     pub fit: Fit,
@@ -83,6 +82,7 @@ pub struct Fit {
     pub memory: Option<Size>,
     pub remedies: Vec<Remedy>,
     pub patience_seconds: u64,
+    pub scratch_dir: Option<PathBuf>,
 }
 
 impl Default for Fit {
@@ -92,6 +92,7 @@ impl Default for Fit {
             memory: None,
             remedies: vec![Split, Recompute, Offload, ShrinkBatch, DropPenalty],
             patience_seconds: 300,
+            scratch_dir: None,
         }
     }
 }
@@ -119,19 +120,28 @@ impl fmt::Display for Remedy {
 }
 
 impl Config {
-    pub fn read(document: &mut Document) -> Result<Self> {
+    pub fn recipe_name(document: &mut Document) -> Result<String> {
         let header = document.section("", Header { format: FORMAT, recipe: None })?;
         document.require(
             "format",
             header.format == FORMAT,
             format!("{FORMAT}; a later format needs a newer gantrain"),
         )?;
+        Ok(header.recipe.unwrap_or_default())
+    }
+
+    /// `sample_count` is the recipe's default.
+    pub fn read(document: &mut Document, sample_count: usize) -> Result<Self> {
         let path = document.section("data", Data::default())?.path;
+        let mut fit: Fit = document.section("fit", Fit::default())?;
+        fit.scratch_dir = fit
+            .scratch_dir
+            .map(|folder| document.resolve_path("fit.scratch_dir", &folder))
+            .transpose()?;
         Ok(Self {
-            recipe: header.recipe.unwrap_or_default(),
-            train: document.section("train", Train::default())?,
+            train: document.section("train", Train { sample_count, ..Train::default() })?,
             data: path.map_or(Ok(DataPath::Missing), |path| resolve_data(document, &path))?,
-            fit: document.section("fit", Fit::default())?,
+            fit,
         })
     }
 
@@ -140,7 +150,7 @@ impl Config {
         document.require(
             "data.path",
             *data != DataPath::Missing,
-            "set, or given with --data: an image folder, an IDX file or \"synthetic\"",
+            "set, or given with --data: an image folder, an IDX or .npy file, or \"synthetic\"",
         )?;
         document.require(
             "train.sample_count",
@@ -162,10 +172,11 @@ impl Config {
             "sample_every",
             "sample_count",
             "checkpoint_every",
+            "sample_variations",
             "checkpoint_minutes",
             "keep_checkpoints",
         ];
-        key == "data.path"
+        ["data.path", "model.sample_statistics"].contains(&key)
             || key.starts_with("fit.")
             || key.strip_prefix("train.").is_some_and(|key| in_train.contains(&key))
     }
@@ -182,12 +193,5 @@ fn resolve_data(document: &mut Document, text: &str) -> Result<DataPath> {
             format!("\"{BUILTIN}\" to use the built-in images"),
         )?,
     }
-    let in_home = Path::new(text).strip_prefix("~").ok().zip(std::env::home_dir());
-    let path = match in_home {
-        Some((rest, home)) => home.join(rest),
-        None => document.folder_for("data.path").join(text),
-    };
-    let path = path.canonicalize().or_else(|_| std::path::absolute(&path))?;
-    document.record("data", "path", path.to_string_lossy().as_ref().into());
-    Ok(DataPath::Path(path))
+    document.resolve_path("data.path", Path::new(text)).map(DataPath::Path)
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::error::closest;
 
 /// What reference implementations call our keys.
-const OTHER_NAMES: [(&str, &str); 8] = [
+const OTHER_NAMES: &[(&str, &str)] = &[
     ("lr", "learning_rate"),
     ("eps", "epsilon"),
     ("nz", "latent_size"),
@@ -14,6 +14,30 @@ const OTHER_NAMES: [(&str, &str); 8] = [
     ("random_seed", "seed"),
     ("minibatch", "batch_size"),
     ("image_size", "resolution"),
+    ("netG", "generator"),
+    ("netD", "discriminator"),
+    ("n_layers_D", "discriminator_layers"),
+    ("input_nc", "input_channels"),
+    ("output_nc", "output_channels"),
+    ("init_type", "init"),
+    ("no_dropout", "dropout"),
+    ("no_flip", "mirror"),
+    ("serial_batches", "shuffle"),
+    ("max_dataset_size", "max_images"),
+    ("dataroot", "path"),
+    ("data_root", "path"),
+    ("lambda_L1", "l1_weight"),
+    ("lambda_gp", "penalty_weight"),
+    ("lambda_A", "cycle_weight_a"),
+    ("lambda_B", "cycle_weight_b"),
+    ("lambda_identity", "identity_share"),
+    ("n_epochs", "epochs"),
+    ("n_epochs_decay", "decay_epochs"),
+    ("lr_policy", "policy"),
+    ("max_iter", "steps"),
+    ("num_classes", "classes"),
+    ("w_gp", "penalty_weight"),
+    ("n_sample_train", "shots"),
 ];
 
 pub fn describe_unknown(key: &str, known: &BTreeSet<String>) -> String {

@@ -10,26 +10,50 @@ use image::{
     Limits,
 };
 
-use super::Read;
-use super::transform::{Picture, Shape};
+use super::source::{Picture, Read, Visitor, Workspace};
 use crate::size::KIB;
 
 const DECODER_TABLES: u64 = 512 * KIB;
 /// Decoders keep a few rows of intermediate values.
 const BYTES_PER_COLUMN: u64 = 512;
 
-pub struct Opened<D> {
+struct Opened<D> {
     decoder: D,
     orientation: Orientation,
-    pub need: u64,
+    need: u64,
 }
 
 /// What [`open`] may allocate: the JPEG decoder reads the whole file before it says anything.
-pub fn header_need(path: &Path) -> io::Result<u64> {
+fn header_need(path: &Path) -> io::Result<u64> {
     Ok(2 * fs::metadata(path)?.len() + DECODER_TABLES)
 }
 
-pub fn open(path: &Path, shape: Shape, allowance: u64) -> ImageResult<Opened<impl ImageDecoder>> {
+/// What [`read`] takes, if the file's header can be read within `allowance`.
+pub fn need(path: &Path, workspace: Workspace, allowance: u64) -> Option<u64> {
+    let header = header_need(path).ok().filter(|&header| header <= allowance)?;
+    Some(open(path, workspace, allowance).ok()?.need.saturating_add(header))
+}
+
+/// From RGBA to RGB.
+pub fn lay_over_white(values: &mut Vec<u8>) {
+    let pixels = values.len() / 4;
+    for pixel in 0..pixels {
+        let alpha = u32::from(values[4 * pixel + 3]);
+        for channel in 0..3 {
+            values[3 * pixel + channel] = ((u32::from(values[4 * pixel + channel]) * alpha
+                + 255 * (255 - alpha)
+                + 127)
+                / 255) as u8;
+        }
+    }
+    values.truncate(3 * pixels);
+}
+
+fn open(
+    path: &Path,
+    workspace: Workspace,
+    allowance: u64,
+) -> ImageResult<Opened<impl ImageDecoder>> {
     let mut reader = ImageReader::open(path)?.with_guessed_format()?;
     let (format, mut limits) = (reader.format(), Limits::no_limits());
     limits.max_alloc = Some(allowance);
@@ -46,20 +70,29 @@ pub fn open(path: &Path, shape: Shape, allowance: u64) -> ImageResult<Opened<imp
     };
     let converted = if decoder.color_type() == ColorType::Rgb8 { 0 } else { rgb };
     let rotated = if orientation == Orientation::NoTransforms { 0 } else { rgb };
-    let fixed =
-        header_need(path)? + BYTES_PER_COLUMN * u64::from(width) + shape.workspace(width, height);
+    let fixed = BYTES_PER_COLUMN * u64::from(width) + workspace(width.max(1), height.max(1));
     let need =
         decoded.saturating_add(while_decoding.max(converted + rotated)).saturating_add(fixed);
     Ok(Opened { decoder, orientation, need })
 }
 
 /// An error means that the file could not be read, which may pass. That is no reason to skip it.
-pub fn read(path: &Path, shape: Shape, allowance: u64, planes: &mut [u8]) -> anyhow::Result<Read> {
-    if header_need(path)? > allowance {
-        return Ok(Read::Needs(header_need(path)?));
+pub fn read(
+    path: &Path,
+    workspace: Workspace,
+    allowance: u64,
+    visit: Visitor,
+) -> anyhow::Result<Read> {
+    let header = header_need(path)?;
+    if header > allowance {
+        return Ok(Read::Needs(header));
     }
-    let image = match open(path, shape, allowance) {
-        Ok(Opened { need, .. }) if need > allowance => return Ok(Read::Needs(need)),
+    let damaged =
+        |cause: &str| Ok(Read::Damaged(path.display().to_string(), cause.trim().to_owned()));
+    let image = match open(path, workspace, allowance) {
+        Ok(Opened { need, .. }) if need > allowance - header => {
+            return Ok(Read::Needs(need.saturating_add(header)));
+        }
         opened => opened.and_then(|Opened { decoder, orientation, .. }| {
             let mut image = DynamicImage::from(DynamicImage::from_decoder(decoder)?.into_rgb8());
             image.apply_orientation(orientation);
@@ -67,9 +100,7 @@ pub fn read(path: &Path, shape: Shape, allowance: u64, planes: &mut [u8]) -> any
         }),
     };
     match image {
-        Ok(image) if image.as_bytes().is_empty() => {
-            Ok(Read::Damaged("it has no pixels".to_owned()))
-        }
+        Ok(image) if image.as_bytes().is_empty() => damaged("it has no pixels"),
         Ok(image) => {
             let picture = Picture {
                 width: image.width(),
@@ -77,11 +108,11 @@ pub fn read(path: &Path, shape: Shape, allowance: u64, planes: &mut [u8]) -> any
                 channels: 3,
                 values: image.as_bytes(),
             };
-            shape.render(&picture, planes).map(|()| Read::Done)
+            visit(picture)
         }
         Err(ImageError::Limits(_)) if allowance < u64::MAX / 2 => Ok(Read::Needs(2 * allowance)),
         Err(ImageError::IoError(error)) if error.raw_os_error().is_some() => Err(error.into()),
-        Err(error) => Ok(Read::Damaged(error.to_string().trim().to_owned())),
+        Err(error) => damaged(&error.to_string()),
     }
 }
 

@@ -1,12 +1,14 @@
 //! A folder of image files, at any depth.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use image::ImageFormat;
 use walkdir::{DirEntry, WalkDir};
 
-use super::{Read, Shape, decode};
+use super::decode;
+use super::source::{Read, Source, Visitor, Workspace};
 use crate::device::Device;
 use crate::error::bad_input;
 use crate::size::KIB;
@@ -60,38 +62,67 @@ impl Folder {
         Ok(Self { root: root.to_owned(), files, checksum: crc.sum() })
     }
 
-    pub fn len(&self) -> usize {
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// The relative path without its extension.
+    pub fn stem(&self, index: usize) -> PathBuf {
+        self.files[index].with_extension("")
+    }
+
+    pub fn ordered_by_stem(&self) -> Vec<u32> {
+        let mut order = Vec::from_iter(0..self.len() as u32);
+        order.sort_by_key(|&index| self.stem(index as usize));
+        order
+    }
+
+    /// The folders directly inside, each with its files.
+    pub fn subfolders(&self) -> Vec<(String, Range<usize>)> {
+        let (mut found, mut end) = (Vec::new(), 0);
+        for files in self.files.chunk_by(|a, b| a.iter().next() == b.iter().next()) {
+            end += files.len();
+            let name = files[0].parent().and_then(|parent| parent.iter().next());
+            found.extend(name.map(|name| (name.display().to_string(), end - files.len()..end)));
+        }
+        found
+    }
+
+    fn path(&self, index: usize) -> PathBuf {
+        self.root.join(&self.files[index])
+    }
+}
+
+impl Source for Folder {
+    fn len(&self) -> usize {
         self.files.len()
     }
 
-    pub fn checksum(&self) -> u32 {
+    fn checksum(&self) -> u32 {
         self.checksum
     }
 
-    pub fn path(&self, index: usize) -> PathBuf {
-        self.root.join(&self.files[index])
+    fn name(&self, index: usize) -> String {
+        self.path(index).display().to_string()
     }
 
-    pub fn usual_need(&self, shape: Shape, most: u64) -> u64 {
-        let need = |index| {
-            let path = self.path(index);
-            decode::header_need(&path).ok().filter(|&need| need <= most)?;
-            Some(decode::open(&path, shape, most).ok()?.need).filter(|&need| need <= most)
-        };
+    fn usual_need(&self, workspace: Workspace, most: u64) -> u64 {
+        let need =
+            |index| decode::need(&self.path(index), workspace, most).filter(|&need| need <= most);
         let surveyed = (0..self.len()).step_by(self.len().div_ceil(SURVEYED));
         let usual = surveyed.filter_map(need).max().unwrap_or(0);
         most.min(usual + usual / 8)
     }
 
-    pub(super) fn read_image(
+    fn read(
         &self,
         index: usize,
-        shape: Shape,
+        workspace: Workspace,
         allowance: u64,
-        planes: &mut [u8],
+        visit: Visitor,
     ) -> Result<Read> {
         let path = self.path(index);
-        decode::read(&path, shape, allowance, planes).map_err(|error| {
+        decode::read(&path, workspace, allowance, visit).map_err(|error| {
             bad_input!(
                 "cannot read the image {}: {error}; make it readable, and run again",
                 path.display()

@@ -7,12 +7,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use flate2::bufread::MultiGzDecoder;
 
-use super::Read;
-use super::transform::{Picture, Shape};
+use super::source::{Picture, Read, Source, Visitor, Workspace};
 use crate::device::Device;
 use crate::error::bad_input;
 use crate::size::{GIB, Size};
 
+static BUILTIN_IMAGES: &[u8] = include_bytes!("../../datasets/fashion-mnist/images-idx3-ubyte.gz");
+static BUILTIN_LABELS: &[u8] = include_bytes!("../../datasets/fashion-mnist/labels-idx1-ubyte.gz");
+const BUILTIN_NAME: &str = "the built-in images";
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const UNSIGNED_BYTE: u8 = 0x08;
 const LARGEST: u64 = 64 * GIB;
@@ -20,6 +22,7 @@ const LARGEST: u64 = 64 * GIB;
 const PIECE: usize = 4 << 20;
 
 pub struct Idx {
+    path: PathBuf,
     images: usize,
     width: u32,
     height: u32,
@@ -42,13 +45,17 @@ pub fn find_in(folder: &Path) -> Option<PathBuf> {
 }
 
 impl Idx {
+    pub fn built_in(device: &Device) -> Result<Self> {
+        Self::read(BUILTIN_IMAGES, Path::new(BUILTIN_NAME), device)
+    }
+
     pub fn open(path: &Path, device: &Device) -> Result<Self> {
         let file = File::open(path)
             .map_err(|error| bad_input!("cannot read {}: {error}", path.display()))?;
         Self::read(BufReader::new(file), path, device)
     }
 
-    pub fn read(mut source: impl BufRead, path: &Path, device: &Device) -> Result<Self> {
+    pub fn read(source: impl BufRead, path: &Path, device: &Device) -> Result<Self> {
         let name = path.display();
         let unreadable = |error: io::Error| match error.kind() {
             io::ErrorKind::UnexpectedEof => {
@@ -56,11 +63,7 @@ impl Idx {
             }
             _ => bad_input!("cannot read {name}: {error}; copy or download it again"),
         };
-        let mut source: Box<dyn io::Read> =
-            match source.fill_buf().map_err(unreadable)?.starts_with(&GZIP_MAGIC) {
-                true => Box::new(MultiGzDecoder::new(source)),
-                false => Box::new(source),
-            };
+        let mut source = inflated(source).map_err(unreadable)?;
         let mut word = || {
             let mut bytes = [0; 4];
             source.read_exact(&mut bytes).map(|()| bytes).map_err(unreadable)
@@ -90,6 +93,7 @@ impl Idx {
         }
 
         let mut idx = Self {
+            path: path.to_owned(),
             images: images as usize,
             width,
             height,
@@ -112,37 +116,35 @@ impl Idx {
         Ok(idx)
     }
 
-    pub fn len(&self) -> usize {
-        self.images
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
-    pub fn checksum(&self) -> u32 {
-        let mut crc = flate2::Crc::new();
-        self.pieces.iter().for_each(|piece| crc.update(piece));
-        crc.sum()
-    }
-
-    pub fn need(&self, shape: Shape) -> u64 {
-        shape.workspace(self.width, self.height)
-    }
-
-    pub(super) fn read_image(
-        &self,
-        index: usize,
-        shape: Shape,
-        allowance: u64,
-        planes: &mut [u8],
-    ) -> Result<Read> {
-        if self.need(shape) > allowance {
-            return Ok(Read::Needs(self.need(shape)));
+    /// From the file beside this one that has `labels-idx1` in place of `images-idx3` in its name.
+    pub fn labels(&self) -> Result<Vec<u8>> {
+        let name = self.path.file_name().unwrap_or_default().to_string_lossy();
+        let path =
+            self.path.with_file_name(name.replace("images", "labels").replace("idx3", "idx1"));
+        let read = || {
+            let source = match self.path == Path::new(BUILTIN_NAME) {
+                true => inflated(BUILTIN_LABELS)?,
+                false => inflated(BufReader::new(File::open(&path)?))?,
+            };
+            let mut bytes = Vec::new();
+            source.take(self.images as u64 + 9).read_to_end(&mut bytes).map(|_| bytes)
+        };
+        match read().as_deref() {
+            Ok([0, 0, UNSIGNED_BYTE, 1, _, _, _, _, labels @ ..])
+                if labels.len() == self.images =>
+            {
+                Ok(labels.to_vec())
+            }
+            _ => Err(bad_input!(
+                "this recipe needs classes, so {} must hold a label for each image of {}",
+                path.display(),
+                self.path.display()
+            )),
         }
-        let (piece, place) = (index / self.images_per_piece(), index % self.images_per_piece());
-        let values = &self.pieces[piece][place * self.image_bytes()..][..self.image_bytes()];
-        shape.render(
-            &Picture { width: self.width, height: self.height, channels: self.channels, values },
-            planes,
-        )?;
-        Ok(Read::Done)
     }
 
     fn image_bytes(&self) -> usize {
@@ -152,4 +154,47 @@ impl Idx {
     fn images_per_piece(&self) -> usize {
         (PIECE / self.image_bytes()).max(1)
     }
+}
+
+impl Source for Idx {
+    fn len(&self) -> usize {
+        self.images
+    }
+
+    fn checksum(&self) -> u32 {
+        let mut crc = flate2::Crc::new();
+        self.pieces.iter().for_each(|piece| crc.update(piece));
+        crc.sum()
+    }
+
+    fn name(&self, index: usize) -> String {
+        format!("image {index} of {}", self.path.display())
+    }
+
+    fn usual_need(&self, workspace: Workspace, most: u64) -> u64 {
+        workspace(self.width, self.height).min(most)
+    }
+
+    fn read(
+        &self,
+        index: usize,
+        workspace: Workspace,
+        allowance: u64,
+        visit: Visitor,
+    ) -> Result<Read> {
+        let need = workspace(self.width, self.height);
+        if need > allowance {
+            return Ok(Read::Needs(need));
+        }
+        let (piece, place) = (index / self.images_per_piece(), index % self.images_per_piece());
+        let values = &self.pieces[piece][place * self.image_bytes()..][..self.image_bytes()];
+        visit(Picture { width: self.width, height: self.height, channels: self.channels, values })
+    }
+}
+
+fn inflated<'s>(mut source: impl BufRead + 's) -> io::Result<Box<dyn io::Read + 's>> {
+    Ok(match source.fill_buf()?.starts_with(&GZIP_MAGIC) {
+        true => Box::new(MultiGzDecoder::new(source)),
+        false => Box::new(source),
+    })
 }

@@ -4,14 +4,17 @@
 //! image that needs more is left for the training thread, which asks the budget first.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 
-use super::{Dataset, Images, Read, Request, Shape};
+use super::dataset::Draw;
+use super::images::{Part, Sample};
+use super::source::Read;
+use super::{Canvas, Dataset, Images, Request, Resize, Shape};
 use crate::device::{Device, meter};
 use crate::error::bad_input;
 use crate::random::Key;
@@ -24,27 +27,21 @@ const SHARE_OF_BUDGET: u64 = 8;
 const DAMAGED_SHARE: usize = 20;
 const READER_STACK: u64 = 128 * KIB;
 
-/// A batch on its way to the readers and back. Nothing in it is allocated or freed by them.
-struct Job {
-    images: Images,
-    /// For each sample, whether it has been read.
-    done: Vec<bool>,
-}
-
 struct Reader {
     dataset: Dataset,
-    len: usize,
     key: Key,
 }
 
 pub struct Loader {
     reader: Arc<Reader>,
-    jobs: SyncSender<Job>,
-    results: Receiver<Job>,
+    jobs: SyncSender<Images>,
+    results: Receiver<Images>,
     in_flight: bool,
-    /// The indices of the files that could not be decoded.
-    damaged: BTreeSet<usize>,
-    newly_damaged: Vec<(PathBuf, String)>,
+    /// The most bytes that an image has turned out to take, where each keeps its own size.
+    largest_part: usize,
+    /// The names of the files that could not be decoded.
+    damaged: BTreeSet<String>,
+    newly_damaged: Vec<(String, String)>,
 }
 
 impl Loader {
@@ -58,12 +55,12 @@ impl Loader {
             .min((share / (allowance + READER_STACK)).max(1) as usize);
         device.set_aside(threads as u64 * (allowance + READER_STACK))?;
 
-        let reader = Arc::new(Reader { len: dataset.fingerprint().images, dataset, key });
+        let reader = Arc::new(Reader { dataset, key });
         let pool = rayon::ThreadPoolBuilder::new()
             .num_threads(threads)
             .start_handler(|_| meter::count_thread_as_background());
         let pool = pool.build().context("cannot start the data loader")?;
-        let ((jobs, inbox), (outbox, results)) = (sync_channel::<Job>(1), sync_channel(1));
+        let ((jobs, inbox), (outbox, results)) = (sync_channel::<Images>(1), sync_channel(1));
         let shared = reader.clone();
         let serve = move || {
             meter::count_thread_as_background();
@@ -83,6 +80,7 @@ impl Loader {
             jobs,
             results,
             in_flight: false,
+            largest_part: 0,
             damaged: BTreeSet::new(),
             newly_damaged: Vec::new(),
         })
@@ -90,74 +88,134 @@ impl Loader {
 
     /// Also starts on the batch that follows if nothing changes.
     pub fn load(&mut self, request: Request, device: &Device) -> Result<Images> {
-        let Job { mut images, done } = loop {
+        let mut images = loop {
             if !self.in_flight {
                 self.submit(request, device)?;
             }
             self.in_flight = false;
-            let job = self.results.recv().context("the data loader has stopped")?;
-            if job.images.request == request {
-                break job;
+            let images = self.results.recv().context("the data loader has stopped")?;
+            if images.request == request {
+                break images;
             }
         };
-        let samples = images.pixels.chunks_exact_mut(request.shape.bytes()).enumerate();
-        for (sample, planes) in samples.filter(|(sample, _)| !done[*sample]) {
-            self.read_here(request, sample, planes, device)?;
-        }
-        self.submit(request.next(), device)?;
+        self.complete(&mut images, device)?;
+        self.submit(request.next(self.reader.dataset.epoch_len(request.held_out)), device)?;
         Ok(images)
     }
 
+    /// A batch for a preview, which leaves the reading ahead alone. Every image takes the first one's size.
+    pub fn load_aside(&mut self, mut request: Request, device: &Device) -> Result<Images> {
+        if let Resize::Whole(_) = request.shape.resize {
+            let mut first = self.allocate(Request { batch_size: 1, ..request }, device)?;
+            self.complete(&mut first, device)?;
+            let size = first.samples[0].parts[0].size;
+            request.shape =
+                Shape { size, resize: Resize::Whole(Canvas::Fixed(size)), ..request.shape };
+        }
+        let mut images = self.allocate(request, device)?;
+        self.complete(&mut images, device).map(|()| images)
+    }
+
     /// The files that were skipped for the first time since the last call, and why.
-    pub fn take_newly_damaged(&mut self) -> Vec<(PathBuf, String)> {
+    pub fn take_newly_damaged(&mut self) -> Vec<(String, String)> {
         std::mem::take(&mut self.newly_damaged)
     }
 
-    /// A damaged file always gives way to the one after it, so the run stays reproducible.
-    fn read_here(
+    /// Reads what the readers left.
+    fn complete(
         &mut self,
-        request: Request,
-        sample: usize,
-        planes: &mut [u8],
+        Images { request, samples }: &mut Images,
         device: &Device,
     ) -> Result<()> {
-        let Reader { dataset, len, key } = &*self.reader;
-        let ((mut index, flipped), mut allowance) = (request.pick(*key, sample, *len), 0);
+        let reader = self.reader.clone();
+        for (place, sample) in samples.iter_mut().enumerate().filter(|(_, sample)| !sample.is_read)
+        {
+            reader.read(*request, place, sample, |draw, shapes, parts| {
+                self.read_here(draw, shapes, parts, device).map(|()| true)
+            })?;
+        }
+        let sizes = |place: usize| samples[place].parts.iter().map(|part| part.size);
+        let Some(odd) = (1..samples.len()).find(|&place| !sizes(place).eq(sizes(0))) else {
+            return Ok(());
+        };
+        let [first, second] = [0, odd].map(|place| {
+            let names = reader
+                .dataset
+                .pick(*request, reader.key, place)
+                .1
+                .into_iter()
+                .map(|draw| draw.group.collection.name(draw.index));
+            Vec::from_iter(names).join(" with ")
+        });
+        Err(bad_input!(
+            "{first} and {second} are in one batch, but their sizes differ. Choose a `data.preprocess` that crops, or set `train.batch_size = 1`"
+        ))
+    }
+
+    fn read_here(
+        &mut self,
+        mut draw: Draw,
+        shapes: [Shape; 2],
+        parts: &mut [Part],
+        device: &Device,
+    ) -> Result<()> {
+        let (collection, mut allowance, first) = (&draw.group.collection, 0, draw.index);
         loop {
-            let path = || dataset.path(index).unwrap_or_default();
-            match self.reader.read(index, flipped, request.shape, allowance, planes)? {
+            match collection.read(draw.index, shapes, draw.choices, allowance, parts)? {
                 Read::Done => return Ok(()),
                 Read::Needs(bytes) => {
                     device
                         .reserve_on_host(bytes)
-                        .with_context(|| format!("decoding {}", path().display()))?;
+                        .with_context(|| format!("decoding {}", collection.name(draw.index)))?;
                     allowance = bytes;
                 }
-                Read::Damaged(cause) => {
-                    if self.damaged.insert(index) {
-                        self.newly_damaged.push((path(), cause.clone()));
+                Read::Outgrows(bytes) => {
+                    device.reserve_on_host(
+                        meter::footprint(bytes) * parts.len() as u64 + allowance,
+                    )?;
+                    parts.iter_mut().for_each(|part| part.pixels = Vec::with_capacity(bytes));
+                    self.largest_part = self.largest_part.max(bytes);
+                }
+                Read::Damaged(name, cause) => {
+                    if self.damaged.insert(name.clone()) {
+                        self.newly_damaged.push((name.clone(), cause.clone()));
                     }
-                    if self.damaged.len() > (len / DAMAGED_SHARE).max(1).min(len - 1) {
+                    draw.move_on();
+                    let len = self.reader.dataset.epoch_len(false);
+                    if self.damaged.len() > (len / DAMAGED_SHARE).max(1) || draw.index == first {
                         return Err(bad_input!(
-                            "{} of the {len} images cannot be decoded, which is too many to skip. The latest is {}: {cause}. Mend the data, and start in a new folder",
-                            self.damaged.len(),
-                            path().display()
+                            "{} of the {len} images cannot be decoded, which is too many to skip. The latest is {name}: {cause}. Mend the data, and start in a new folder",
+                            self.damaged.len()
                         ));
                     }
-                    index = (index + 1) % len;
                 }
             }
         }
     }
 
+    fn allocate(&self, request: Request, device: &Device) -> Result<Images> {
+        let dataset = &self.reader.dataset;
+        let (count, parts) =
+            (request.samples(dataset.epoch_len(request.held_out)), 0..dataset.parts());
+        let bytes = |part| request.shape_of(part).bytes().max(self.largest_part);
+        let each: u64 = parts
+            .clone()
+            .map(|part| {
+                meter::footprint(bytes(part)) + (size_of::<Part>() + size_of::<Sample>()) as u64
+            })
+            .sum();
+        device.reserve_on_host(each * count as u64)?;
+        let part = |part| Part { pixels: Vec::with_capacity(bytes(part)), ..Part::default() };
+        let sample =
+            |_| Sample { parts: parts.clone().map(part).collect(), label: 0, is_read: false };
+        Ok(Images { request, samples: (0..count).map(sample).collect() })
+    }
+
     fn submit(&mut self, request: Request, device: &Device) -> Result<()> {
-        let bytes = request.batch_size * request.shape.bytes();
-        device.reserve_on_host(meter::footprint(bytes))?;
-        let job = Job {
-            images: Images { request, pixels: vec![0; bytes] },
-            done: vec![false; request.batch_size],
-        };
-        self.jobs.send(job).ok().context("the data loader has stopped")?;
+        self.jobs
+            .send(self.allocate(request, device)?)
+            .ok()
+            .context("the data loader has stopped")?;
         self.in_flight = true;
         Ok(())
     }
@@ -165,31 +223,42 @@ impl Loader {
 
 impl Reader {
     /// A failure is left undone too: the training thread meets it again, and reports it.
-    fn read_what_fits(&self, job: &mut Job, allowance: u64) {
-        let request = job.images.request;
-        let samples =
-            job.images.pixels.par_chunks_exact_mut(request.shape.bytes()).zip(&mut job.done);
-        samples.enumerate().for_each(|(sample, (planes, done))| {
-            let (index, flipped) = request.pick(self.key, sample, self.len);
-            *done = matches!(
-                self.read(index, flipped, request.shape, allowance, planes),
-                Ok(Read::Done)
-            );
+    fn read_what_fits(&self, Images { request, samples }: &mut Images, allowance: u64) {
+        samples.par_iter_mut().enumerate().for_each(|(place, sample)| {
+            let _ = self.read(*request, place, sample, |draw, shapes, parts| {
+                Ok(draw.group.collection.read(
+                    draw.index,
+                    shapes,
+                    draw.choices,
+                    allowance,
+                    parts,
+                )? == Read::Done)
+            });
         });
     }
 
+    /// Hands each of a sample's items to `read`, with its parts, for as long as that succeeds.
     fn read(
         &self,
-        index: usize,
-        flipped: bool,
-        shape: Shape,
-        allowance: u64,
-        planes: &mut [u8],
-    ) -> Result<Read> {
-        let read = self.dataset.read(index, shape, allowance, planes)?;
-        if flipped {
-            planes.chunks_exact_mut(shape.side).for_each(<[u8]>::reverse);
+        request: Request,
+        place: usize,
+        sample: &mut Sample,
+        mut read: impl FnMut(Draw, [Shape; 2], &mut [Part]) -> Result<bool>,
+    ) -> Result<()> {
+        let (label, draws) = self.dataset.pick(request, self.key, place);
+        let mut next = 0;
+        for draw in draws {
+            let parts = next..next + draw.group.collection.parts();
+            next = parts.end;
+            if !read(
+                draw,
+                [0, 1].map(|offset| request.shape_of(parts.start + offset)),
+                &mut sample.parts[parts],
+            )? {
+                return Ok(());
+            }
         }
-        Ok(read)
+        (sample.label, sample.is_read) = (label, true);
+        Ok(())
     }
 }

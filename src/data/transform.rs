@@ -1,21 +1,30 @@
 //! From a decoded picture to the planes that a network sees.
 
+use std::borrow::Cow;
+use std::ops::Range;
+
 use anyhow::Result;
 use fast_image_resize::images::{TypedImage, TypedImageRef};
 use fast_image_resize::pixels::{U8, U8x3};
 use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
 
+use super::images::Part;
+use super::source::{Picture, Read};
+use crate::random::Key;
 use crate::size::KIB;
 
 /// Filter coefficients, for each pixel along the two sides.
 const COEFFICIENT_BYTES: u64 = 128;
+/// ITU-R BT.601 in thousandths, as in Pillow.
+const LUMA: [u64; 3] = [299, 587, 114];
 
-/// The square images that a recipe asks for.
+/// The images that a recipe asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
     /// 1 or 3.
     pub channels: usize,
-    pub side: usize,
+    /// Height and width. Where each image keeps its own, this is only a guess.
+    pub size: [usize; 2],
     pub resize: Resize,
 }
 
@@ -23,84 +32,198 @@ pub struct Shape {
 pub enum Resize {
     /// Takes the central square, resizes it to `full_side` with a Lanczos filter, and averages
     /// blocks of that, so that every resolution is a level of one pyramid.
-    Pyramid { full_side: usize },
+    Pyramid {
+        full_side: usize,
+    },
     /// Takes the nearest pixel, ignoring the aspect ratio.
     Nearest,
+    /// A random part of a canvas. One that is too small is enlarged first.
+    Crop(Canvas),
+    Whole(Canvas),
 }
 
-/// Rows of interleaved 8-bit channels.
-pub struct Picture<'a> {
-    pub width: u32,
-    pub height: u32,
-    pub channels: usize,
-    pub values: &'a [u8],
+/// The size that a picture is resized to, with a bicubic filter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Canvas {
+    Original,
+    /// Height and width.
+    Fixed([usize; 2]),
+    /// The height follows in proportion, but is at least `least_height`.
+    Width {
+        width: usize,
+        least_height: usize,
+    },
+    MultipleOfFour,
+}
+
+/// The random choices for one image. The halves of a pair share them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Augmentation {
+    pub key: Key,
+    pub flipped: bool,
+}
+
+impl Canvas {
+    fn size_for(self, size @ [height, width]: [usize; 2]) -> [usize; 2] {
+        match self {
+            Self::Original => size,
+            Self::Fixed(size) => size,
+            Self::Width { width: target, least_height } => {
+                [(target * height / width).max(least_height), target]
+            }
+            Self::MultipleOfFour => {
+                size.map(|side| 4 * ((side as f64 / 4.0).round_ties_even() as usize).max(1))
+            }
+        }
+    }
 }
 
 impl Shape {
     pub fn bytes(self) -> usize {
-        self.channels * self.side * self.side
+        self.channels * self.size[0] * self.size[1]
+    }
+
+    /// Whether the result depends on a picture's exact width.
+    pub(super) fn follows_size(self) -> bool {
+        matches!(self.resize, Resize::Crop(canvas) | Resize::Whole(canvas) if !matches!(canvas, Canvas::Fixed(_)))
     }
 
     /// The most that [`Self::render`] allocates for a picture of this size.
     pub(super) fn workspace(self, width: u32, height: u32) -> u64 {
-        let (side, longest) = (self.resized_side() as u64, u64::from(width.max(height)));
-        3 * side * (side + longest) + 2 * COEFFICIENT_BYTES * (side + longest) + 16 * KIB
+        let [rows, columns] =
+            self.canvas([height as usize, width as usize]).map(|side| side as u64);
+        let (width, height) = (u64::from(width), u64::from(height));
+        let copy = if self.copies() { width * height } else { 0 };
+        let pixels = copy + rows * columns + (height * columns).max(rows * width);
+        3 * pixels + 2 * COEFFICIENT_BYTES * (rows.max(columns) + width.max(height)) + 16 * KIB
     }
 
-    /// Fills `planes`, one channel after another.
-    pub(super) fn render(self, picture: &Picture, planes: &mut [u8]) -> Result<()> {
-        let full = self.resized_side();
-        let mut resized = Vec::new();
-        let values = if (picture.width as usize, picture.height as usize) == (full, full) {
-            picture.values
-        } else {
-            resized.resize(full * full * picture.channels, 0);
-            match picture.channels {
-                1 => self.resize_into::<U8>(picture, &mut resized)?,
-                _ => self.resize_into::<U8x3>(picture, &mut resized)?,
-            }
-            &resized
+    /// Fills `part` from some `columns` of the picture, one channel after another.
+    pub(super) fn render(
+        self,
+        picture: Picture,
+        columns: Range<u32>,
+        choices: Augmentation,
+        part: &mut Part,
+    ) -> Result<Read> {
+        part.canvas = self.canvas([picture.height as usize, columns.len()]);
+        part.size = if let Resize::Whole(_) = self.resize { part.canvas } else { self.size };
+        if let Some(bytes) = part.make_room(self.channels) {
+            return Ok(Read::Outgrows(bytes));
+        }
+        // The references turn a picture grey before they resize it.
+        let channels =
+            if self.copies() { picture.channels.min(self.channels) } else { picture.channels };
+        let values = cut(picture, &columns, channels);
+        let picture = Picture { width: columns.len() as u32, channels, values: &values, ..picture };
+        let canvas = self.resized(picture, part.canvas)?;
+
+        let ([height, width], stride) = (part.size, part.canvas[1] * channels);
+        let (block, [top, left]) = match self.resize {
+            Resize::Crop(_) => (
+                1,
+                [0, 1].map(|axis| {
+                    choices.key.at(axis).below((part.canvas[axis] - part.size[axis] + 1) as u64)
+                        as usize
+                }),
+            ),
+            _ => (part.canvas[1] / width, [0; 2]),
         };
-        let block = full / self.side;
-        for (channel, plane) in planes.chunks_exact_mut(self.side * self.side).enumerate() {
-            let weights = channel_weights(picture.channels, self.channels, channel);
-            let divisor = (block * block) as u64 * weights.iter().sum::<u64>();
-            for (pixel, value) in plane.iter_mut().enumerate() {
-                let corner = (pixel / self.side * full + pixel % self.side) * block;
-                let rows = (0..block).map(|row| {
-                    &values[(corner + row * full) * picture.channels..][..block * picture.channels]
-                });
-                let weighted = rows.flat_map(|row| row.iter().zip(weights.iter().cycle()));
-                let sum: u64 = weighted.map(|(&value, weight)| u64::from(value) * weight).sum();
-                *value = ((sum + divisor / 2) / divisor) as u8;
+        for (line, row) in part.pixels.chunks_exact_mut(width).enumerate() {
+            let (channel, y) = (line / height, line % height);
+            let source = &canvas[(top + y * block) * stride + left * channels..];
+            if block == 1 && channels <= self.channels {
+                row.iter_mut()
+                    .zip(source[channel % channels..].iter().step_by(channels))
+                    .for_each(|(value, &source)| *value = source);
+            } else {
+                let weights = channel_weights(channels, self.channels, channel);
+                let divisor = (block * block) as u64 * weights.iter().sum::<u64>();
+                for (x, value) in row.iter_mut().enumerate() {
+                    let rows = (0..block).map(|row| {
+                        &source[row * stride + x * block * channels..][..block * channels]
+                    });
+                    let weighted = rows.flat_map(|row| row.iter().zip(weights.iter().cycle()));
+                    let sum: u64 = weighted.map(|(&value, weight)| u64::from(value) * weight).sum();
+                    *value = ((sum + divisor / 2) / divisor) as u8;
+                }
             }
         }
-        Ok(())
+        part.flip_if(choices.flipped);
+        Ok(Read::Done)
     }
 
-    fn resized_side(self) -> usize {
+    fn copies(self) -> bool {
+        matches!(self.resize, Resize::Crop(_) | Resize::Whole(_))
+    }
+
+    fn canvas(self, picture: [usize; 2]) -> [usize; 2] {
         match self.resize {
-            Resize::Pyramid { full_side } => full_side,
-            Resize::Nearest => self.side,
+            Resize::Pyramid { full_side } => [full_side; 2],
+            Resize::Nearest => self.size,
+            Resize::Whole(canvas) => canvas.size_for(picture),
+            Resize::Crop(canvas) => {
+                let size = canvas.size_for(picture);
+                let zoom = (0..2)
+                    .map(|axis| self.size[axis] as f64 / size[axis] as f64)
+                    .fold(1.0, f64::max);
+                [0, 1]
+                    .map(|axis| ((size[axis] as f64 * zoom).round() as usize).max(self.size[axis]))
+            }
         }
     }
 
-    fn resize_into<P: PixelTrait>(self, picture: &Picture, target: &mut [u8]) -> Result<()> {
+    fn resized<'a>(self, picture: Picture<'a>, size: [usize; 2]) -> Result<Cow<'a, [u8]>> {
+        if [picture.height as usize, picture.width as usize] == size {
+            return Ok(picture.values.into());
+        }
+        let filtered = |filter| ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
         let options = match self.resize {
-            Resize::Pyramid { .. } => ResizeOptions::new()
-                .resize_alg(ResizeAlg::Convolution(FilterType::Lanczos3))
-                .fit_into_destination(None),
+            Resize::Pyramid { .. } => filtered(FilterType::Lanczos3).fit_into_destination(None),
             Resize::Nearest => ResizeOptions::new().resize_alg(ResizeAlg::Nearest),
+            Resize::Crop(_) | Resize::Whole(_) => filtered(FilterType::CatmullRom),
         };
-        let side = self.resized_side() as u32;
-        let source =
-            TypedImageRef::<P>::from_buffer(picture.width, picture.height, picture.values)?;
-        Ok(Resizer::new().resize_typed(
-            &source,
-            &mut TypedImage::from_buffer(side, side, target)?,
-            &options,
-        )?)
+        let resize = if picture.channels == 1 { resize::<U8> } else { resize::<U8x3> };
+        resize(picture, size, &options).map(Cow::Owned)
     }
+}
+
+fn resize<P: PixelTrait>(
+    picture: Picture,
+    [height, width]: [usize; 2],
+    options: &ResizeOptions,
+) -> Result<Vec<u8>> {
+    let mut values = vec![0; height * width * picture.channels];
+    let source = TypedImageRef::<P>::from_buffer(picture.width, picture.height, picture.values)?;
+    let mut target = TypedImage::from_buffer(width.try_into()?, height.try_into()?, &mut values)?;
+    Resizer::new().resize_typed(&source, &mut target, options)?;
+    Ok(values)
+}
+
+/// Some columns of a picture, in its own channels or in grey.
+fn cut<'a>(picture: Picture<'a>, columns: &Range<u32>, channels: usize) -> Cow<'a, [u8]> {
+    if columns.len() == picture.width as usize && channels == picture.channels {
+        return picture.values.into();
+    }
+    let mut values = Vec::with_capacity(picture.height as usize * columns.len() * channels);
+    for row in picture.values.chunks_exact(picture.width as usize * picture.channels) {
+        let row = &row
+            [columns.start as usize * picture.channels..columns.end as usize * picture.channels];
+        let grey = |pixel: &[u8]| {
+            ((pixel
+                .iter()
+                .zip(LUMA)
+                .map(|(&value, weight)| u64::from(value) * weight)
+                .sum::<u64>()
+                + 500)
+                / 1000) as u8
+        };
+        match channels == picture.channels {
+            true => values.extend_from_slice(row),
+            false => values.extend(row.chunks_exact(3).map(grey)),
+        }
+    }
+    values.into()
 }
 
 /// How much each of a picture's channels gives to one of the network's.
@@ -111,8 +234,7 @@ fn channel_weights(
 ) -> &'static [u64] {
     match (picture_channels, wanted_channels, channel) {
         (1, ..) => &[1],
-        // ITU-R BT.601 luma, as in Pillow.
-        (_, 1, _) => &[299, 587, 114],
+        (_, 1, _) => &LUMA,
         (.., 0) => &[1, 0, 0],
         (.., 1) => &[0, 1, 0],
         _ => &[0, 0, 1],

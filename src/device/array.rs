@@ -1,6 +1,6 @@
 //! The values that the engine computes with.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 
 use burn::backend::Flex;
@@ -9,6 +9,7 @@ use burn::tensor::{DType, Tensor, TensorData};
 use serde::{Deserialize, Serialize};
 
 use super::cpu::Real;
+use super::stored::Parked;
 
 /// Samples, channels, height and width. Anything of lower rank is padded with ones.
 pub type Dims = [usize; 4];
@@ -47,20 +48,25 @@ macro_rules! with_element {
 }
 pub(super) use with_element;
 
-/// An immutable tensor. Clones share their memory.
+/// A tensor that no holder ever sees change. Clones share their memory.
 #[derive(Clone)]
 pub struct Array {
     dims: Dims,
-    storage: Storage,
-    _charge: Option<Rc<Charge>>,
+    pub(super) contents: Rc<Contents>,
 }
 
-#[derive(Clone)]
+pub(super) struct Contents {
+    storage: Storage,
+    charge: OnceCell<Charge>,
+    /// A copy off the device, so that parking the array again is free.
+    pub parked: OnceCell<Rc<Parked>>,
+}
+
 enum Storage {
     /// Always contiguous, and never a view that pins something larger.
     Host(FlexTensor),
     #[cfg(feature = "gpu")]
-    Card(Rc<Tensor<4>>),
+    Card(Box<Tensor<4>>),
     /// On a dry run.
     Nothing,
 }
@@ -81,8 +87,11 @@ impl Ledger {
 
     /// Counts `bytes` until the array and its clones are gone.
     pub(super) fn charge(&self, array: Array, bytes: u64) -> Array {
-        self.0.set(self.total().saturating_add(bytes));
-        Array { _charge: Some(Rc::new(Charge { bytes, ledger: self.clone() })), ..array }
+        array.contents.charge.get_or_init(|| {
+            self.0.set(self.total().saturating_add(bytes));
+            Charge { bytes, ledger: self.clone() }
+        });
+        array
     }
 }
 
@@ -110,8 +119,26 @@ impl Array {
         Self { dims, ..self }
     }
 
+    fn new(dims: Dims, storage: Storage) -> Self {
+        let contents = Contents { storage, charge: OnceCell::new(), parked: OnceCell::new() };
+        Self { dims, contents: Rc::new(contents) }
+    }
+
+    pub(super) fn sharing(contents: Rc<Contents>, dims: Dims) -> Self {
+        Self { dims, contents }
+    }
+
     pub(super) fn pretended(dims: Dims) -> Self {
-        Self { dims, storage: Storage::Nothing, _charge: None }
+        Self::new(dims, Storage::Nothing)
+    }
+
+    pub(super) fn is_pretended(&self) -> bool {
+        matches!(self.contents.storage, Storage::Nothing)
+    }
+
+    /// Whether nothing else holds the array, so that it may be overwritten. If so, it forgets its parked copy.
+    pub(super) fn claim(&mut self) -> bool {
+        Rc::get_mut(&mut self.contents).map(|contents| contents.parked.take()).is_some()
     }
 
     pub(super) fn from_vec<T: Real>(values: Vec<T>, dims: Dims) -> Self {
@@ -119,22 +146,16 @@ impl Array {
     }
 
     pub(super) fn on_host(tensor: FlexTensor, dims: Dims) -> Self {
-        Self { dims, storage: Storage::Host(tensor.to_contiguous()), _charge: None }
+        Self::new(dims, Storage::Host(tensor.to_contiguous()))
     }
 
     #[cfg(feature = "gpu")]
     pub(super) fn on_card(tensor: Tensor<4>) -> Self {
-        Self { dims: tensor.dims(), storage: Storage::Card(Rc::new(tensor)), _charge: None }
-    }
-
-    /// Gives the array new values, under the charge that it has.
-    #[cfg(feature = "gpu")]
-    pub(super) fn replace(&mut self, tensor: Tensor<4>) {
-        self.storage = Storage::Card(Rc::new(tensor));
+        Self::new(tensor.dims(), Storage::Card(Box::new(tensor)))
     }
 
     pub(super) fn to_burn(&self) -> Tensor<4> {
-        match &self.storage {
+        match &self.contents.storage {
             #[cfg(feature = "gpu")]
             Storage::Card(tensor) if tensor.dims() == self.dims => Tensor::clone(tensor),
             #[cfg(feature = "gpu")]
@@ -147,16 +168,16 @@ impl Array {
         self.host().storage()
     }
 
-    /// Copies first if the array is shared.
+    /// The array must have been [claimed](Self::claim).
     pub(super) fn slice_mut<T: Real>(&mut self) -> &mut [T] {
-        match &mut self.storage {
-            Storage::Host(tensor) => tensor.storage_mut(),
-            _ => unreachable!("the array is not on the host"),
+        match Rc::get_mut(&mut self.contents).map(|contents| &mut contents.storage) {
+            Some(Storage::Host(tensor)) => tensor.storage_mut(),
+            _ => unreachable!("the array is shared, or not on the host"),
         }
     }
 
     pub(super) fn host(&self) -> &FlexTensor {
-        match &self.storage {
+        match &self.contents.storage {
             Storage::Host(tensor) => tensor,
             _ => unreachable!("the array is not on the host"),
         }
@@ -173,7 +194,7 @@ impl Fetched {
     }
 
     pub fn for_each(&self, mut visit: impl FnMut(f64)) {
-        match &self.0.storage {
+        match &self.0.contents.storage {
             Storage::Nothing => {}
             _ if self.0.host().dtype() == DType::F32 => {
                 self.0.slice::<f32>().iter().for_each(|&value| visit(value.into()))

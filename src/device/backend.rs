@@ -7,11 +7,100 @@ use burn::tensor::Tensor;
 use super::array::Ledger;
 use super::{Array, Dims, Limit, Result};
 
-/// How a square kernel moves over a zero-padded image.
+/// How a square kernel moves over a padded image.
 #[derive(Clone, Copy, Debug)]
 pub struct Window {
     pub stride: usize,
     pub padding: usize,
+    /// Pads by reflection instead of with zeros.
+    pub reflects: bool,
+}
+
+impl Window {
+    pub const fn zeros(stride: usize, padding: usize) -> Self {
+        Self { stride, padding, reflects: false }
+    }
+
+    pub const fn reflecting(stride: usize, padding: usize) -> Self {
+        Self { stride, padding, reflects: true }
+    }
+}
+
+/// Where a place beyond the ends of `0..len` lands when it is reflected, without repeating the edge.
+pub fn reflect(place: isize, len: usize) -> usize {
+    let (period, place) = ((2 * len - 2).max(1), place.unsigned_abs());
+    // Dividing is slow, and seldom needed.
+    let place = if place < period { place } else { place % period };
+    place.min(period - place)
+}
+
+/// Makes each pixel of an image of `size` the mean of a square of the input, reflecting at the
+/// edges. That covers padding, cropping, subsampling and overlapping pools.
+#[derive(Clone, Copy, Debug)]
+pub struct Resampling {
+    pub size: [usize; 2],
+    pub stride: usize,
+    /// The side of the square.
+    pub taps: usize,
+    /// How far above and to the left of the input the first square starts.
+    pub margin: usize,
+}
+
+impl Resampling {
+    pub fn output(self, [samples, channels, ..]: Dims) -> Dims {
+        [samples, channels, self.size[0], self.size[1]]
+    }
+
+    /// The input row or column, out of `len`, that a tap of an output one reads.
+    pub fn source(self, place: usize, tap: usize, len: usize) -> usize {
+        reflect((place * self.stride + tap) as isize - self.margin as isize, len)
+    }
+
+    pub fn factor(self) -> f64 {
+        ((self.taps * self.taps) as f64).recip()
+    }
+}
+
+/// A function of each element.
+#[derive(Clone, Copy, Debug)]
+pub enum Curve {
+    Abs,
+    Tanh,
+}
+
+/// What arrays are joined along.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Axis {
+    Samples = 0,
+    Channels = 1,
+}
+
+/// An array less an optional number for each plane. A plane is one channel of one sample, and such
+/// numbers are shaped `[samples, channels, 1, 1]`, `[1, channels, 1, 1]` if all samples share them, or `[1; 4]`.
+pub type Centred<'a> = (&'a Array, Option<&'a Array>);
+
+/// `(x − centre) · scale + shift`, with a number for each plane.
+#[derive(Clone, Copy)]
+pub struct Affine<T> {
+    pub centre: Option<T>,
+    pub scale: Option<T>,
+    pub shift: Option<T>,
+}
+
+impl<T> Affine<T> {
+    pub fn scale(scale: T) -> Self {
+        Self { centre: None, scale: Some(scale), shift: None }
+    }
+
+    pub fn shift(shift: T) -> Self {
+        Self { centre: None, scale: None, shift: Some(shift) }
+    }
+
+    pub fn map<'s, U>(&'s self, mut change: impl FnMut(&'s T) -> U) -> Affine<U> {
+        let [centre, scale, shift] =
+            [&self.centre, &self.scale, &self.shift].map(|part| part.as_ref().map(&mut change));
+        Affine { centre, scale, shift }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -46,11 +135,14 @@ pub enum Work {
     Conv(ConvShape),
     ConvInputGradient(ConvShape),
     ConvWeightGradient(ConvShape),
+    /// Of an input of these dimensions, or the adjoint.
+    Resample(Resampling, Dims),
     /// Built from whole-array operations, this takes so many temporaries of these dimensions.
     Passes(u64, Dims),
 }
 
-/// The arithmetic. Each method is documented on its namesake in `ops.rs`.
+/// The arithmetic. Each method is documented on its namesake in `ops.rs`. One that takes an array by
+/// value may overwrite it, if it can [claim](Array::claim) it.
 pub trait Kernels {
     /// The most bytes that an operation allocates besides its result.
     fn workspace(&self, work: Work) -> u64;
@@ -77,22 +169,31 @@ pub trait Kernels {
     fn add_conv_weight_gradient(
         &self,
         shape: ConvShape,
-        total: &mut Array,
+        total: Array,
         x: &Array,
         upstream: &Array,
         scale: f64,
-    );
+    ) -> Array;
     fn channel_sums(&self, x: &Array) -> Array;
     fn sum(&self, x: &Array) -> Array;
     fn sum_of_squares(&self, x: &Array) -> Array;
-    fn gate(&self, x: &Array, gate: &Array, slope: f64) -> Array;
+    fn plane_sums(&self, a: Centred, b: Option<Centred>, factor: f64) -> Array;
+    fn affine(&self, x: Array, affine: Affine<&Array>) -> Array;
+    fn add_scaled_planes(&self, total: Array, x: Centred, scale: &Array) -> Array;
+    /// Without a gate, `x` is its own.
+    fn gate(&self, x: Array, gate: Option<&Array>, slope: f64) -> Array;
+    fn curve(&self, x: Array, curve: Curve) -> Array;
+    fn curve_gradient(&self, upstream: Array, x: &Array, curve: Curve) -> Array;
+    fn add(&self, total: Array, x: &Array, factor: f64) -> Array;
+    fn resample(&self, x: &Array, resampling: Resampling) -> Array;
+    fn resample_gradient(&self, input: Dims, upstream: &Array, resampling: Resampling) -> Array;
     fn blend(&self, a: (&Array, f64), b: (&Array, f64)) -> Array;
-    fn scale(&self, x: &Array, factor: f64) -> Array;
+    fn scale(&self, x: Array, factor: f64) -> Array;
     fn spread(&self, x: &Array, factor: f64) -> Array;
     fn pool(&self, x: &Array, factor: f64) -> Array;
     /// With `upstream`, the gradient.
     fn pixel_norm(&self, x: &Array, upstream: Option<&Array>, epsilon: f64) -> Array;
-    fn join_samples(&self, parts: &[(&Array, Range<usize>)], dims: Dims) -> Array;
+    fn join(&self, axis: Axis, parts: &[(&Array, Range<usize>)], dims: Dims) -> Array;
     fn second_moment(&self, moment: &Array, gradient: &Array, decay: f64) -> Array;
     fn descend(&self, weight: &Array, first: &Array, second: &Array, step: AdamStep) -> Array;
 }

@@ -91,6 +91,8 @@ impl Device {
             host,
             stop,
             peak: Rc::default(),
+            scratch: None,
+            parked_bytes: Rc::default(),
             pretended: None,
             #[cfg(test)]
             on_reserve: None,

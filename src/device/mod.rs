@@ -16,6 +16,8 @@ mod limit;
 pub mod meter;
 mod ops;
 pub mod process;
+mod scratch;
+mod stored;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -28,12 +30,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use array::Ledger;
 pub use array::{Array, Dims, Fetched, Precision};
 use backend::Backend;
-pub use backend::{AdamStep, Window};
+pub use backend::{AdamStep, Affine, Axis, Curve, Resampling, Window};
 pub use choice::{Choice, Request};
 pub use formula::Formula;
 use host_budget::HostBudget;
 pub use host_limits::HostLimits;
 pub use limit::{Limit, Memory, Source};
+use scratch::Scratch;
+pub use stored::Stored;
 
 use crate::size::Size;
 
@@ -52,6 +56,8 @@ pub enum Halt {
     Fault(String),
     #[error("the device can no longer be used by this process: {0}")]
     Poisoned(String),
+    #[error("{0}")]
+    Scratch(String),
 }
 
 impl Halt {
@@ -68,6 +74,9 @@ pub struct Device {
     host: Rc<HostBudget>,
     stop: Arc<AtomicBool>,
     peak: Rc<Cell<u64>>,
+    /// Where the CPU parks arrays, if it may.
+    scratch: Option<Rc<Scratch>>,
+    parked_bytes: Rc<Cell<u64>>,
     /// On a dry run, the bytes that its arrays would hold.
     pretended: Option<Ledger>,
     #[cfg(test)]
@@ -77,7 +86,12 @@ pub struct Device {
 impl Device {
     /// A twin that computes nothing and never runs out, but finds the same peaks.
     pub fn dry_run(&self) -> Self {
-        Self { pretended: Some(Ledger::default()), peak: Rc::default(), ..self.clone() }
+        Self {
+            pretended: Some(Ledger::default()),
+            peak: Rc::default(),
+            parked_bytes: Rc::default(),
+            ..self.clone()
+        }
     }
 
     /// A twin for work that must finish once it has begun.
@@ -231,6 +245,8 @@ impl Device {
 impl Device {
     pub fn for_tests(precision: Precision) -> Self {
         Self::assemble(precision, None, HostLimits::exactly(1 << 50), Arc::default())
+            .with_scratch(None)
+            .unwrap()
     }
 
     /// The card that `GANTRAIN_TEST_DEVICE` names, if it is set.
@@ -252,7 +268,7 @@ impl Device {
     }
 
     pub fn limited(self, limits: HostLimits) -> Self {
-        Self::assemble(self.precision, None, limits, self.stop)
+        Self { scratch: self.scratch, ..Self::assemble(self.precision, None, limits, self.stop) }
     }
 
     /// Calls `hook` with the size of each real reservation, which it may refuse.

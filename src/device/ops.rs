@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use super::backend::{AdamStep, Backend, ConvShape, Window, Work};
+use super::backend::{
+    AdamStep, Affine, Axis, Backend, Centred, ConvShape, Curve, Resampling, Window, Work,
+};
 use super::{Array, Device, Dims, Result};
 
 const SCALAR: Dims = [1; 4];
@@ -41,19 +43,18 @@ impl Device {
         })
     }
 
-    /// Adds the weight's gradient to `total`, which must not be shared.
     pub fn add_conv_weight_gradient(
         &self,
-        total: &mut Array,
+        total: Array,
         x: &Array,
         upstream: &Array,
         window: Window,
         scale: f64,
-    ) -> Result<()> {
+    ) -> Result<Array> {
         let shape = ConvShape { input: x.dims(), weight: total.dims(), window };
-        self.reserve_on_device(self.backend.workspace(Work::ConvWeightGradient(shape)))?;
-        self.launch(|backend| backend.add_conv_weight_gradient(shape, total, x, upstream, scale))
-            .map(drop)
+        self.overwrite(total, Work::ConvWeightGradient(shape), |backend, total| {
+            backend.add_conv_weight_gradient(shape, total, x, upstream, scale)
+        })
     }
 
     /// The sum over samples and pixels, as `[1, channels, 1, 1]`.
@@ -72,9 +73,61 @@ impl Device {
         self.run(SCALAR, Work::Passes(2, x.dims()), |backend| backend.sum_of_squares(x))
     }
 
+    /// `factor` times each plane's sum of `a`, or of the products of `a` and `b`.
+    pub fn plane_sums(&self, a: Centred, b: Option<Centred>, factor: f64) -> Result<Array> {
+        let dims @ [samples, channels, ..] = a.0.dims();
+        self.run([samples, channels, 1, 1], Work::Passes(2, dims), |backend| {
+            backend.plane_sums(a, b, factor)
+        })
+    }
+
+    pub fn affine(&self, x: Array, affine: Affine<&Array>) -> Result<Array> {
+        self.rewrite(x, |backend, x| backend.affine(x, affine))
+    }
+
+    /// `total + x · scale`, with a scale for each plane.
+    pub fn add_scaled_planes(&self, total: Array, x: Centred, scale: &Array) -> Result<Array> {
+        self.rewrite(total, |backend, total| backend.add_scaled_planes(total, x, scale))
+    }
+
+    pub fn leaky_relu(&self, x: Array, slope: f64) -> Result<Array> {
+        self.rewrite(x, |backend, x| backend.gate(x, None, slope))
+    }
+
     /// `x` where `gate` is positive, and `slope · x` elsewhere.
-    pub fn gate(&self, x: &Array, gate: &Array, slope: f64) -> Result<Array> {
-        self.run(x.dims(), Work::Passes(1, x.dims()), |backend| backend.gate(x, gate, slope))
+    pub fn gate(&self, x: Array, gate: &Array, slope: f64) -> Result<Array> {
+        self.rewrite(x, |backend, x| backend.gate(x, Some(gate), slope))
+    }
+
+    pub fn curve(&self, x: Array, curve: Curve) -> Result<Array> {
+        self.rewrite(x, |backend, x| backend.curve(x, curve))
+    }
+
+    /// `upstream` times the curve's slope at `x`.
+    pub fn curve_gradient(&self, upstream: Array, x: &Array, curve: Curve) -> Result<Array> {
+        self.rewrite(upstream, |backend, upstream| backend.curve_gradient(upstream, x, curve))
+    }
+
+    /// `total + factor · x`.
+    pub fn add(&self, total: Array, x: &Array, factor: f64) -> Result<Array> {
+        assert_eq!(total.dims(), x.dims());
+        self.rewrite(total, |backend, total| backend.add(total, x, factor))
+    }
+
+    pub fn resample(&self, x: &Array, resampling: Resampling) -> Result<Array> {
+        let work = Work::Resample(resampling, x.dims());
+        self.run(resampling.output(x.dims()), work, |backend| backend.resample(x, resampling))
+    }
+
+    pub fn resample_gradient(
+        &self,
+        input: Dims,
+        upstream: &Array,
+        resampling: Resampling,
+    ) -> Result<Array> {
+        self.run(input, Work::Resample(resampling, input), |backend| {
+            backend.resample_gradient(input, upstream, resampling)
+        })
     }
 
     /// The weighted sum of two arrays of equal dimensions.
@@ -84,8 +137,11 @@ impl Device {
         self.run(dims, Work::Passes(1, dims), |backend| backend.blend(a, b))
     }
 
-    pub fn scale(&self, x: &Array, factor: f64) -> Result<Array> {
-        self.produce(x.dims(), 0, |backend| backend.scale(x, factor))
+    pub fn scale(&self, x: Array, factor: f64) -> Result<Array> {
+        if factor == 1.0 {
+            return Ok(x);
+        }
+        self.overwrite(x, Work::Passes(0, SCALAR), |backend, x| backend.scale(x, factor))
     }
 
     /// Repeats each pixel, times `factor`, as a 2×2 square.
@@ -118,11 +174,11 @@ impl Device {
         })
     }
 
-    /// Copies the given samples of each part into one array.
-    pub fn join_samples(&self, parts: &[(&Array, Range<usize>)]) -> Result<Array> {
+    /// Copies the given samples, or channels, of each part into one array.
+    pub fn join(&self, axis: Axis, parts: &[(&Array, Range<usize>)]) -> Result<Array> {
         let mut dims = parts[0].0.dims();
-        dims[0] = parts.iter().map(|(_, samples)| samples.len()).sum();
-        self.run(dims, Work::Passes(1, dims), |backend| backend.join_samples(parts, dims))
+        dims[axis as usize] = parts.iter().map(|(_, range)| range.len()).sum();
+        self.run(dims, Work::Passes(1, dims), |backend| backend.join(axis, parts, dims))
     }
 
     /// Adam's running mean of the squared gradient.
@@ -152,6 +208,30 @@ impl Device {
         compute: impl FnOnce(&dyn Backend) -> Array,
     ) -> Result<Array> {
         self.produce(dims, self.backend.workspace(work), compute)
+    }
+
+    /// An elementwise [`Self::overwrite`].
+    fn rewrite(
+        &self,
+        x: Array,
+        compute: impl FnOnce(&dyn Backend, Array) -> Array,
+    ) -> Result<Array> {
+        let work = Work::Passes(1, x.dims());
+        self.overwrite(x, work, compute)
+    }
+
+    /// The CPU reuses an array that nothing else holds. A card may too, but does not promise to.
+    fn overwrite(
+        &self,
+        mut x: Array,
+        work: Work,
+        compute: impl FnOnce(&dyn Backend, Array) -> Array,
+    ) -> Result<Array> {
+        if self.is_on_card() || !x.claim() {
+            return self.run(x.dims(), work, |backend| compute(backend, x));
+        }
+        self.reserve_on_device(self.backend.workspace(work))?;
+        Ok(if self.is_dry_run() { x } else { compute(&*self.backend, x) })
     }
 
     /// Reserves the output and `workspace`, and then computes the output.

@@ -3,9 +3,12 @@
 use burn::tensor::Tensor;
 use burn::tensor::activation::leaky_relu;
 use burn::tensor::module::{avg_pool2d, conv2d};
-use burn::tensor::ops::{AvgPoolOptions, ConvOptions};
+use burn::tensor::ops::{AvgPoolOptions, ConvOptions, PadMode};
 
-use super::{AdamStep, Array, Device, Dims, Formula, Precision, Result, Window};
+use super::{
+    AdamStep, Affine, Array, Axis, Curve, Device, Dims, Formula, Precision, Resampling, Result,
+    Window,
+};
 use crate::random::Key;
 
 /// A card compiles kernels for each new shape, which is slow.
@@ -86,9 +89,16 @@ fn convolution_and_its_gradients_match_burn() {
     for case in cases("conv", 60) {
         let kernel = case.pick("kernel", &[1, 3, 3, 4, 5]);
         let padding = case.pick("padding", &[0, kernel / 2, kernel / 2, kernel - 1]);
-        let window = Window { stride: case.pick("stride", &[1, 1, 2]), padding };
-        let side =
-            |name| case.pick(name, &[1, 2, 4, 7, 23]).max(kernel.saturating_sub(2 * padding));
+        let window = Window {
+            stride: case.pick("stride", &[1, 1, 2]),
+            padding,
+            reflects: case.pick("reflects", &[0, 1]) == 1,
+        };
+        let side = |name| {
+            case.pick(name, &[1, 2, 4, 7, 23])
+                .max(kernel.saturating_sub(2 * padding))
+                .max(usize::from(window.reflects) * (padding + 1))
+        };
         let input = [
             case.pick("samples", &[1, 2, 7]),
             case.pick("inputs", &[1, 3, 37]),
@@ -107,9 +117,13 @@ fn convolution_and_its_gradients_match_burn() {
 fn check_convolution(case: &Case, input: Dims, weight: Dims, window: Window) {
     let output = super::backend::ConvShape { input, weight, window }.output();
     let dims = [input, weight, [1, weight[0], 1, 1], output];
-    let options = ConvOptions::new([window.stride; 2], [window.padding; 2], [1; 2], 1);
-    let conv =
-        |[x, weight, bias]: [Tensor<4>; 3]| conv2d(x, weight, None, options.clone()) * 0.5 + bias;
+    let options = ConvOptions::new([window.stride; 2], [0; 2], [1; 2], 1);
+    let mode = if window.reflects { PadMode::Reflect } else { PadMode::Constant(0.0) };
+    let conv = |[x, weight, bias]: [Tensor<4>; 3]| {
+        conv2d(x.pad([(window.padding, window.padding); 2], mode), weight, None, options.clone())
+            * 0.5
+            + bias
+    };
     let gradient_of = |of| {
         move |cpu: &Device, [x, weight, bias, upstream]: &[Array; 4]| {
             gradient(cpu, &conv, [x, weight, bias], of, upstream)
@@ -131,8 +145,7 @@ fn check_convolution(case: &Case, input: Dims, weight: Dims, window: Window) {
         dims,
         |cpu, inputs| cpu.blend((&gradient_of(1)(cpu, inputs)?, 1.0), (&inputs[1], 1.0)),
         |device, [x, weight, _, upstream]| {
-            let mut total = device.scale(weight, 1.0)?;
-            device.add_conv_weight_gradient(&mut total, x, upstream, window, 0.5).map(|()| total)
+            device.add_conv_weight_gradient(weight.clone(), x, upstream, window, 0.5)
         },
     );
     case.compare("bias gradient", dims, gradient_of(2), |device, [.., upstream]| {
@@ -143,9 +156,9 @@ fn check_convolution(case: &Case, input: Dims, weight: Dims, window: Window) {
 #[test]
 fn the_convolutions_of_dense_layers_match_burn() {
     for case in cases("dense", 1).take(2) {
-        check_convolution(&case, [4, 8, 4, 4], [8, 8, 4, 4], Window { stride: 1, padding: 0 });
-        check_convolution(&case, [4, 8, 1, 1], [1, 8, 1, 1], Window { stride: 1, padding: 0 });
-        check_convolution(&case, [4, 1, 4, 4], [8, 1, 1, 1], Window { stride: 1, padding: 0 });
+        check_convolution(&case, [4, 8, 4, 4], [8, 8, 4, 4], Window::zeros(1, 0));
+        check_convolution(&case, [4, 8, 1, 1], [1, 8, 1, 1], Window::zeros(1, 0));
+        check_convolution(&case, [4, 1, 4, 4], [8, 1, 1, 1], Window::zeros(1, 0));
     }
 }
 
@@ -158,8 +171,8 @@ fn a_weight_gradient_in_pieces_matches_burn() {
         device: super::gpu::testing::card_with_budget(128 * crate::size::MIB),
         key: Key::new(1),
     };
-    check_convolution(&case, [5, 16, 64, 48], [2, 16, 3, 3], Window { stride: 1, padding: 1 });
-    check_convolution(&case, [1, 16, 150, 96], [2, 16, 3, 3], Window { stride: 1, padding: 1 });
+    check_convolution(&case, [5, 16, 64, 48], [2, 16, 3, 3], Window::zeros(1, 1));
+    check_convolution(&case, [1, 16, 150, 96], [2, 16, 3, 3], Window::zeros(1, 1));
 }
 
 #[test]
@@ -195,8 +208,8 @@ fn pointwise_operations_and_their_gradients_match_burn() {
             "gate",
             dims,
             &|[x]| leaky_relu(x, 0.25),
-            &|device, x| device.gate(x, x, 0.25),
-            &|device, x, upstream| device.gate(upstream, x, 0.25),
+            &|device, x| device.leaky_relu(x.clone(), 0.25),
+            &|device, x, upstream| device.gate(upstream.clone(), x, 0.25),
         );
         let halved = [dims[0], dims[1], dims[2] / 2, dims[3] / 2];
         let pool = |[x]: [Tensor<4>; 1]| avg_pool2d(x, AvgPoolOptions::new([2; 2]));
@@ -211,6 +224,45 @@ fn pointwise_operations_and_their_gradients_match_burn() {
             &|device, x| device.pixel_norm(x, 0.125),
             &|device, x, upstream| device.pixel_norm_gradient(x, upstream, 0.125),
         );
+
+        for (curve, formula) in
+            [(Curve::Tanh, Tensor::tanh as fn(Tensor<4>) -> Tensor<4>), (Curve::Abs, Tensor::abs)]
+        {
+            check(
+                "curve",
+                dims,
+                &|[x]| formula(x),
+                &|device, x| device.curve(x.clone(), curve),
+                &|device, x, upstream| device.curve_gradient(upstream.clone(), x, curve),
+            );
+        }
+        let smooth = |[x]: [Tensor<4>; 1]| {
+            avg_pool2d(
+                x.pad([(1, 1); 2], PadMode::Reflect),
+                AvgPoolOptions::new([3; 2]).with_stride([2; 2]),
+            )
+        };
+        let extend = |[x]: [Tensor<4>; 1]| {
+            x.pad([(0, 1), (0, 0)], PadMode::Reflect).narrow(3, 0, dims[3] - 1)
+        };
+        for (formula, resampling) in [
+            (
+                &smooth as &dyn Fn([Tensor<4>; 1]) -> Tensor<4>,
+                Resampling { size: [halved[2], halved[3]], stride: 2, taps: 3, margin: 1 },
+            ),
+            (
+                &extend,
+                Resampling { size: [dims[2] + 1, dims[3] - 1], stride: 1, taps: 1, margin: 0 },
+            ),
+        ] {
+            check(
+                "resampling",
+                resampling.output(dims),
+                formula,
+                &|device, x| device.resample(x, resampling),
+                &|device, _, upstream| device.resample_gradient(dims, upstream, resampling),
+            );
+        }
 
         let adam = |[weight, gradient]: [Tensor<4>; 2]| {
             let second =
@@ -239,7 +291,7 @@ fn pointwise_operations_and_their_gradients_match_burn() {
             "join",
             [dims; 2],
             |cpu, inputs| cpu.evaluate(&join, inputs, dims),
-            |device, [a, b]| device.join_samples(&[(a, 1..dims[0]), (b, 0..1)]),
+            |device, [a, b]| device.join(Axis::Samples, &[(a, 1..dims[0]), (b, 0..1)]),
         );
         let sums = |[x]: [Tensor<4>; 1]| (x.clone().square() + x).sum().reshape([1; 4]);
         case.compare(
@@ -247,6 +299,65 @@ fn pointwise_operations_and_their_gradients_match_burn() {
             [dims],
             |cpu, x| cpu.evaluate(&sums, x, [1; 4]),
             |device, [x]| device.blend((&device.sum_of_squares(x)?, 1.0), (&device.sum(x)?, 1.0)),
+        );
+    }
+}
+
+#[test]
+fn operations_on_planes_match_burn() {
+    for case in cases("planes", 12) {
+        let dims = [
+            case.pick("samples", &[1, 3]),
+            case.pick("channels", &[2, 17]),
+            case.pick("height", &[1, 9, 80]),
+            case.pick("width", &[2, 33]),
+        ];
+        let (planes, shared) = ([dims[0], dims[1], 1, 1], [1, dims[1], 1, 1]);
+        let inputs = [dims, dims, planes, shared];
+        let check = |name,
+                     output,
+                     formula: &dyn Fn([Tensor<4>; 4]) -> Tensor<4>,
+                     actual: &dyn Fn(&Device, &[Array; 4]) -> Result<Array>| {
+            case.compare(
+                name,
+                inputs,
+                |cpu, inputs| cpu.evaluate(&formula, inputs, output),
+                actual,
+            );
+        };
+        check(
+            "affine",
+            dims,
+            &|[x, _, own, shared]| (x - shared.clone()) * own + shared,
+            &|device, [x, _, own, shared]| {
+                device.affine(
+                    x.clone(),
+                    Affine { centre: Some(shared), scale: Some(own), shift: Some(shared) },
+                )
+            },
+        );
+        check(
+            "covariances",
+            planes,
+            &|[x, y, own, shared]| ((x - own) * (y - shared)).sum_dims(&[2, 3]) * 0.5,
+            &|device, [x, y, own, shared]| {
+                device.plane_sums((x, Some(own)), Some((y, Some(shared))), 0.5)
+            },
+        );
+        // The sum is a fresh array, so it is overwritten in place.
+        check(
+            "scaled planes",
+            dims,
+            &|[x, y, own, shared]| x.clone() + y * 0.5 + (x - shared) * own,
+            &|device, [x, y, own, shared]| {
+                device.add_scaled_planes(device.add(x.clone(), y, 0.5)?, (x, Some(shared)), own)
+            },
+        );
+        check(
+            "join",
+            dims,
+            &|[x, y, ..]| Tensor::cat(vec![x.narrow(1, 1, dims[1] - 1), y.narrow(1, 0, 1)], 1),
+            &|device, [x, y, ..]| device.join(Axis::Channels, &[(x, 1..dims[1]), (y, 0..1)]),
         );
     }
 }
@@ -261,8 +372,7 @@ fn a_convolutions_output_with_sides_of_one_can_be_overwritten_in_place() {
             let dims =
                 [[samples, 4, height, width], [channels, 4, 1, 1], [1, channels, 1, 1], output];
             let difference = |device: &Device, [x, weight, bias, other]: &[Array; 4]| {
-                let y =
-                    device.conv(x, weight, Some(bias), Window { stride: 1, padding: 0 }, 1.0)?;
+                let y = device.conv(x, weight, Some(bias), Window::zeros(1, 0), 1.0)?;
                 device.verify(&[x])?;
                 device.evaluate(
                     &|[y, other]: [Tensor<4>; 2]| y - other,

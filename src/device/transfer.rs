@@ -68,7 +68,7 @@ impl Device {
     }
 
     /// On its way to or from a card, an array is on the host twice: in our memory and the driver's.
-    fn reserve_staging(&self, dims: Dims) -> Result<()> {
+    pub(super) fn reserve_staging(&self, dims: Dims) -> Result<()> {
         match self.is_on_card() && !self.is_dry_run() {
             true => {
                 self.reserve_on_host(meter::footprint(self.precision.bytes(dims)).saturating_mul(2))

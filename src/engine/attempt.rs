@@ -4,8 +4,12 @@ use std::collections::BTreeMap;
 
 use super::commit;
 use super::tape::{NamedArrays, Tape};
-use super::{PENALTY, Param, Pass, Plans, State};
-use crate::device::{Array, Device, Result};
+use super::{Offload, PENALTY, Param, Pass, Plans, State, Weight};
+use crate::device::{Array, Device, Result, Stored};
+use crate::random::Key;
+
+/// The name of the pass that draws pictures.
+pub const SAMPLE: &str = "sample";
 
 /// Which weights an attempt sees, and which it differentiates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,24 +20,37 @@ pub enum Role {
     Sampling,
 }
 
-/// What passes report besides gradients.
+/// What the passes of an attempt share, besides gradients.
 #[derive(Default)]
 pub(super) struct Notes {
     pub losses: BTreeMap<&'static str, Array>,
+    /// New values of buffers.
+    pub staged: BTreeMap<String, Weight>,
+    pub jitter: Option<Key>,
     #[cfg(test)]
-    pub observed: Option<BTreeMap<&'static str, Vec<Array>>>,
+    pub observed: Option<BTreeMap<&'static str, Vec<Stored>>>,
 }
 
 /// Everything that an attempt produced, verified and ready to be committed or dropped.
 #[derive(Default)]
 pub struct Outcome {
     pub(super) gradients: NamedArrays,
-    pub(super) staged_buffers: NamedArrays,
-    notes: Notes,
+    pub(super) notes: Notes,
     pub losses: BTreeMap<&'static str, f64>,
     pub gradient_norm: f64,
     /// The most memory that each pass reserved, with everything else in the process.
     pub peaks: BTreeMap<&'static str, u64>,
+}
+
+impl Outcome {
+    /// By the name of their weight.
+    pub fn gradients(&self) -> impl Iterator<Item = (&str, &Array)> {
+        self.gradients.iter().map(|(name, gradient)| (&**name, gradient))
+    }
+
+    pub fn into_gradients(self) -> impl Iterator<Item = (String, Stored)> {
+        self.gradients.into_iter().map(|(name, gradient)| (name.to_string(), gradient.into()))
+    }
 }
 
 pub struct Attempt<'a> {
@@ -72,6 +89,12 @@ impl<'a> Attempt<'a> {
         Self { penalty_dropped, ..self }
     }
 
+    /// Moves every input by the last digit of an f32, to show what rounding alone can do.
+    pub fn jittering(mut self, key: Option<Key>) -> Self {
+        self.outcome.notes.jitter = key;
+        self
+    }
+
     /// Runs `work` under the plan called `name`, and then backward through it. An update may have
     /// several passes, with the same name or not, and their gradients add up.
     pub fn pass<'p, T>(
@@ -85,16 +108,17 @@ impl<'a> Attempt<'a> {
         let plan = self.plans.get(name).copied().unwrap_or_default();
         device.take_peak();
 
-        let tape = Tape::new(device, state, role, plan.recompute, gradients);
+        let tape = Tape::new(device, state, role, plan, gradients);
         let mut pass = Pass::new(tape, notes, batch_size, plan.chunk_of(batch_size));
         let result = work(&mut pass)?;
-        pass.tape.unwind(0)?;
+        pass.unwind(0)?;
         drop(pass);
         if let Role::Training { network } = role {
             // An attempt has not fitted unless its commit will.
             device.reserve_on_device(commit::room_for(
                 device,
                 state.largest_weight(device, network),
+                Offload::parks_state(self.plans),
             ))?;
         }
 
@@ -114,14 +138,17 @@ impl<'a> Attempt<'a> {
     /// A one-element buffer as the last commit left it, whatever has been staged since. Reading
     /// it waits for the device.
     pub fn scalar(&self, buffer: &Param) -> Result<f64> {
-        Ok(self.device.fetch_one(self.state.weight(&buffer.name))?.sum())
+        Ok(self.state.weight(&buffer.name).fetch(self.device)?.sum())
     }
 
-    /// If this attempt commits, the buffer keeps a share `decay` of itself and takes the rest from `value`.
+    /// If this attempt commits, a one-element buffer keeps a share `decay` of itself and takes the rest from `value`.
     pub fn stage_running_mean(&mut self, buffer: &Param, value: &Array, decay: f64) -> Result<()> {
-        let old = self.state.weight(&buffer.name).clone().reshape(value.dims());
-        let new = self.device.blend((&old, decay), (value, 1.0 - decay))?;
-        self.outcome.staged_buffers.insert(buffer.name.clone(), new);
+        let old = self.state.weight(&buffer.name).load(self.device)?;
+        let array = self.device.blend((&old, decay), (value, 1.0 - decay))?.into();
+        self.outcome
+            .notes
+            .staged
+            .insert(buffer.name.to_string(), Weight { shape: buffer.shape.clone(), array });
         Ok(())
     }
 
@@ -160,12 +187,20 @@ impl Attempt<'_> {
 impl Outcome {
     pub fn observed(&self, device: &Device) -> BTreeMap<String, Vec<f64>> {
         let values =
-            |chunks: &Vec<Array>| chunks.iter().flat_map(|chunk| device.to_vec(chunk)).collect();
+            |chunks: &Vec<Stored>| chunks.iter().flat_map(|chunk| chunk.to_vec(device)).collect();
         self.notes
             .observed
             .iter()
             .flatten()
             .map(|(name, chunks)| (name.to_string(), values(chunks)))
+            .collect()
+    }
+
+    pub fn staged_values(&self, device: &Device) -> BTreeMap<String, Vec<f64>> {
+        self.notes
+            .staged
+            .iter()
+            .map(|(name, weight)| (name.clone(), weight.array.to_vec(device)))
             .collect()
     }
 

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
 use super::state::average_name;
-use super::{Moments, Outcome, State};
-use crate::device::{AdamStep, Array, Device, Result};
+use super::{Moments, Outcome, State, Weight};
+use crate::device::{AdamStep, Array, Device, Result, Stored};
 
 /// A weight's new value and two new moments exist beside the old ones for a moment.
 const COPIES: u64 = 3;
@@ -13,8 +13,9 @@ const COPIES: u64 = 3;
 const COPIES_ON_CARD: u64 = 6;
 
 /// The least that a commit needs, given the size of its largest weight.
-pub(super) fn room_for(device: &Device, largest_weight: u64) -> u64 {
-    largest_weight * if device.is_on_card() { COPIES_ON_CARD } else { COPIES }
+pub(super) fn room_for(device: &Device, largest_weight: u64, offloaded: bool) -> u64 {
+    let loaded_moment = u64::from(offloaded);
+    largest_weight * (loaded_moment + if device.is_on_card() { COPIES_ON_CARD } else { COPIES })
 }
 
 /// One optimiser's turn in a step.
@@ -25,6 +26,12 @@ pub struct Update {
     pub network: &'static str,
     pub adam: Adam,
     pub average: Option<Average>,
+}
+
+impl Update {
+    pub fn new(name: &'static str, network: &'static str, adam: Adam) -> Self {
+        Self { name, network, adam, average: None }
+    }
 }
 
 /// Moves the average of a network, which samples are drawn from, when an update commits.
@@ -41,6 +48,8 @@ pub struct Adam {
     pub beta2: f64,
     pub epsilon: f64,
     pub placement: EpsilonPlacement,
+    /// This much of each weight is added to its gradient.
+    pub weight_decay: f64,
 }
 
 /// Where epsilon meets the root of the second moment. Reference implementations differ.
@@ -53,6 +62,18 @@ pub enum EpsilonPlacement {
 }
 
 impl Adam {
+    /// As PyTorch has it by default, apart from the rate and the betas.
+    pub fn like_pytorch(rate: f64, beta1: f64, beta2: f64) -> Self {
+        Self {
+            rate,
+            beta1,
+            beta2,
+            epsilon: 1e-8,
+            placement: EpsilonPlacement::AfterBiasCorrection,
+            weight_decay: 0.0,
+        }
+    }
+
     fn step(&self, count: u64) -> AdamStep {
         let correction = |beta: f64| 1.0 - beta.powf(count as f64);
         let root = correction(self.beta2).sqrt();
@@ -71,29 +92,37 @@ impl Adam {
         moments: &Moments,
         gradient: &Array,
     ) -> Result<(Array, Moments)> {
-        let gradient = &gradient.clone().reshape(weight.dims());
-        let blend = |first| device.blend((first, self.beta1), (gradient, 1.0 - self.beta1));
-        let first = moments.first.as_ref().map(blend).transpose()?;
-        let second = device.second_moment(&moments.second, gradient, self.beta2)?;
+        let mut gradient = gradient.clone().reshape(weight.dims());
+        if self.weight_decay > 0.0 {
+            gradient = device.add(gradient, weight, self.weight_decay)?;
+        }
+        let second = device.second_moment(&moments.second.load(device)?, &gradient, self.beta2)?;
+        let first = match &moments.first {
+            Some(first) => device
+                .blend((&first.load(device)?, self.beta1), (&{ gradient }, 1.0 - self.beta1))?,
+            None => gradient,
+        };
         let steps = moments.steps + 1;
-        let weight = device.descend(
+        let weight = device.descend(weight, &first, &second, self.step(steps))?;
+        Ok((
             weight,
-            first.as_ref().unwrap_or(gradient),
-            &second,
-            self.step(steps),
-        )?;
-        Ok((weight, Moments { first, second, steps }))
+            Moments {
+                first: moments.first.is_some().then(|| first.into()),
+                second: second.into(),
+                steps,
+            },
+        ))
     }
 }
 
 enum Change {
     Descend(Rc<str>, Array),
     Average(String, f64),
-    Replace(Rc<str>, Array),
+    Replace(String, Weight),
 }
 
 /// New values that have not been verified, by the name of their weight.
-type Pending = BTreeMap<String, (Array, Option<Moments>)>;
+type Pending = BTreeMap<String, (Weight, Option<Moments>)>;
 
 /// The part of an update that has yet to reach the state.
 pub struct Commit {
@@ -112,7 +141,7 @@ impl Commit {
             names.map(move |name| Change::Average(name.clone(), decay))
         });
         let buffers =
-            outcome.staged_buffers.into_iter().map(|(name, value)| Change::Replace(name, value));
+            outcome.notes.staged.into_iter().map(|(name, value)| Change::Replace(name, value));
         Self {
             adam: update.adam,
             changes: descents.chain(averages).chain(buffers).collect(),
@@ -137,22 +166,19 @@ impl Commit {
         };
         while !self.changes.is_empty() {
             let pending = self.compute_group(device, state, allowance)?;
-            let arrays = pending.values().flat_map(|(array, moments)| {
-                let moments = moments
-                    .iter()
-                    .flat_map(|moments| moments.first.iter().chain([&moments.second]));
-                moments.chain([array])
+            let parts = pending.values().flat_map(|(weight, moments)| {
+                moments.iter().flat_map(Moments::arrays).chain([&weight.array])
             });
-            device.verify(&arrays.collect::<Vec<_>>())?;
+            device.verify(&Vec::from_iter(&Vec::from_iter(parts.filter_map(Stored::on_device))))?;
             self.changes.drain(..pending.len());
             self.has_changed_state = true;
-            for (name, (array, moments)) in pending {
+            let names = Vec::from_iter(pending.keys().cloned());
+            for (name, (weight, moments)) in pending {
                 state.moments.extend(moments.map(|moments| (name.clone(), moments)));
-                state
-                    .weights
-                    .entry(name)
-                    .and_modify(|weight| weight.array = array.reshape(weight.array.dims()));
+                state.weights.insert(name, weight);
             }
+            // Only now, so that the new values take the old ones' place on the disk.
+            names.iter().try_for_each(|name| state.settle(device, name))?;
         }
         Ok(())
     }
@@ -162,7 +188,7 @@ impl Commit {
         let (mut pending, start) = (Pending::new(), device.occupied());
         for change in &self.changes {
             match self.compute(change, device, state, &pending) {
-                Ok((name, array, moments)) => pending.insert(name, (array, moments)),
+                Ok((name, weight, moments)) => pending.insert(name, (weight, moments)),
                 Err(halt) if pending.is_empty() => return Err(halt),
                 // If the card failed, and not just the budget, verifying the group says so.
                 Err(_) => break,
@@ -180,25 +206,32 @@ impl Commit {
         device: &Device,
         state: &State,
         pending: &Pending,
-    ) -> Result<(String, Array, Option<Moments>)> {
+    ) -> Result<(String, Weight, Option<Moments>)> {
+        let like = |name: &str, array: Array| Weight {
+            shape: state.entry(name).shape.clone(),
+            array: array.into(),
+        };
         match change {
             Change::Descend(name, gradient) => {
                 let (weight, moments) = self.adam.advance(
                     device,
-                    state.weight(name),
+                    &state.weight(name).load(device)?,
                     &state.moments[&**name],
                     gradient,
                 )?;
-                Ok((name.to_string(), weight, Some(moments)))
+                Ok((name.to_string(), like(name, weight), Some(moments)))
             }
             Change::Average(name, decay) => {
-                let current =
-                    pending.get(name).map_or_else(|| state.weight(name), |(weight, _)| weight);
-                let moved =
-                    device.blend((state.averaged_weight(name), *decay), (current, 1.0 - decay))?;
-                Ok((average_name(name), moved, None))
+                let current = pending
+                    .get(name)
+                    .map_or_else(|| state.weight(name), |(weight, _)| &weight.array);
+                let moved = device.blend(
+                    (&state.averaged_weight(name).load(device)?, *decay),
+                    (&current.load(device)?, 1.0 - decay),
+                )?;
+                Ok((average_name(name), like(name, moved), None))
             }
-            Change::Replace(name, value) => Ok((name.to_string(), value.clone(), None)),
+            Change::Replace(name, value) => Ok((name.clone(), value.clone(), None)),
         }
     }
 }

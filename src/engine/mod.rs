@@ -5,23 +5,29 @@
 //! `Pass`, so they cannot be called where the batch may be split.
 
 mod attempt;
+mod batch;
+mod buffers;
 mod commit;
+mod conv;
+mod join;
 mod ops;
 mod param;
 mod pass;
 mod penalty;
 mod plan;
+mod planes;
 mod region;
 mod state;
 mod tape;
 #[cfg(test)]
 mod tests;
 
-pub use attempt::{Attempt, Outcome, Role};
+pub use attempt::{Attempt, Outcome, Role, SAMPLE};
+pub use batch::Batch;
 pub use commit::{Adam, Average, Commit, EpsilonPlacement, Update};
 pub use param::{Init, Param};
-pub use pass::{Batch, Pass};
+pub use pass::Pass;
 pub use penalty::PENALTY;
-pub use plan::{Plan, Plans};
-pub use state::{Layout, Moments, State, Weight};
+pub use plan::{Offload, Plan, Plans};
+pub use state::{Layout, Moments, POOL_PREFIX, State, Weight};
 pub use tape::{Tape, Value, Var};

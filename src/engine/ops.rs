@@ -1,99 +1,81 @@
 //! Operations on the tape, each with its gradient. Tangents are the layers' business.
 
-use std::ops::Range;
-
-use super::tape::{Tape, Var};
-use crate::device::{Array, Device, Dims, Formula, Result, Window};
+use super::tape::{Slot, Tape, Var};
+use crate::device::{Array, Curve, Device, Dims, Formula, Resampling, Result};
 
 impl<'a> Tape<'a> {
-    /// `scale · (x ∗ weight) + bias`.
-    pub fn conv(
-        &mut self,
-        x: Var,
-        weight: Var,
-        bias: Option<Var>,
-        window: Window,
-        scale: f64,
-    ) -> Result<Var> {
-        let y = self.device.conv(
-            &x.array,
-            &weight.array,
-            bias.as_ref().map(|bias| &bias.array),
-            window,
-            scale,
-        )?;
-        let bias = bias.and_then(|bias| bias.slot);
-        let tracked = x.slot.is_some() || weight.slot.is_some() || bias.is_some();
-        let (dims, x_slot) = (x.dims(), x.slot);
-        let for_weight = weight.slot.map(|slot| (slot, x.array));
-        Ok(self.record(y, tracked, move |tape, upstream| {
-            let device = tape.device;
-            if let Some(slot) = bias {
-                tape.add_gradient(&slot, device.channel_sums(&upstream)?)?;
-            }
-            if let Some((slot, x)) = for_weight {
-                let mut total = match tape.take_gradient(&slot) {
-                    Some(total) => total,
-                    None => device.full(weight.array.dims(), 0.0)?,
-                };
-                device.add_conv_weight_gradient(&mut total, &x, &upstream, window, scale)?;
-                tape.add_gradient(&slot, total)?;
-            }
-            if let Some(slot) = x_slot {
-                let gradient =
-                    device.conv_input_gradient(dims, &weight.array, &upstream, window, scale)?;
-                drop(upstream);
-                tape.add_gradient(&slot, gradient)?;
-            }
-            Ok(())
-        }))
-    }
-
     /// Leaky ReLU. It keeps its output, which the next layer usually keeps anyway.
-    pub fn leaky_relu(&mut self, x: Var, slope: f64) -> Result<Var> {
-        let y = self.device.gate(&x.array, &x.array, slope)?;
-        Ok(self.unary(x, y.clone(), move |device, upstream| device.gate(&upstream, &y, slope)))
+    pub fn leaky_relu(&mut self, Var { array, slot }: Var, slope: f64) -> Result<Var> {
+        let y = self.device.leaky_relu(array, slope)?;
+        Ok(self.unary(slot, y.clone(), move |device, upstream| device.gate(upstream, &y, slope)))
     }
 
-    /// `x` times the slope of the leaky ReLU that gave `output`.
-    pub fn gate(&mut self, x: Var, output: &Var, slope: f64) -> Result<Var> {
-        let output = output.array.clone();
-        let y = self.device.gate(&x.array, &output, slope)?;
-        Ok(self.unary(x, y, move |device, upstream| device.gate(&upstream, &output, slope)))
+    /// `x` where `gate` is positive, and `slope · x` elsewhere.
+    pub fn gate(&mut self, Var { array, slot }: Var, gate: &Var, slope: f64) -> Result<Var> {
+        let gate = gate.array.clone();
+        let y = self.device.gate(array, &gate, slope)?;
+        Ok(self.unary(slot, y, move |device, upstream| device.gate(upstream, &gate, slope)))
+    }
+
+    pub fn curve(&mut self, Var { array, slot }: Var, curve: Curve) -> Result<Var> {
+        if slot.is_none() {
+            return self.device.curve(array, curve).map(Var::constant);
+        }
+        let y = self.device.curve(array.clone(), curve)?;
+        Ok(self
+            .unary(slot, y, move |device, upstream| device.curve_gradient(upstream, &array, curve)))
+    }
+
+    pub fn scale(&mut self, Var { array, slot }: Var, factor: f64) -> Result<Var> {
+        let y = self.device.scale(array, factor)?;
+        Ok(self.unary(slot, y, move |device, upstream| device.scale(upstream, factor)))
     }
 
     pub fn upsample(&mut self, x: Var) -> Result<Var> {
         let y = self.device.spread(&x.array, 1.0)?;
-        Ok(self.unary(x, y, |device, upstream| device.pool(&upstream, 1.0)))
+        Ok(self.unary(x.slot, y, |device, upstream| device.pool(&upstream, 1.0)))
     }
 
     pub fn average_pool(&mut self, x: Var) -> Result<Var> {
         let y = self.device.pool(&x.array, 0.25)?;
-        Ok(self.unary(x, y, |device, upstream| device.spread(&upstream, 0.25)))
+        Ok(self.unary(x.slot, y, |device, upstream| device.spread(&upstream, 0.25)))
     }
 
-    pub fn pixel_norm(&mut self, x: Var, epsilon: f64) -> Result<Var> {
-        let input = x.array.clone();
-        let y = self.device.pixel_norm(&input, epsilon)?;
-        Ok(self.unary(x, y, move |device, upstream| {
-            device.pixel_norm_gradient(&input, &upstream, epsilon)
+    pub fn resample(&mut self, x: Var, resampling: Resampling) -> Result<Var> {
+        let (dims, y) = (x.dims(), self.device.resample(&x.array, resampling)?);
+        Ok(self.unary(x.slot, y, move |device, upstream| {
+            device.resample_gradient(dims, &upstream, resampling)
+        }))
+    }
+
+    pub fn pixel_norm(&mut self, Var { array, slot }: Var, epsilon: f64) -> Result<Var> {
+        let y = self.device.pixel_norm(&array, epsilon)?;
+        Ok(self.unary(slot, y, move |device, upstream| {
+            device.pixel_norm_gradient(&array, &upstream, epsilon)
         }))
     }
 
     pub fn reshape(&mut self, x: Var, dims: Dims) -> Var {
-        let (original, y) = (x.dims(), x.array.clone().reshape(dims));
-        self.unary(x, y, move |_, upstream| Ok(upstream.reshape(original)))
+        let original = x.dims();
+        self.unary(x.slot, x.array.reshape(dims), move |_, upstream| Ok(upstream.reshape(original)))
+    }
+
+    pub fn add(&mut self, a: Var, b: Var) -> Result<Var> {
+        self.blend((a, 1.0), (b, 1.0))
     }
 
     /// The weighted sum of two arrays of equal dimensions.
     pub fn blend(&mut self, (a, a_weight): (Var, f64), (b, b_weight): (Var, f64)) -> Result<Var> {
-        let y = self.device.blend((&a.array, a_weight), (&b.array, b_weight))?;
+        let y = match a_weight {
+            1.0 => self.device.add(a.array, &b.array, b_weight)?,
+            _ => self.device.blend((&a.array, a_weight), (&b.array, b_weight))?,
+        };
+        let tracked = a.slot.is_some() || b.slot.is_some();
         let terms = [(a.slot, a_weight), (b.slot, b_weight)];
-        let tracked = terms.iter().any(|(slot, _)| slot.is_some());
         Ok(self.record(y, tracked, move |tape, upstream| {
-            for (slot, weight) in terms {
+            for ((slot, weight), upstream) in terms.into_iter().zip([upstream.clone(), upstream]) {
                 if let Some(slot) = slot {
-                    tape.add_gradient(&slot, tape.device.scale(&upstream, weight)?)?;
+                    tape.add_gradient(&slot, tape.device.scale(upstream, weight)?)?;
                 }
             }
             Ok(())
@@ -119,61 +101,13 @@ impl<'a> Tape<'a> {
         }))
     }
 
-    /// Deals the samples of `chunks` out again, into chunks of the given ranges.
-    pub(super) fn rechunk(
+    pub(super) fn unary(
         &mut self,
-        chunks: Vec<Var>,
-        ranges: &[Range<usize>],
-    ) -> Result<Vec<Var>> {
-        let mut end = 0;
-        let range_of = |chunk: &Var| {
-            end += chunk.array.samples();
-            end - chunk.array.samples()..end
-        };
-        let original: Vec<_> = chunks.iter().map(range_of).collect();
-        if original == ranges {
-            return Ok(chunks);
-        }
-        let (arrays, inputs): (Vec<_>, Vec<_>) =
-            chunks.into_iter().map(|chunk| (chunk.array, chunk.slot)).unzip();
-        let [_, channels, height, width] = arrays[0].dims();
-        let tracked = inputs.iter().any(Option::is_some);
-        let outputs: Vec<_> = deal(self.device, &arrays, &original, ranges)?
-            .into_iter()
-            .map(|array| Var { array, slot: tracked.then(|| self.new_slot()) })
-            .collect();
-        let (slots, ranges): (Vec<_>, _) =
-            (outputs.iter().filter_map(|var| var.slot.clone()).collect(), ranges.to_vec());
-        self.push(move |tape| {
-            let found: Vec<_> = slots.iter().map(|slot| tape.take_gradient(slot)).collect();
-            if found.iter().all(Option::is_none) {
-                return Ok(());
-            }
-            let or_zeros = |(gradient, range): (Option<Array>, &Range<usize>)| {
-                gradient.map_or_else(
-                    || tape.device.full([range.len(), channels, height, width], 0.0),
-                    Ok,
-                )
-            };
-            let upstream =
-                found.into_iter().zip(&ranges).map(or_zeros).collect::<Result<Vec<_>>>()?;
-            let gradients = deal(tape.device, &upstream, &ranges, &original)?;
-            let mut pairs = inputs
-                .into_iter()
-                .zip(gradients)
-                .filter_map(|(slot, gradient)| Some((slot?, gradient)));
-            pairs.try_for_each(|(slot, gradient)| tape.add_gradient(&slot, gradient))
-        });
-        Ok(outputs)
-    }
-
-    fn unary(
-        &mut self,
-        x: Var,
+        input: Option<Slot>,
         y: Array,
         gradient: impl FnOnce(&Device, Array) -> Result<Array> + 'a,
     ) -> Var {
-        match x.slot {
+        match input {
             Some(slot) => self.record(y, true, move |tape, upstream| {
                 let gradient = gradient(tape.device, upstream)?;
                 tape.add_gradient(&slot, gradient)
@@ -181,21 +115,4 @@ impl<'a> Tape<'a> {
             None => Var::constant(y),
         }
     }
-}
-
-/// `arrays` hold the samples in the ranges `from`. This copies them into the ranges `to`.
-fn deal(
-    device: &Device,
-    arrays: &[Array],
-    from: &[Range<usize>],
-    to: &[Range<usize>],
-) -> Result<Vec<Array>> {
-    let gather = |wanted: &Range<usize>| {
-        let overlaps = arrays.iter().zip(from).filter_map(|(array, held)| {
-            let (start, end) = (wanted.start.max(held.start), wanted.end.min(held.end));
-            (start < end).then(|| (array, start - held.start..end - held.start))
-        });
-        device.join_samples(&overlaps.collect::<Vec<_>>())
-    };
-    to.iter().map(gather).collect()
 }

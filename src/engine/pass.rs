@@ -3,21 +3,19 @@
 use std::ops::Range;
 
 use super::attempt::Notes;
+use super::batch::{Batch, Kept, try_map};
+use super::join::gather;
 use super::region::Body;
-use super::tape::{Tape, Value, Var};
+use super::tape::{Mode, Tape, Value, Var};
 use crate::device::{Array, Result};
-
-/// A value for every sample of the batch, held as separate chunks so that none pins the rest.
-#[derive(Clone)]
-pub struct Batch {
-    pub(super) chunks: Vec<Value>,
-}
 
 pub struct Pass<'a> {
     pub(super) tape: Tape<'a>,
-    notes: &'a mut Notes,
+    pub(super) notes: &'a mut Notes,
     batch_size: usize,
+    /// The chunks in view. That is all of them, except inside [`Self::chunk_by_chunk`].
     ranges: Vec<Range<usize>>,
+    may_couple: bool,
 }
 
 impl<'a> Pass<'a> {
@@ -29,7 +27,11 @@ impl<'a> Pass<'a> {
     ) -> Self {
         let ranges =
             (0..batch_size).step_by(chunk).map(|start| start..batch_size.min(start + chunk));
-        Self { tape, notes, batch_size, ranges: ranges.collect() }
+        Self { tape, notes, batch_size, ranges: ranges.collect(), may_couple: true }
+    }
+
+    pub fn batch_size(&self) -> usize {
+        self.batch_size
     }
 
     /// Constants, from `element(place of the sample in the whole batch, index within the sample)`.
@@ -38,21 +40,26 @@ impl<'a> Pass<'a> {
         [channels, height, width]: [usize; 3],
         element: impl Fn(usize, usize) -> f64,
     ) -> Result<Batch> {
-        let chunk = |range: &Range<usize>| {
-            let dims = [range.len(), channels, height, width];
-            self.tape
-                .device
-                .generate(dims, |sample, index| element(range.start + sample, index))
-                .map(Value::constant)
+        let element = |sample, index| match self.notes.jitter {
+            None => element(sample, index),
+            Some(key) => {
+                element(sample, index)
+                    * (1.0
+                        + f64::from(f32::EPSILON)
+                            .copysign(key.at(sample).at(index).uniform() - 0.5))
+            }
         };
-        Ok(Batch { chunks: self.ranges.iter().map(chunk).collect::<Result<_>>()? })
+        self.constants(|range| {
+            self.tape.device.generate([range.len(), channels, height, width], |sample, index| {
+                element(range.start + sample, index)
+            })
+        })
     }
 
-    /// Takes over a batch from an earlier pass, as constants.
+    /// Takes over a whole batch from an earlier pass, as constants.
     pub fn adopt(&mut self, batch: Batch) -> Result<Batch> {
-        let constants =
-            batch.chunks.into_iter().map(|chunk| Value::constant(chunk.primal.array)).collect();
-        Ok(Batch { chunks: self.rechunk(constants, &self.ranges.clone())? })
+        let (arrays, held) = (Vec::from_iter(batch.arrays()), batch.ranges());
+        self.constants(|range| gather(self.tape.device, &arrays, &held, range))
     }
 
     /// Runs `body`, in which samples are independent, on each chunk.
@@ -61,18 +68,61 @@ impl<'a> Pass<'a> {
         inputs: [Batch; I],
         body: impl Body<'a, I, O> + Clone,
     ) -> Result<[Batch; O]> {
-        let split = self.ranges.len() > 1;
-        let mut outputs = [const { Batch { chunks: Vec::new() } }; O];
-        for inputs in side_by_side(inputs) {
-            // Keeping every chunk's activations would save nothing over not splitting.
-            let results = if split {
-                self.tape.recomputed(inputs, body.clone())
-            } else {
-                body(&mut self.tape, inputs)
-            };
-            outputs.iter_mut().zip(results?).for_each(|(batch, chunk)| batch.chunks.push(chunk));
+        self.map_chunks(inputs, body, |tape, inputs, body| body(tape, inputs))
+    }
+
+    /// [`Self::per_sample`] as a region of its own.
+    pub fn layers<const I: usize, const O: usize>(
+        &mut self,
+        inputs: [Batch; I],
+        body: impl Body<'a, I, O> + Clone,
+    ) -> Result<[Batch; O]> {
+        self.map_chunks(inputs, body, Tape::region)
+    }
+
+    /// If `independent`, `work` sees one chunk at a time, and each goes forward and backward before
+    /// the next. Nothing in it may then couple samples. Its results come back as constants.
+    pub fn chunk_by_chunk<const O: usize>(
+        &mut self,
+        independent: bool,
+        mut work: impl FnMut(&mut Self) -> Result<[Batch; O]>,
+    ) -> Result<[Batch; O]> {
+        let (all, may_couple) = (self.ranges.clone(), self.may_couple);
+        let mut outputs = [(); O].map(|()| Batch::default());
+        self.may_couple &= !independent;
+        for ranges in all.chunks(if independent { 1 } else { all.len() }) {
+            self.ranges = ranges.to_vec();
+            let mark = self.tape.mark();
+            for (output, part) in outputs.iter_mut().zip(work(self)?) {
+                output.chunks.extend(Batch::of(part.arrays()).chunks);
+            }
+            self.unwind(mark)?;
         }
+        (self.ranges, self.may_couple) = (all, may_couple);
         Ok(outputs)
+    }
+
+    /// [`Self::chunk_by_chunk`] without results.
+    pub fn each_chunk(
+        &mut self,
+        independent: bool,
+        mut work: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        self.chunk_by_chunk(independent, |pass| work(pass).map(|()| [])).map(drop)
+    }
+
+    /// [`Self::each_chunk`] for work that starts from batches of this pass. Their gradients are
+    /// gathered, and go upstream once.
+    pub fn each_chunk_of<const I: usize>(
+        &mut self,
+        inputs: [Batch; I],
+        mut work: impl FnMut(&mut Self, [Batch; I]) -> Result<()>,
+    ) -> Result<()> {
+        let mut chunks = self.side_by_side(inputs);
+        self.each_chunk(true, |pass| {
+            let (_, inputs) = chunks.next().expect("both go through the same ranges");
+            work(pass, inputs.map(|chunk| Batch { chunks: vec![chunk] }))
+        })
     }
 
     /// Runs `body`, which couples samples, on the whole batch under every plan. Keep it small.
@@ -81,10 +131,30 @@ impl<'a> Pass<'a> {
         input: Batch,
         body: impl FnOnce(&mut Tape<'a>, Value) -> Result<Value>,
     ) -> Result<Batch> {
-        let whole =
-            self.rechunk(input.chunks, std::slice::from_ref(&(0..self.batch_size)))?.remove(0);
-        let output = body(&mut self.tape, whole)?;
-        Ok(Batch { chunks: self.rechunk(vec![output], &self.ranges.clone())? })
+        let output = self.summarise(input, body)?;
+        let all = 0..self.batch_size;
+        let chunks = self.rechunk(vec![output], vec![all], &self.ranges.clone())?;
+        Ok(Batch {
+            chunks: chunks.into_iter().map(|chunk| self.tape.keep(chunk)).collect::<Result<_>>()?,
+        })
+    }
+
+    /// Like [`Self::whole_batch`], for a result that all samples share. Later bodies may capture it.
+    pub fn summarise(
+        &mut self,
+        input: Batch,
+        body: impl FnOnce(&mut Tape<'a>, Value) -> Result<Value>,
+    ) -> Result<Value> {
+        assert!(self.may_couple, "a layer couples samples that were said to be independent");
+        let (held, all) = (input.ranges(), 0..input.rows());
+        let chunks = input
+            .chunks
+            .into_iter()
+            .map(|chunk| self.tape.restore(chunk))
+            .collect::<Result<_>>()?;
+        let whole = self.rechunk(chunks, held, &[all])?.remove(0);
+        self.tape.mode.first_sample = 0;
+        body(&mut self.tape, whole)
     }
 
     /// Adds the batch means of named losses, given per sample, to what the update minimises.
@@ -96,44 +166,47 @@ impl<'a> Pass<'a> {
         inputs: [Batch; I],
         body: impl Fn(&mut Tape<'a>, [Value; I]) -> Result<[(&'static str, Var); TERMS]>,
     ) -> Result<()> {
-        let share = 1.0 / self.batch_size as f64;
-        for inputs in side_by_side(inputs) {
-            let (mark, samples) = (self.tape.mark(), inputs[0].dims()[0]);
+        self.minimise_weighted(1.0, inputs, body)
+    }
+
+    /// The losses count `weight` times as much as they are reported.
+    pub fn minimise_weighted<const I: usize, const TERMS: usize>(
+        &mut self,
+        weight: f64,
+        inputs: [Batch; I],
+        body: impl Fn(&mut Tape<'a>, [Value; I]) -> Result<[(&'static str, Var); TERMS]>,
+    ) -> Result<()> {
+        for (range, inputs) in self.side_by_side(inputs) {
+            let (mark, inputs) = (self.tape.mark(), self.enter(&range, inputs)?);
             for (name, losses) in body(&mut self.tape, inputs)? {
                 assert_eq!(
                     losses.dims(),
-                    [samples, 1, 1, 1],
+                    [range.len(), 1, 1, 1],
                     "`{name}` must have one value for each sample"
                 );
-                self.tape.seed(&losses, share)?;
+                self.tape.seed(&losses, weight / self.batch_size as f64)?;
                 let total = self.add_share(self.notes.losses.get(name), &losses.array)?;
                 self.notes.losses.insert(name, total);
             }
-            self.tape.unwind(mark)?;
+            self.unwind(mark)?;
         }
         Ok(())
     }
 
-    /// Shows the elements of `body`'s output to `visit`, in order, keeping no chunk afterwards.
-    pub fn emit(
-        &mut self,
-        input: Batch,
-        body: impl Fn(&mut Tape<'a>, Value) -> Result<Value>,
-        mut visit: impl FnMut(f64),
-    ) -> Result<()> {
-        for chunk in input.chunks {
-            let output = body(&mut self.tape, chunk)?;
-            self.tape.device.fetch_one(&output.primal.array)?.for_each(&mut visit);
-        }
-        Ok(())
+    /// Shows the batch's elements to `visit`, in order.
+    pub fn show(&self, batch: &Batch, mut visit: impl FnMut(f64)) -> Result<()> {
+        batch.arrays().try_for_each(|chunk| {
+            chunk.fetch(self.tape.device).map(|chunk| chunk.for_each(&mut visit))
+        })
     }
 
     /// The batch mean of each sample's sum, as one element. It stays on the device.
     pub fn mean(&self, batch: &Batch) -> Result<Array> {
-        let add = |total, chunk: &Value| {
-            self.add_share(Option::as_ref(&total), &chunk.primal.array).map(Some)
-        };
-        Ok(batch.chunks.iter().try_fold(None, add)?.expect("a batch has a chunk"))
+        let mut total = None;
+        for chunk in batch.arrays() {
+            total = Some(self.add_share(total.as_ref(), &chunk.load(self.tape.device)?)?);
+        }
+        Ok(total.expect("a batch has a chunk"))
     }
 
     /// Names a value that the golden tests compare with the reference. It costs nothing otherwise.
@@ -141,41 +214,100 @@ impl<'a> Pass<'a> {
     pub fn observe(&mut self, name: &'static str, batch: &Batch) {
         #[cfg(test)]
         if let Some(observed) = &mut self.notes.observed {
-            observed.insert(
-                name,
-                batch.chunks.iter().map(|chunk| chunk.primal.array.clone()).collect(),
-            );
+            observed.entry(name).or_default().extend(batch.arrays());
         }
+    }
+
+    /// Runs backward through everything recorded since `mark`, freeing it on the way.
+    pub(super) fn unwind(&mut self, mark: usize) -> Result<()> {
+        while self.tape.mark() > mark {
+            if let Some(node) = self.tape.nodes.pop() {
+                node(self)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn in_mode<T>(&mut self, mode: Mode, work: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = std::mem::replace(&mut self.tape.mode, mode);
+        let result = work(self);
+        self.tape.mode = outer;
+        result
+    }
+
+    fn constants(&self, make: impl Fn(&Range<usize>) -> Result<Array>) -> Result<Batch> {
+        let chunk = |range| self.tape.keep(Value::constant(make(range)?));
+        Ok(Batch { chunks: self.ranges.iter().map(chunk).collect::<Result<_>>()? })
+    }
+
+    fn map_chunks<const I: usize, const O: usize, B: Body<'a, I, O> + Clone>(
+        &mut self,
+        inputs: [Batch; I],
+        body: B,
+        unsplit: impl Fn(&mut Tape<'a>, [Value; I], B) -> Result<[Value; O]>,
+    ) -> Result<[Batch; O]> {
+        let mut outputs = [(); O].map(|()| Batch::default());
+        for (range, inputs) in self.side_by_side(inputs) {
+            let inputs = self.enter(&range, inputs)?;
+            // Keeping every chunk's activations would save nothing over not splitting.
+            let results = match self.ranges.len() {
+                1 => unsplit(&mut self.tape, inputs, body.clone())?,
+                _ => self.tape.recomputed(inputs, body.clone())?,
+            };
+            for (batch, chunk) in outputs.iter_mut().zip(results) {
+                batch.chunks.push(self.tape.keep(chunk)?);
+            }
+        }
+        Ok(outputs)
+    }
+
+    /// The batches' first chunks, then their second chunks, and so on.
+    fn side_by_side<const N: usize>(
+        &self,
+        batches: [Batch; N],
+    ) -> impl Iterator<Item = (Range<usize>, [Kept; N])> + use<N> {
+        let mut chunks = batches.map(|batch| batch.chunks.into_iter());
+        self.ranges.clone().into_iter().map(move |range| {
+            (
+                range,
+                chunks
+                    .each_mut()
+                    .map(|chunks| chunks.next().expect("a batch from another pass needs `adopt`")),
+            )
+        })
+    }
+
+    fn enter<const N: usize>(
+        &mut self,
+        range: &Range<usize>,
+        inputs: [Kept; N],
+    ) -> Result<[Value; N]> {
+        self.tape.mode.first_sample = range.start;
+        try_map(inputs, |input| self.tape.restore(input))
     }
 
     fn add_share(&self, total: Option<&Array>, chunk: &Array) -> Result<Array> {
         let (device, share) = (self.tape.device, 1.0 / self.batch_size as f64);
         let sum = device.sum(chunk)?;
-        total.map_or_else(
-            || device.scale(&sum, share),
-            |total| device.blend((total, 1.0), (&sum, share)),
-        )
+        match total {
+            Some(total) => device.blend((total, 1.0), (&sum, share)),
+            None => device.scale(sum, share),
+        }
     }
 
-    fn rechunk(&mut self, chunks: Vec<Value>, ranges: &[Range<usize>]) -> Result<Vec<Value>> {
+    fn rechunk(
+        &mut self,
+        chunks: Vec<Value>,
+        from: Vec<Range<usize>>,
+        to: &[Range<usize>],
+    ) -> Result<Vec<Value>> {
         let (primals, tangents): (Vec<_>, Vec<_>) =
             chunks.into_iter().map(|chunk| (chunk.primal, chunk.tangent)).unzip();
-        let primals = self.tape.rechunk(primals, ranges)?;
+        let primals = self.tape.rechunk(primals, from.clone(), to)?;
         let mut tangents = match tangents.into_iter().collect() {
-            Some(tangents) => self.tape.rechunk(tangents, ranges)?.into_iter(),
+            Some(tangents) => self.tape.rechunk(tangents, from, to)?.into_iter(),
             None => Vec::new().into_iter(),
         };
         Ok(primals.into_iter().map(|primal| Value { primal, tangent: tangents.next() }).collect())
     }
-}
-
-/// The batches' first chunks, then their second chunks, and so on.
-fn side_by_side<const N: usize>(batches: [Batch; N]) -> impl Iterator<Item = [Value; N]> {
-    let count = batches[0].chunks.len();
-    let mut chunks = batches.map(|batch| batch.chunks.into_iter());
-    (0..count).map(move |_| {
-        chunks
-            .each_mut()
-            .map(|chunks| chunks.next().expect("a batch from another pass needs `adopt`"))
-    })
 }

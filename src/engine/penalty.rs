@@ -4,8 +4,9 @@
 //! equals that of v·g, which is D's directional derivative along v. So one sweep finds g, and a
 //! second carries v through D as a tangent and is differentiated like any other forward.
 
-use super::pass::{Batch, Pass};
+use super::batch::Kept;
 use super::tape::{Mode, Tape, Value, Var};
+use super::{Batch, Pass};
 use crate::device::Result;
 
 /// The name of the penalty's pass, and of its loss term.
@@ -30,11 +31,11 @@ impl<'a> Pass<'a> {
         let directions = self.take_gradients(gradient)?;
 
         let with_tangent =
-            |(point, direction): (Value, Value)| Value { tangent: Some(direction.primal), ..point };
+            |(point, direction): (Kept, Kept)| Value { tangent: Some(direction.primal), ..point };
         let chunks = points.chunks.into_iter().zip(directions.chunks).map(with_tangent).collect();
-        for score in critic(self, Batch { chunks })?.chunks {
-            self.tape
-                .seed(&score.tangent.expect("every layer of a critic carries tangents"), 1.0)?;
+        for score in self.repeating(|pass| critic(pass, Batch { chunks }))?.chunks {
+            let tangent = self.tape.restore(score)?.tangent;
+            self.tape.seed(&tangent.expect("every layer of a critic carries tangents"), 1.0)?;
         }
         Ok(())
     }
@@ -46,14 +47,13 @@ impl<'a> Pass<'a> {
     ) -> Result<Batch> {
         let (mark, mode) = (self.tape.mark(), self.tape.mode);
         let points = self.as_leaves(points.clone());
-        self.tape.mode = Mode { weights_frozen: true, ..mode };
-        let scores = critic(self, points.clone())?;
-        self.tape.mode = mode;
+        let scores = self
+            .in_mode(Mode { weights_frozen: true, ..mode }, |pass| critic(pass, points.clone()))?;
         self.observe("d_mixed", &scores);
         for score in scores.chunks {
-            self.tape.seed(&score.primal, 1.0)?;
+            self.tape.seed(&self.tape.restore(score)?.primal, 1.0)?;
         }
-        self.tape.unwind(mark)?;
+        self.unwind(mark)?;
         self.take_gradients(points)
     }
 
@@ -63,9 +63,11 @@ impl<'a> Pass<'a> {
     }
 
     fn take_gradients(&mut self, leaves: Batch) -> Result<Batch> {
-        let gradient_of = |leaf: Value| {
+        let gradient_of = |leaf: Kept| {
             let found = leaf.primal.slot.as_ref().and_then(|slot| self.tape.take_gradient(slot));
-            found.map_or_else(|| self.tape.device.full(leaf.dims(), 0.0), Ok).map(Value::constant)
+            let gradient =
+                found.map_or_else(|| self.tape.device.full(leaf.primal.array.dims(), 0.0), Ok)?;
+            self.tape.keep(Value::constant(gradient))
         };
         Ok(Batch { chunks: leaves.chunks.into_iter().map(gradient_of).collect::<Result<_>>()? })
     }

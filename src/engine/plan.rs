@@ -3,12 +3,35 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Plan {
     /// The most samples computed at once. `None` is the whole batch.
     pub chunk: Option<usize>,
     /// How many levels of nested regions are recomputed in backward instead of kept.
     pub recompute: u8,
+    pub offload: Offload,
+}
+
+/// What is parked off the device. Each level includes the one before.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Offload {
+    #[default]
+    Nothing,
+    /// Optimiser moments, averages and pools. If one pass of a stage parks them, they are parked for all.
+    State,
+    /// What crosses the borders of regions.
+    Borders,
+}
+
+impl Offload {
+    pub const ALL: [Self; 3] = [Self::Nothing, Self::State, Self::Borders];
+
+    pub fn parks_state(plans: &Plans) -> bool {
+        plans.values().any(|plan| plan.offload >= Self::State)
+    }
 }
 
 /// By the name of the pass. A pass that is not listed runs whole.
@@ -29,10 +52,15 @@ impl fmt::Display for Plan {
             Some(chunk) => write!(f, "chunks of {chunk}")?,
             None => write!(f, "the whole batch")?,
         }
-        match self.recompute {
-            0 => Ok(()),
-            1 => write!(f, ", recomputing each block"),
-            _ => write!(f, ", recomputing each layer"),
-        }
+        f.write_str(match self.recompute {
+            0 => "",
+            1 => ", recomputing each block",
+            _ => ", recomputing each layer",
+        })?;
+        f.write_str(match self.offload {
+            Offload::Nothing => "",
+            Offload::State => ", offloading the optimiser state",
+            Offload::Borders => ", offloading the optimiser state and activations",
+        })
     }
 }

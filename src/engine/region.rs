@@ -1,6 +1,8 @@
 //! Regions: stretches of a network that the plan may forget and compute again in backward.
 
-use super::tape::{Mode, Tape, Value};
+use super::batch::try_map;
+use super::tape::{Mode, Slot, Tape, Value};
+use super::{Batch, Pass};
 use crate::device::Result;
 
 /// The body of a region. It may run several times, and must give the same result each time.
@@ -39,35 +41,81 @@ impl<'a> Tape<'a> {
         if !mode.recording {
             return body(self, inputs);
         }
+        let kept = try_map(inputs.clone(), |input| self.keep(input))?;
         let mut outputs =
-            self.in_mode(Mode { recording: false, ..mode }, |tape| body(tape, inputs.clone()))?;
-        // Fresh slots keep an output that is merely an input, or another output, apart from it.
-        let vars = outputs
-            .iter_mut()
-            .flat_map(|value| std::iter::once(&mut value.primal).chain(&mut value.tangent));
-        let slots: Vec<_> = vars
-            .map(|var| {
-                var.slot = var.slot.is_some().then(|| self.new_slot());
-                var.slot.clone()
-            })
-            .collect();
-        if slots.iter().any(Option::is_some) {
-            self.push(move |tape| {
-                let upstream: Vec<_> =
-                    slots.iter().map(|slot| tape.take_gradient(slot.as_ref()?)).collect();
-                if upstream.iter().all(Option::is_none) {
-                    return Ok(());
-                }
-                let mark = tape.mark();
-                let outputs = tape.in_mode(mode, |tape| body(tape, inputs))?;
-                for (var, gradient) in outputs.into_iter().flat_map(Value::vars).zip(upstream) {
-                    if let Some((slot, gradient)) = var.slot.zip(gradient) {
-                        tape.add_gradient(&slot, gradient)?;
-                    }
-                }
-                tape.unwind(mark)
-            });
-        }
+            self.in_mode(Mode { recording: false, ..mode }, |tape| body(tape, inputs))?;
+        self.defer(
+            outputs.iter_mut().flat_map(Value::slots),
+            mode,
+            move |Pass { tape, .. }| {
+                let inputs = try_map(kept, |input| tape.restore(input))?;
+                Ok(body(tape, inputs)?
+                    .iter_mut()
+                    .flat_map(Value::slots)
+                    .map(Option::take)
+                    .collect())
+            },
+        );
         Ok(outputs)
+    }
+
+    /// Leaves one node for a region that recorded nothing. If its `outputs` get a gradient, `replay`
+    /// runs it again in `mode` and gives their new slots.
+    fn defer<'s>(
+        &mut self,
+        outputs: impl Iterator<Item = &'s mut Option<Slot>>,
+        mode: Mode,
+        replay: impl FnOnce(&mut Pass<'a>) -> Result<Vec<Option<Slot>>> + 'a,
+    ) {
+        // Fresh slots keep an output that is merely an input, or another output, apart from it.
+        let renew = |slot: &mut Option<Slot>| {
+            *slot = slot.is_some().then(|| self.new_slot());
+            slot.clone()
+        };
+        let slots: Vec<_> = outputs.map(renew).collect();
+        if slots.iter().all(Option::is_none) {
+            return;
+        }
+        self.nodes.push(Box::new(move |pass| {
+            let upstream: Vec<_> =
+                slots.iter().map(|slot| pass.tape.take_gradient(slot.as_ref()?)).collect();
+            if upstream.iter().all(Option::is_none) {
+                return Ok(());
+            }
+            let mark = pass.tape.mark();
+            let slots = pass.in_mode(Mode { repeating: true, ..mode }, replay)?;
+            for (slot, gradient) in
+                slots.into_iter().zip(upstream).filter_map(|(slot, gradient)| slot.zip(gradient))
+            {
+                pass.tape.add_gradient(&slot, gradient)?;
+            }
+            pass.unwind(mark)
+        }));
+    }
+}
+
+impl<'a> Pass<'a> {
+    /// Like [`Tape::region`], for a block in which layers may couple samples.
+    pub fn region(
+        &mut self,
+        input: Batch,
+        body: impl Fn(&mut Self, Batch) -> Result<Batch> + 'a,
+    ) -> Result<Batch> {
+        let outer = self.tape.mode;
+        let Some(recompute) = outer.recompute.checked_sub(1).filter(|_| outer.recording) else {
+            return body(self, input);
+        };
+        let mode = Mode { recompute, ..outer };
+        let mut output =
+            self.in_mode(Mode { recording: false, ..mode }, |pass| body(pass, input.clone()))?;
+        self.tape.defer(output.chunks.iter_mut().flat_map(Value::slots), mode, move |pass| {
+            Ok(body(pass, input)?
+                .chunks
+                .iter_mut()
+                .flat_map(Value::slots)
+                .map(Option::take)
+                .collect())
+        });
+        Ok(output)
     }
 }

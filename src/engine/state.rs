@@ -1,19 +1,23 @@
 //! Everything that training changes: weights, their averages, buffers and optimiser moments.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 
-use super::{Init, Param, Update};
-use crate::device::{Array, Device, Dims, Result};
+use super::{Param, Update};
+use crate::device::{Device, Dims, Result, Stored};
 use crate::random::Key;
 
 /// The moving average of `gen.x` is the weight `ema.gen.x`.
 const AVERAGE_PREFIX: &str = "ema.";
+/// Buffers that each hold one earlier sample, of whatever size it had.
+pub const POOL_PREFIX: &str = "pool.";
+/// Values that one update leaves for a later one of the same step.
+pub(super) const CARRIED_PREFIX: &str = "carried.";
 
 #[derive(Clone)]
 pub struct Weight {
     pub shape: Vec<usize>,
-    pub array: Array,
+    pub array: Stored,
 }
 
 impl Weight {
@@ -27,9 +31,15 @@ impl Weight {
 #[derive(Clone)]
 pub struct Moments {
     /// With `beta1 = 0` this is just the latest gradient, and is not kept.
-    pub first: Option<Array>,
-    pub second: Array,
+    pub first: Option<Stored>,
+    pub second: Stored,
     pub steps: u64,
+}
+
+impl Moments {
+    pub fn arrays(&self) -> impl Iterator<Item = &Stored> {
+        self.first.iter().chain([&self.second])
+    }
 }
 
 #[derive(Clone, Default)]
@@ -38,6 +48,8 @@ pub struct State {
     pub moments: BTreeMap<String, Moments>,
     /// The [`Layout::optimiser_era`] that the moments belong to.
     pub optimiser_era: u64,
+    /// Whether the parts that [idle](State::is_idle) are parked.
+    pub offloaded: Cell<bool>,
 }
 
 /// What a stage of training needs in the state.
@@ -51,7 +63,9 @@ pub struct Layout {
 
 impl Layout {
     fn trainer_of(&self, param: &Param) -> Option<&Update> {
-        self.updates.iter().find(|update| param.name.starts_with(update.network))
+        self.updates
+            .iter()
+            .find(|update| !param.is_buffer && param.name.starts_with(update.network))
     }
 
     fn averages(&self, param: &Param) -> bool {
@@ -76,15 +90,13 @@ impl State {
             let key = key.named(&name);
             let average = layout.averages(param).then(|| average_name(&name));
             for name in average.into_iter().chain([name.clone()]) {
-                if let Entry::Vacant(place) = self.weights.entry(name) {
-                    let array = match param.init {
-                        Init::Zeros => device.full(dims, 0.0)?,
-                        Init::Normal { std } => {
-                            device.generate(dims, |_, index| std * key.at(index).normal())?
-                        }
-                    };
+                if !self.weights.contains_key(&name) {
+                    let array = param.first_value(device, key)?;
                     device.verify(&[&array])?;
-                    place.insert(Weight { shape: param.shape.clone(), array });
+                    self.weights.insert(
+                        name.clone(),
+                        Weight { shape: param.shape.clone(), array: array.into() },
+                    );
                 }
             }
             if let Some(update) =
@@ -94,20 +106,87 @@ impl State {
                     (update.adam.beta1 > 0.0).then(|| device.full(dims, 0.0)).transpose()?;
                 let second = device.full(dims, 0.0)?;
                 device.verify(&Vec::from_iter(first.iter().chain([&second])))?;
-                self.moments.insert(name, Moments { first, second, steps: 0 });
+                let moments =
+                    Moments { first: first.map(Stored::from), second: second.into(), steps: 0 };
+                self.moments.insert(name.clone(), moments);
             }
+            [average_name(&name), name].iter().try_for_each(|name| self.settle(device, name))?;
         }
         Ok(())
     }
 
-    pub(super) fn weight(&self, name: &str) -> &Array {
-        match self.weights.get(name) {
-            Some(weight) => &weight.array,
-            None => panic!("`{name}` is used but missing from the stage's layout"),
-        }
+    /// Whether a weight of this name, like every moment, takes no part in most passes.
+    pub fn is_idle(name: &str) -> bool {
+        name.starts_with(AVERAGE_PREFIX) || name.starts_with(POOL_PREFIX)
     }
 
-    pub(super) fn averaged_weight(&self, name: &str) -> &Array {
+    /// Parks the idle parts, or brings them back.
+    pub fn arrange(&self, device: &Device, offloaded: bool) -> Result<()> {
+        if !offloaded && self.offloaded.get() {
+            // Half of it back would only have to be parked again.
+            device.reserve_on_device(self.idle_bytes(device)[1])?;
+        }
+        self.offloaded.set(offloaded);
+        self.idle_parts().try_for_each(|part| {
+            if offloaded { part.park(device) } else { part.bring_back(device) }
+        })
+    }
+
+    /// The memory of the idle parts that are on the device, and of those that are parked.
+    pub fn idle_bytes(&self, device: &Device) -> [u64; 2] {
+        [true, false].map(|on_device| {
+            let parts = self.idle_parts().filter(|part| part.on_device().is_some() == on_device);
+            parts.map(|part| device.footprint(part.dims())).sum()
+        })
+    }
+
+    /// What each step's commits write off the device, when the state is offloaded.
+    pub fn bytes_rewritten(&self, device: &Device) -> u64 {
+        let averages = self.weights.iter().filter(|(name, _)| name.starts_with(AVERAGE_PREFIX));
+        let parts = self
+            .moments
+            .values()
+            .flat_map(Moments::arrays)
+            .chain(averages.map(|(_, weight)| &weight.array));
+        parts.map(|part| device.precision().bytes(part.dims()) as u64).sum()
+    }
+
+    pub fn end_step(&mut self) {
+        self.weights.retain(|name, _| !name.starts_with(CARRIED_PREFIX));
+    }
+
+    /// Parks what is new under this name, if the state is offloaded.
+    pub(super) fn settle(&self, device: &Device, name: &str) -> Result<()> {
+        let weight =
+            self.weights.get(name).filter(|_| Self::is_idle(name)).map(|weight| &weight.array);
+        let parts = self.moments.get(name).into_iter().flat_map(Moments::arrays).chain(weight);
+        parts.filter(|_| self.offloaded.get()).try_for_each(|part| part.park(device))
+    }
+
+    fn idle_parts(&self) -> impl Iterator<Item = &Stored> {
+        let weights = self
+            .weights
+            .iter()
+            .filter(|(name, _)| Self::is_idle(name))
+            .map(|(_, weight)| &weight.array);
+        self.moments
+            .values()
+            .flat_map(Moments::arrays)
+            .chain(weights)
+            .filter(|part| part.is_worth_parking())
+    }
+
+    pub(super) fn entry(&self, name: &str) -> &Weight {
+        self.weights
+            .get(name)
+            .unwrap_or_else(|| panic!("`{name}` is used but missing from the stage's layout"))
+    }
+
+    pub(super) fn weight(&self, name: &str) -> &Stored {
+        &self.entry(name).array
+    }
+
+    pub(super) fn averaged_weight(&self, name: &str) -> &Stored {
         self.weights
             .get(&average_name(name))
             .map_or_else(|| self.weight(name), |average| &average.array)

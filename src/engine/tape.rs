@@ -6,14 +6,14 @@
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
-use super::{Param, Role, State};
+use super::{Offload, Param, Pass, Plan, Role, State};
 use crate::device::{Array, Device, Dims, Result};
 
 /// Gradients or new values, by the name of their weight.
 pub type NamedArrays = BTreeMap<Rc<str>, Array>;
 
 /// Where a gradient is gathered.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(super) enum Slot {
     Weight(Rc<str>),
     Activation(u64),
@@ -21,8 +21,8 @@ pub(super) enum Slot {
 
 /// An array on the tape. One without a slot is a constant.
 #[derive(Clone)]
-pub struct Var {
-    pub(super) array: Array,
+pub struct Var<A = Array> {
+    pub(super) array: A,
     pub(super) slot: Option<Slot>,
 }
 
@@ -38,9 +38,26 @@ impl Var {
 
 /// What layers take and return: an activation and, inside a gradient penalty, its tangent.
 #[derive(Clone)]
-pub struct Value {
-    pub primal: Var,
-    pub tangent: Option<Var>,
+pub struct Value<A = Array> {
+    pub primal: Var<A>,
+    pub tangent: Option<Var<A>>,
+}
+
+impl From<Var> for Value {
+    fn from(primal: Var) -> Self {
+        Self { primal, tangent: None }
+    }
+}
+
+impl<A> Value<A> {
+    pub(super) fn slots(&mut self) -> impl Iterator<Item = &mut Option<Slot>> {
+        std::iter::once(&mut self.primal).chain(&mut self.tangent).map(|var| &mut var.slot)
+    }
+
+    pub(super) fn convert<B>(self, convert: impl Fn(A) -> Result<B>) -> Result<Value<B>> {
+        let convert = |Var { array, slot }| Ok(Var { array: convert(array)?, slot });
+        Ok(Value { primal: convert(self.primal)?, tangent: self.tangent.map(convert).transpose()? })
+    }
 }
 
 impl Value {
@@ -60,8 +77,26 @@ impl Value {
         })
     }
 
-    pub(super) fn vars(self) -> impl Iterator<Item = Var> {
-        std::iter::once(self.primal).chain(self.tangent)
+    /// Applies an operation that is linear in both its arguments together, such as a sum.
+    pub fn zip_linear(
+        self,
+        other: Self,
+        mut operation: impl FnMut(Var, Var) -> Result<Var>,
+    ) -> Result<Self> {
+        assert_eq!(
+            self.tangent.is_some(),
+            other.tangent.is_some(),
+            "only one of two values has a tangent"
+        );
+        Ok(Self {
+            primal: operation(self.primal, other.primal)?,
+            tangent: self.tangent.zip(other.tangent).map(|(a, b)| operation(a, b)).transpose()?,
+        })
+    }
+
+    /// The same value, through which no gradient flows.
+    pub fn detached(&self) -> Self {
+        Self::constant(self.primal.array.clone())
     }
 }
 
@@ -72,16 +107,21 @@ pub(super) struct Mode {
     pub weights_frozen: bool,
     /// Levels of regions from here inward that are recomputed.
     pub recompute: u8,
+    /// This forward has been made before, or will be again, so it advances no buffer.
+    pub repeating: bool,
+    /// The place in the whole batch of the chunk's first sample.
+    pub first_sample: usize,
 }
 
-type Node<'a> = Box<dyn FnOnce(&mut Tape<'a>) -> Result<()> + 'a>;
+type Node<'a> = Box<dyn FnOnce(&mut Pass<'a>) -> Result<()> + 'a>;
 
 pub struct Tape<'a> {
     pub(super) device: &'a Device,
     pub(super) mode: Mode,
-    state: &'a State,
-    role: Role,
-    nodes: Vec<Node<'a>>,
+    pub(super) state: &'a State,
+    pub(super) role: Role,
+    pub(super) parks_borders: bool,
+    pub(super) nodes: Vec<Node<'a>>,
     activation_gradients: HashMap<u64, Array>,
     weight_gradients: &'a mut NamedArrays,
     slots_made: u64,
@@ -92,12 +132,19 @@ impl<'a> Tape<'a> {
         device: &'a Device,
         state: &'a State,
         role: Role,
-        recompute: u8,
+        Plan { recompute, offload, .. }: Plan,
         weight_gradients: &'a mut NamedArrays,
     ) -> Self {
         Self {
             device,
-            mode: Mode { recording: true, weights_frozen: false, recompute },
+            mode: Mode {
+                recording: true,
+                weights_frozen: false,
+                recompute,
+                repeating: false,
+                first_sample: 0,
+            },
+            parks_borders: offload == Offload::Borders,
             state,
             role,
             nodes: Vec::new(),
@@ -107,18 +154,26 @@ impl<'a> Tape<'a> {
         }
     }
 
-    pub fn param(&self, param: &Param) -> Var {
-        let (array, trained) = match self.role {
+    pub fn param(&self, param: &Param) -> Result<Var> {
+        let (stored, trained) = match self.role {
             Role::Training { network } => (
                 self.state.weight(&param.name),
-                !self.mode.weights_frozen && param.name.starts_with(network),
+                !self.mode.weights_frozen && !param.is_buffer && param.name.starts_with(network),
             ),
             Role::Sampling => (self.state.averaged_weight(&param.name), false),
         };
-        Var {
-            array: array.clone().reshape(param.dims),
+        Ok(Var {
+            array: stored.load(self.device)?.reshape(param.dims),
             slot: trained.then(|| Slot::Weight(param.name.clone())),
-        }
+        })
+    }
+
+    /// A constant for this chunk, from `element(place of the sample in the whole batch, index within the sample)`.
+    pub fn draw(&self, dims: Dims, element: impl Fn(usize, usize) -> f64) -> Result<Var> {
+        let first = self.mode.first_sample;
+        self.device
+            .generate(dims, |sample, index| element(first + sample, index))
+            .map(Var::constant)
     }
 
     pub(super) fn new_slot(&mut self) -> Slot {
@@ -146,13 +201,13 @@ impl<'a> Tape<'a> {
 
     pub(super) fn push(&mut self, node: impl FnOnce(&mut Self) -> Result<()> + 'a) {
         if self.mode.recording {
-            self.nodes.push(Box::new(node));
+            self.nodes.push(Box::new(|pass| node(&mut pass.tape)));
         }
     }
 
     pub(super) fn add_gradient(&mut self, slot: &Slot, gradient: Array) -> Result<()> {
         let total = match self.take_gradient(slot) {
-            Some(earlier) => self.device.blend((&earlier, 1.0), (&gradient, 1.0))?,
+            Some(earlier) => self.device.add(earlier, &gradient, 1.0)?,
             None => gradient,
         };
         match slot {
@@ -160,6 +215,17 @@ impl<'a> Tape<'a> {
             Slot::Activation(id) => self.activation_gradients.insert(*id, total),
         };
         Ok(())
+    }
+
+    /// Lets `add` work on the gradient so far, or on zeros, which saves an array for the new term.
+    pub(super) fn add_to_gradient(
+        &mut self,
+        slot: &Slot,
+        dims: Dims,
+        add: impl FnOnce(Array) -> Result<Array>,
+    ) -> Result<()> {
+        let total = self.take_gradient(slot).map_or_else(|| self.device.full(dims, 0.0), Ok)?;
+        self.add_gradient(slot, add(total)?)
     }
 
     pub(super) fn take_gradient(&mut self, slot: &Slot) -> Option<Array> {
@@ -180,16 +246,6 @@ impl<'a> Tape<'a> {
     /// The height of the stack, to unwind to later.
     pub(super) fn mark(&self) -> usize {
         self.nodes.len()
-    }
-
-    /// Runs backward through everything recorded since `mark`, freeing it on the way.
-    pub(super) fn unwind(&mut self, mark: usize) -> Result<()> {
-        while self.nodes.len() > mark {
-            if let Some(node) = self.nodes.pop() {
-                node(self)?;
-            }
-        }
-        Ok(())
     }
 
     pub(super) fn in_mode<T>(&mut self, mode: Mode, work: impl FnOnce(&mut Self) -> T) -> T {

@@ -2,23 +2,19 @@ use super::*;
 use crate::device::{Device, Precision, Result, Window};
 use crate::random::Key;
 
-const WINDOW: Window = Window { stride: 1, padding: 1 };
+const WINDOW: Window = Window::zeros(1, 1);
 
 fn weight() -> Param {
-    Param {
-        name: "net.weight".into(),
-        shape: vec![2, 2, 3, 3],
-        dims: [2, 2, 3, 3],
-        init: Init::Normal { std: 0.3 },
-    }
+    Param::new("net.weight".into(), [2, 2, 3, 3], Init::Normal { mean: 0.0, std: 0.3 })
 }
 
 fn buffer() -> Param {
-    Param { name: "buffer".into(), shape: vec![1], dims: [1; 4], init: Init::Zeros }
+    Param::per_channel("buffer".into(), 1, Init::Constant(0.0)).into_buffer()
 }
 
 fn update(placement: EpsilonPlacement) -> Update {
-    let adam = Adam { rate: 0.1, beta1: 0.5, beta2: 0.9, epsilon: 0.01, placement };
+    let adam =
+        Adam { rate: 0.1, beta1: 0.5, beta2: 0.9, epsilon: 0.01, placement, weight_decay: 0.125 };
     Update {
         name: "net",
         network: "net.",
@@ -36,7 +32,7 @@ fn prepared(device: &Device, update: Update) -> State {
 }
 
 fn layer(tape: &mut Tape, x: Value) -> Result<Value> {
-    let y = tape.conv(x.primal, tape.param(&weight()), None, WINDOW, 1.0)?;
+    let y = tape.conv(x.primal, tape.param(&weight())?, None, WINDOW, 1.0)?;
     Ok(Value { primal: tape.leaky_relu(y, 0.2)?, tangent: None })
 }
 
@@ -72,7 +68,7 @@ fn skip_network(device: &Device, state: &State, plan: Plan) -> Outcome {
     });
     run.unwrap();
     attempt.stage_running_mean(&buffer(), &device.full([1; 4], 8.0).unwrap(), 0.5).unwrap();
-    assert_eq!([attempt.scalar(&buffer()).unwrap()], *device.to_vec(state.weight("buffer")));
+    assert_eq!([attempt.scalar(&buffer()).unwrap()], *state.weight("buffer").to_vec(device));
     attempt.finish().unwrap()
 }
 
@@ -81,11 +77,11 @@ fn every_plan_gives_the_gradient_that_finite_differences_do() {
     let device = Device::for_tests(Precision::F64);
     let state = prepared(&device, update(EpsilonPlacement::AfterBiasCorrection));
     let loss_at = |moved: usize, by: f64| {
-        let (mut state, values) = (state.clone(), device.to_vec(state.weight("net.weight")));
+        let (mut state, values) = (state.clone(), state.weight("net.weight").to_vec(&device));
         let shifted = device.generate([1, 1, 1, 36], |_, index| {
             values[index] + if index == moved { by } else { 0.0 }
         });
-        state.weights.get_mut("net.weight").unwrap().array = shifted.unwrap();
+        state.weights.get_mut("net.weight").unwrap().array = shifted.unwrap().into();
         skip_network(&device, &state, Plan::default()).losses.values().sum::<f64>()
     };
     let expected: Vec<_> =
@@ -93,7 +89,8 @@ fn every_plan_gives_the_gradient_that_finite_differences_do() {
     for chunk in [None, Some(1), Some(2)] {
         for recompute in 0..=Plan::DEEPEST {
             let gradients =
-                skip_network(&device, &state, Plan { chunk, recompute }).gradient_values(&device);
+                skip_network(&device, &state, Plan { chunk, recompute, ..Plan::default() })
+                    .gradient_values(&device);
             for (actual, expected) in gradients["net.weight"].iter().zip(&expected) {
                 assert!(
                     (actual - expected).abs() < 1e-7,
@@ -110,11 +107,11 @@ fn commits_follow_adam_as_each_framework_defines_it() {
     for placement in [EpsilonPlacement::BeforeBiasCorrection, EpsilonPlacement::AfterBiasCorrection]
     {
         let mut state = prepared(&device, update(placement));
-        let mut weight = device.to_vec(state.weight("net.weight"))[0];
+        let mut weight = state.weight("net.weight").to_vec(&device)[0];
         let (mut average, mut m, mut v) = (weight, 0.0, 0.0);
         for step in 1..=3 {
             let outcome = skip_network(&device, &state, Plan::default());
-            let gradient = outcome.gradient_values(&device)["net.weight"][0];
+            let gradient = outcome.gradient_values(&device)["net.weight"][0] + 0.125 * weight;
             Commit::new(update(placement), outcome, &state).apply(&device, &mut state).unwrap();
 
             (m, v) = (0.5 * m + 0.5 * gradient, 0.9 * v + 0.1 * gradient * gradient);
@@ -128,11 +125,11 @@ fn commits_follow_adam_as_each_framework_defines_it() {
                 }
             };
             average = 0.75 * average + 0.25 * weight;
-            assert!((device.to_vec(state.weight("net.weight"))[0] - weight).abs() < 1e-14);
+            assert!((state.weight("net.weight").to_vec(&device)[0] - weight).abs() < 1e-14);
             assert!(
-                (device.to_vec(state.averaged_weight("net.weight"))[0] - average).abs() < 1e-14
+                (state.averaged_weight("net.weight").to_vec(&device)[0] - average).abs() < 1e-14
             );
-            assert_eq!(device.to_vec(state.weight("buffer")), [8.0 - 8.0 * 0.5f64.powi(step)]);
+            assert_eq!(state.weight("buffer").to_vec(&device), [8.0 - 8.0 * 0.5f64.powi(step)]);
         }
     }
 }

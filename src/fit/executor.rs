@@ -10,9 +10,10 @@ use super::event::{Event, Listener};
 use super::record::Deviation;
 use super::recovery::{History, Next};
 use super::remedy::{Change, Search};
-use crate::config::Remedy;
+use crate::config::{Fit, Remedy};
 use crate::device::{self, Device, Halt};
-use crate::engine::{Attempt, Outcome, Plan, Plans, Role, State};
+use crate::engine::{Attempt, Offload, Outcome, Plan, Plans, Role, SAMPLE, State};
+use crate::random::Key;
 
 /// A plan is reconsidered when the limit is this much above the one that it was chosen for.
 const WORTH_RELAXING: f64 = 1.1;
@@ -26,6 +27,22 @@ pub struct Policy {
 }
 
 impl Policy {
+    pub fn new(auto_fit: bool, fit: &Fit, device: &Device) -> Self {
+        let is_possible =
+            |remedy: &Remedy| *remedy != Remedy::Offload || device.parking_place().is_some();
+        Self {
+            auto_fit,
+            remedies: fit.remedies.iter().copied().filter(is_possible).collect(),
+            patience: Duration::from_secs(fit.patience_seconds),
+        }
+    }
+
+    /// The size above which the state should be created, or loaded, already offloaded.
+    pub fn room_for_state(&self, record: &Record, device: &Device) -> u64 {
+        let may_offload =
+            record.offloads() || (self.auto_fit && self.remedies.contains(&Remedy::Offload));
+        if may_offload { device.limit().bytes / 4 * 3 } else { u64::MAX }
+    }
     pub(super) fn exact_remedies(&self) -> Vec<Remedy> {
         self.remedies.iter().copied().filter(|remedy| remedy.is_exact()).collect()
     }
@@ -37,6 +54,8 @@ pub struct Task<'t> {
     pub stage: &'t str,
     pub role: Role,
     pub batch_size: usize,
+    /// Fewer than `batch_size` at the end of an epoch.
+    pub samples: usize,
     /// The sizes that the batch may shrink to. `None` if it may not.
     pub accepts_batch: Option<&'t dyn Fn(usize) -> bool>,
     pub state: &'t State,
@@ -50,6 +69,12 @@ pub(super) struct Experience {
     pub fitted: Option<(Role, u64)>,
     pub times_relaxed: u32,
     pub may_relax_from: u64,
+}
+
+pub(super) struct Forecast {
+    pub peaks: BTreeMap<&'static str, u64>,
+    /// The activations that the task writes off the device.
+    pub parked_bytes: u64,
 }
 
 pub struct Executor {
@@ -73,6 +98,10 @@ impl Executor {
         Self { device, policy, record, imported, experience: BTreeMap::new() }
     }
 
+    pub fn room_for_state(&self) -> u64 {
+        self.policy.room_for_state(&self.record, &self.device)
+    }
+
     pub fn record(&self) -> &Record {
         &self.record
     }
@@ -87,11 +116,9 @@ impl Executor {
         self.relax(task, listener)?;
         let mut history = History::default();
         loop {
-            let plans = self.record.plans(task.stage);
-            let mut attempt = self.begin(&self.device, task, &plans, task.batch_size);
-            let computed = (task.work)(&mut attempt);
-            let pass = attempt.latest_pass().unwrap_or_default();
-            let halt = match computed.and_then(|()| attempt.finish()) {
+            let plans = self.plans(task);
+            let (pass, computed) = self.attempt(task, &plans, None);
+            let halt = match computed {
                 Ok(outcome) => {
                     self.note_success(task, &plans, &outcome);
                     return Ok(Some(outcome));
@@ -102,6 +129,28 @@ impl Executor {
                 return Ok(None);
             }
         }
+    }
+
+    /// One try. It also gives the pass that it had reached.
+    pub fn attempt(
+        &self,
+        task: &Task,
+        plans: &Plans,
+        jitter: Option<Key>,
+    ) -> (&'static str, device::Result<Outcome>) {
+        let mut attempt = self.begin(&self.device, task, plans, task.batch_size).jittering(jitter);
+        let computed = task
+            .state
+            .arrange(&self.device, Offload::parks_state(plans))
+            .and_then(|()| (task.work)(&mut attempt));
+        (attempt.latest_pass().unwrap_or_default(), computed.and_then(|()| attempt.finish()))
+    }
+
+    /// The plans in force. If only sampling offloads the state, training has it back.
+    pub fn plans(&self, task: &Task) -> Plans {
+        let mut plans = self.record.plans(task.stage);
+        plans.retain(|pass, _| task.role == Role::Sampling || pass != SAMPLE);
+        plans
     }
 
     /// Whether the task might end in a smaller batch. It then has to be tried before its step
@@ -170,10 +219,10 @@ impl Executor {
         consult: impl FnOnce(&Search) -> T,
     ) -> T {
         let peak = |plan: Plan, batch_size| {
-            let mut plans = self.record.plans(task.stage);
+            let mut plans = self.plans(task);
             plans.insert(pass.to_owned(), plan);
             // Without an answer, after a signal, nothing fits and the search soon ends.
-            self.dry_run(task, &plans, batch_size).get(pass).copied().unwrap_or(u64::MAX)
+            self.dry_run(task, &plans, batch_size).peaks.get(pass).copied().unwrap_or(u64::MAX)
         };
         consult(&Search {
             pass,
@@ -186,22 +235,27 @@ impl Executor {
 
     /// Each pass's peak under the current plans.
     pub(super) fn predict(&self, task: &Task) -> BTreeMap<&'static str, u64> {
-        self.dry_run(task, &self.record.plans(task.stage), task.batch_size)
+        self.dry_run(task, &self.plans(task), task.batch_size).peaks
     }
 
-    fn dry_run(
-        &self,
-        task: &Task,
-        plans: &Plans,
-        batch_size: usize,
-    ) -> BTreeMap<&'static str, u64> {
+    pub(super) fn dry_run(&self, task: &Task, plans: &Plans, batch_size: usize) -> Forecast {
         let device = self.device.dry_run();
         let mut attempt = self.begin(&device, task, plans, batch_size);
-        match (task.work)(&mut attempt).and_then(|()| attempt.finish()) {
+        let mut peaks = match (task.work)(&mut attempt).and_then(|()| attempt.finish()) {
             Ok(outcome) => outcome.peaks,
             Err(Halt::Stopped) => BTreeMap::new(),
             Err(halt) => unreachable!("only a signal halts a dry run: {halt}"),
-        }
+        };
+        // The state stays where it is for a dry run, so moving it is counted here.
+        let [on_device, parked] = task.state.idle_bytes(&device);
+        peaks.values_mut().for_each(|peak| {
+            *peak = if Offload::parks_state(plans) {
+                peak.saturating_sub(on_device)
+            } else {
+                *peak + parked
+            }
+        });
+        Forecast { peaks, parked_bytes: device.parked_bytes() }
     }
 
     fn begin<'a>(
@@ -211,7 +265,7 @@ impl Executor {
         plans: &'a Plans,
         batch_size: usize,
     ) -> Attempt<'a> {
-        Attempt::new(device, task.state, plans, task.role, batch_size)
+        Attempt::new(device, task.state, plans, task.role, batch_size.min(task.samples))
             .dropping_penalty(self.record.penalty_dropped(task.stage))
     }
 }

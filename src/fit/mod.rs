@@ -1,5 +1,6 @@
 //! Decides which plan to use: runs work, and answers running out of memory with a remedy.
 
+mod contrast;
 mod event;
 mod executor;
 mod record;

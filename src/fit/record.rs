@@ -8,7 +8,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Remedy;
-use crate::engine::{Plan, Plans};
+use crate::engine::{Offload, Plan, Plans};
 use crate::error::bad_input;
 
 const FORMAT: u32 = 1;
@@ -43,6 +43,8 @@ pub struct PassRecord {
     pub chunk: usize,
     #[serde(default)]
     pub recompute: u8,
+    #[serde(default)]
+    pub offload: Offload,
     #[serde(default)]
     pub peak_bytes: u64,
     /// The limit under which a remedy chose this plan. Well above it, the plan may relax.
@@ -97,6 +99,7 @@ impl PassRecord {
         Plan {
             chunk: (self.chunk != self.batch_size).then_some(self.chunk),
             recompute: self.recompute,
+            offload: self.offload,
         }
     }
 }
@@ -142,6 +145,10 @@ impl Record {
             .filter(|pass| pass.stage == stage)
             .map(|pass| (pass.name.clone(), pass.plan()))
             .collect()
+    }
+
+    pub fn offloads(&self) -> bool {
+        self.passes.iter().any(|pass| pass.offload != Offload::Nothing)
     }
 
     pub(super) fn pass(&self, stage: &str, name: &str) -> Option<&PassRecord> {
@@ -196,10 +203,12 @@ impl Record {
                 });
                 self.passes.len() - 1
             });
-        let (pass, new) =
-            (&mut self.passes[index], (batch_size, plan.chunk_of(batch_size), plan.recompute));
-        if (pass.batch_size, pass.chunk, pass.recompute) != new {
-            (pass.batch_size, pass.chunk, pass.recompute) = new;
+        let (pass, new) = (
+            &mut self.passes[index],
+            (batch_size, plan.chunk_of(batch_size), plan.recompute, plan.offload),
+        );
+        if (pass.batch_size, pass.chunk, pass.recompute, pass.offload) != new {
+            (pass.batch_size, pass.chunk, pass.recompute, pass.offload) = new;
             pass.peak_bytes = 0;
         }
         pass

@@ -10,7 +10,7 @@ use super::remedy::Change;
 use super::{Deviation, DoesNotFit};
 use crate::config::Remedy;
 use crate::device::{Halt, Limit};
-use crate::engine::PENALTY;
+use crate::engine::{Offload, PENALTY, Role};
 use crate::size::Size;
 
 const POLL: Duration = Duration::from_millis(200);
@@ -234,12 +234,15 @@ impl Executor {
             step + (BACK_OFF << experience.times_relaxed.min(MOST_DOUBLINGS));
         match change {
             Change::Replan(plan) => {
-                let deeper = plan.recompute > self.record.plan(stage, pass).recompute;
-                let remedy = if deeper { Remedy::Recompute } else { Remedy::Split };
+                let old = self.record.plan(stage, pass);
+                let remedy = match plan {
+                    _ if plan.offload > old.offload => Remedy::Offload,
+                    _ if plan.recompute > old.recompute => Remedy::Recompute,
+                    _ => Remedy::Split,
+                };
                 self.record.choose(stage, pass, batch_size, plan, ceiling);
-                let peak = self.predict(task).get(pass).copied().unwrap_or(0);
                 let (change, exact) =
-                    (format!("now {plan} ({})", Size(peak)), self.record.deviations.is_empty());
+                    (self.describe_plan(task, pass), self.record.deviations.is_empty());
                 listener.notify(
                     step,
                     Event::Remedy {
@@ -267,6 +270,26 @@ impl Executor {
             }
         }
         Ok(Next::Retry)
+    }
+
+    fn describe_plan(&self, task: &Task, pass: &str) -> String {
+        let (plan, forecast) = (
+            self.record.plan(task.stage, pass),
+            self.dry_run(task, &self.plans(task), task.batch_size),
+        );
+        let text = format!("now {plan} ({})", Size(forecast.peaks.get(pass).copied().unwrap_or(0)));
+        let Some(place) = self.device.parking_place().filter(|_| plan.offload != Offload::Nothing)
+        else {
+            return text;
+        };
+        let (state, turn) = match task.role {
+            Role::Training { .. } => (task.state.bytes_rewritten(&self.device), "step"),
+            Role::Sampling => (0, "preview"),
+        };
+        format!(
+            "{text}, which writes {} to {place} at each {turn}",
+            Size(state + forecast.parked_bytes)
+        )
     }
 
     fn deviate(

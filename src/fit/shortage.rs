@@ -6,7 +6,7 @@ use super::executor::{Executor, Task};
 use super::remedy::{Change, Search};
 use crate::config::Remedy::{self, DropPenalty, Recompute, ShrinkBatch, Split};
 use crate::device::{Limit, Source};
-use crate::engine::Plan;
+use crate::engine::{Offload, Plan};
 use crate::size::{MIB, Size};
 
 #[derive(Debug, thiserror::Error)]
@@ -92,7 +92,9 @@ impl Executor {
         if let Some(change) = search.choose(allowed).filter(|_| !auto_fit) {
             return Some(format!("Run again with --auto-fit. {}", outlook(change)));
         }
-        let Some(change) = search.choose(&[Split, Recompute, ShrinkBatch, DropPenalty]) else {
+        let Some(change) =
+            search.choose(&[Split, Recompute, Remedy::Offload, ShrinkBatch, DropPenalty])
+        else {
             let least = Size(search.leanest(allowed, search.batch_size).1);
             return (!auto_fit).then(|| {
                 format!("With --auto-fit it would need {least}, which is still too much.")
@@ -102,7 +104,17 @@ impl Executor {
         let missing =
             missing.map(|remedy| format!("\"{remedy}\"")).reduce(|a, b| format!("{a} and {b}"))?;
         let with_flag = if auto_fit { "" } else { "pass --auto-fit and " };
-        Some(format!("You can {with_flag}add {missing} to `fit.remedies`. {}", outlook(change)))
+        let has_nowhere =
+            remedies_in(change).contains(&Remedy::Offload) && self.device.parking_place().is_none();
+        let with_disk = if has_nowhere {
+            ", and set `fit.scratch_dir` to a folder on a disk, since the temporary ones are in memory"
+        } else {
+            ""
+        };
+        Some(format!(
+            "You can {with_flag}add {missing} to `fit.remedies`{with_disk}. {}",
+            outlook(change)
+        ))
     }
 }
 
@@ -122,7 +134,11 @@ fn outlook(change: Change) -> String {
 
 fn remedies_in(change: Change) -> Vec<Remedy> {
     let of_plan = |plan: Plan| {
-        plan.chunk.map(|_| Split).into_iter().chain((plan.recompute > 0).then_some(Recompute))
+        plan.chunk
+            .map(|_| Split)
+            .into_iter()
+            .chain((plan.recompute > 0).then_some(Recompute))
+            .chain((plan.offload != Offload::Nothing).then_some(Remedy::Offload))
     };
     match change {
         Change::Replan(plan) => of_plan(plan).collect(),

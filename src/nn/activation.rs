@@ -1,7 +1,8 @@
 use burn::tensor::{Tensor, activation};
 
-use crate::device::Result;
-use crate::engine::{Tape, Value};
+use crate::device::{Curve, Result};
+use crate::engine::{Tape, Value, Var};
+use crate::random::Key;
 
 pub fn leaky_relu(tape: &mut Tape, x: Value, slope: f64) -> Result<Value> {
     let primal = tape.leaky_relu(x.primal, slope)?;
@@ -9,29 +10,36 @@ pub fn leaky_relu(tape: &mut Tape, x: Value, slope: f64) -> Result<Value> {
     Ok(Value { primal, tangent })
 }
 
+/// Zeroes half of the elements and doubles the rest. `key` belongs to one layer in one logical forward.
+pub fn dropout(tape: &mut Tape, x: Value, key: Key) -> Result<Value> {
+    let kept = tape.draw(x.dims(), |sample, index| key.at(sample).at(index).below(2) as f64)?;
+    x.map_linear(|x| {
+        let x = tape.gate(x, &kept, 0.0)?;
+        tape.scale(x, 2.0)
+    })
+}
+
 pub fn tanh(tape: &mut Tape, x: Value) -> Result<Value> {
-    smooth(tape, x, Tensor::tanh, |y| 1.0 - y.square())
+    let y = tape.curve(x.primal, Curve::Tanh)?;
+    with_tangent(tape, y, x.tangent, |y| 1.0 - y.square())
 }
 
 pub fn sigmoid(tape: &mut Tape, x: Value) -> Result<Value> {
-    smooth(tape, x, activation::sigmoid, |y| y.clone() * (1.0 - y))
+    let y = tape.formula([x.primal.clone()], x.dims(), |[x]| activation::sigmoid(x))?;
+    with_tangent(tape, y, x.tangent, |y| y.clone() * (1.0 - y))
 }
 
-type Elementwise = fn(Tensor<4>) -> Tensor<4>;
-
-fn smooth(
+fn with_tangent(
     tape: &mut Tape,
-    x: Value,
-    function: Elementwise,
-    slope_at_output: Elementwise,
+    primal: Var,
+    tangent: Option<Var>,
+    slope_at_output: fn(Tensor<4>) -> Tensor<4>,
 ) -> Result<Value> {
-    let dims = x.dims();
-    let primal = tape.formula([x.primal], dims, move |[x]| function(x))?;
     let carry = |tangent| {
-        tape.formula([primal.clone(), tangent], dims, move |[y, tangent]| {
+        tape.formula([primal.clone(), tangent], primal.dims(), move |[y, tangent]| {
             slope_at_output(y) * tangent
         })
     };
-    let tangent = x.tangent.map(carry).transpose()?;
+    let tangent = tangent.map(carry).transpose()?;
     Ok(Value { primal, tangent })
 }

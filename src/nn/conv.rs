@@ -1,7 +1,8 @@
 //! Convolutions, and dense layers as convolutions that cover their whole input.
 
-use crate::device::{Result, Window};
-use crate::engine::{Init, Param, Tape, Value};
+use super::{Initialiser, add, concat_channels, reshape};
+use crate::device::{Affine, Axis, Result, Window};
+use crate::engine::{Init, Param, Tape, Value, Var};
 
 /// Gives a layer's weights a standard deviation of `gain / √fan_in`.
 #[derive(Clone, Copy)]
@@ -12,48 +13,85 @@ pub struct Scaling {
 }
 
 pub struct Conv {
-    weight: Param,
-    bias: Param,
+    pub(super) weight: Param,
+    bias: Option<Param>,
     window: Window,
     scale: f64,
-    /// A dense layer that makes an image has one bias for each channel of this side.
-    unflatten_to: Option<usize>,
+    form: Form,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    Plain,
+    Transposed,
+    /// A dense layer that makes an image of this side, with one bias for each channel.
+    ToImage(usize),
 }
 
 impl Conv {
-    /// Stride 1, with `padding` zeros round the input.
+    /// With a bias that starts at zero.
     pub fn new(
         name: &str,
         [inputs, outputs]: [usize; 2],
         kernel: usize,
+        window: Window,
+        init: Initialiser,
+    ) -> Self {
+        let dims = [outputs, inputs, kernel, kernel];
+        Self {
+            weight: Param::new(format!("{name}.weight"), dims, init.for_weight(dims)),
+            bias: Some(bias(name, outputs)),
+            window,
+            scale: 1.0,
+            form: Form::Plain,
+        }
+    }
+
+    /// Multiplies each side by the stride.
+    pub fn transposed(
+        name: &str,
+        [inputs, outputs]: [usize; 2],
+        kernel: usize,
+        window: Window,
+        init: Initialiser,
+    ) -> Self {
+        Self {
+            bias: Some(bias(name, outputs)),
+            form: Form::Transposed,
+            ..Self::new(name, [outputs, inputs], kernel, window, init)
+        }
+    }
+
+    /// Stride 1, with `padding` zeros round the input.
+    pub fn scaled(
+        name: &str,
+        widths: [usize; 2],
+        kernel: usize,
         padding: usize,
         scaling: Scaling,
     ) -> Self {
-        let std = scaling.gain / ((inputs * kernel * kernel) as f64).sqrt();
+        let std = scaling.gain / ((widths[0] * kernel * kernel) as f64).sqrt();
         let (std, scale) = if scaling.on_use { (1.0, std) } else { (std, 1.0) };
-        let dims = [outputs, inputs, kernel, kernel];
         Self {
-            weight: Param {
-                name: format!("{name}.weight").into(),
-                shape: dims.to_vec(),
-                dims,
-                init: Init::Normal { std },
-            },
-            bias: bias(name, outputs),
-            window: Window { stride: 1, padding },
             scale,
-            unflatten_to: None,
+            ..Self::new(
+                name,
+                widths,
+                kernel,
+                Window::zeros(1, padding),
+                Initialiser::Normal { std },
+            )
         }
     }
 
     /// Keeps the image's size.
     pub fn same(name: &str, widths: [usize; 2], kernel: usize, scaling: Scaling) -> Self {
-        Self::new(name, widths, kernel, kernel / 2, scaling)
+        Self::scaled(name, widths, kernel, kernel / 2, scaling)
     }
 
     /// A dense layer on a flattened image of this `side`.
     pub fn dense(name: &str, [inputs, outputs]: [usize; 2], side: usize, scaling: Scaling) -> Self {
-        let mut layer = Self::new(name, [inputs, outputs], side, 0, scaling);
+        let mut layer = Self::scaled(name, [inputs, outputs], side, 0, scaling);
         layer.weight.shape = vec![outputs, inputs * side * side];
         layer
     }
@@ -66,35 +104,74 @@ impl Conv {
         scaling: Scaling,
     ) -> Self {
         let layer = Self::dense(name, [inputs, channels * side * side], 1, scaling);
-        Self { bias: bias(name, channels), unflatten_to: Some(side), ..layer }
+        Self { bias: Some(bias(name, channels)), form: Form::ToImage(side), ..layer }
     }
 
-    pub fn params(&self) -> [Param; 2] {
-        [self.weight.clone(), self.bias.clone()]
+    pub fn with_bias(self, has_bias: bool) -> Self {
+        Self { bias: self.bias.filter(|_| has_bias), ..self }
+    }
+
+    pub fn params(&self) -> impl Iterator<Item = Param> + use<> {
+        [self.weight.clone()].into_iter().chain(self.bias.clone())
     }
 
     pub fn forward(&self, tape: &mut Tape, x: Value) -> Result<Value> {
-        let (weight, bias) = (tape.param(&self.weight), tape.param(&self.bias));
-        let mut apply = |x, bias| tape.conv(x, weight.clone(), bias, self.window, self.scale);
-        let primal = apply(x.primal, self.unflatten_to.is_none().then(|| bias.clone()))?;
-        let y =
-            Value { primal, tangent: x.tangent.map(|tangent| apply(tangent, None)).transpose()? };
-        let Some(side) = self.unflatten_to else { return Ok(y) };
+        self.forward_times(tape, x, 1.0)
+    }
 
-        let dims = [y.dims()[0], self.bias.dims[1], side, side];
-        let image = y.map_linear(|y| Ok(tape.reshape(y, dims)))?;
+    /// With the weight multiplied by `factor`.
+    pub(super) fn forward_times(&self, tape: &mut Tape, x: Value, factor: f64) -> Result<Value> {
+        let (weight, bias) = (tape.param(&self.weight)?, self.bias(tape)?);
+        let Form::ToImage(side) = self.form else {
+            return self.apply(tape, x, weight, bias, factor);
+        };
+        let y = self.apply(tape, x, weight, None, factor)?;
+        let [samples, elements, ..] = y.dims();
+        let image = reshape(tape, y, [samples, elements / (side * side), side, side])?;
         Ok(Value {
-            primal: tape.formula([image.primal, bias], dims, |[image, bias]| image + bias)?,
+            primal: tape.affine(image.primal, Affine { centre: None, scale: None, shift: bias })?,
             ..image
+        })
+    }
+
+    /// The forward of `first`'s channels followed by `second`'s. If that join would be larger than
+    /// the weight, the weight is split instead, and two convolutions are summed.
+    pub fn forward_joined(&self, tape: &mut Tape, first: Value, second: Value) -> Result<Value> {
+        let ([_, split, height, width], channels) =
+            (first.dims(), first.dims()[1] + second.dims()[1]);
+        if channels * height * width <= self.weight.dims.iter().product() {
+            let joined = concat_channels(tape, first, second)?;
+            return self.forward(tape, joined);
+        }
+        let axis = if self.form == Form::Transposed { Axis::Samples } else { Axis::Channels };
+        let mut half = |x, inputs, has_bias: bool| {
+            let weight = tape.narrow(tape.param(&self.weight)?, axis, inputs)?;
+            self.apply(tape, x, weight, self.bias(tape)?.filter(|_| has_bias), 1.0)
+        };
+        let (first, second) = (half(first, 0..split, true)?, half(second, split..channels, false)?);
+        add(tape, first, second)
+    }
+
+    fn bias(&self, tape: &Tape) -> Result<Option<Var>> {
+        self.bias.as_ref().map(|bias| tape.param(bias)).transpose()
+    }
+
+    fn apply(
+        &self,
+        tape: &mut Tape,
+        x: Value,
+        weight: Var,
+        mut bias: Option<Var>,
+        factor: f64,
+    ) -> Result<Value> {
+        // The primal comes first and takes the bias, which a tangent does not have.
+        x.map_linear(|x| match self.form {
+            Form::Transposed => tape.conv_transposed(x, weight.clone(), bias.take(), self.window),
+            _ => tape.conv(x, weight.clone(), bias.take(), self.window, self.scale * factor),
         })
     }
 }
 
 fn bias(layer: &str, channels: usize) -> Param {
-    Param {
-        name: format!("{layer}.bias").into(),
-        shape: vec![channels],
-        dims: [1, channels, 1, 1],
-        init: Init::Zeros,
-    }
+    Param::per_channel(format!("{layer}.bias"), channels, Init::Constant(0.0))
 }

@@ -2,15 +2,23 @@
 //! network is written once and also serves its gradient penalty.
 
 mod activation;
+mod chain;
 mod conv;
+mod init;
+mod loss;
 mod math;
 mod norm;
 mod resample;
+mod spectral;
 mod stddev;
 
-pub use activation::{leaky_relu, sigmoid, tanh};
+pub use activation::{dropout, leaky_relu, sigmoid, tanh};
+pub use chain::Chain;
 pub use conv::{Conv, Scaling};
-pub use math::sqrt;
-pub use norm::pixel_norm;
-pub use resample::{downsample, fade, upsample};
-pub use stddev::{MinibatchStddev, concat_channels};
+pub use init::{InitName, Initialiser};
+pub use loss::{cross_entropy, mean_absolute_error, sample_means, squared_norms, term};
+pub use math::{add, concat_channels, global_mean, mix, reshape, sqrt};
+pub use norm::{Norm, NormKind, SamplingStatistics, pixel_norm};
+pub use resample::{downsample, fade, resize_canvas, smooth_downsample, subsample, upsample};
+pub use spectral::{SpectralNorms, Spectrum};
+pub use stddev::MinibatchStddev;

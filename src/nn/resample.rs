@@ -1,6 +1,6 @@
 //! Changes of resolution, and the blend between two.
 
-use crate::device::Result;
+use crate::device::{Resampling, Result};
 use crate::engine::{Tape, Value};
 
 /// Doubles the size by repeating pixels.
@@ -15,7 +15,27 @@ pub fn downsample(tape: &mut Tape, x: Value) -> Result<Value> {
 
 /// `alpha · new + (1 − alpha) · old`.
 pub fn fade(tape: &mut Tape, old: Value, new: Value, alpha: f64) -> Result<Value> {
-    let mut blend = |(old, new)| tape.blend((old, 1.0 - alpha), (new, alpha));
-    let primal = blend((old.primal, new.primal))?;
-    Ok(Value { primal, tangent: old.tangent.zip(new.tangent).map(blend).transpose()? })
+    old.zip_linear(new, |old, new| tape.blend((old, 1.0 - alpha), (new, alpha)))
+}
+
+/// Halves the size by averaging overlapping 3×3 squares, reflecting at the edges.
+pub fn smooth_downsample(tape: &mut Tape, x: Value) -> Result<Value> {
+    let [.., height, width] = x.dims();
+    let size = [height, width].map(|side| side.div_ceil(2));
+    x.map_linear(|x| tape.resample(x, Resampling { size, stride: 2, taps: 3, margin: 1 }))
+}
+
+/// Keeps the first pixel of each square of side `stride`.
+pub fn subsample(tape: &mut Tape, x: Value, stride: usize) -> Result<Value> {
+    let [.., height, width] = x.dims();
+    let size = [height, width].map(|side| side.div_ceil(stride));
+    x.map_linear(|x| tape.resample(x, Resampling { size, stride, taps: 1, margin: 0 }))
+}
+
+/// Crops the bottom and the right, or extends them by reflection.
+pub fn resize_canvas(tape: &mut Tape, x: Value, size: [usize; 2]) -> Result<Value> {
+    if x.dims()[2..] == size {
+        return Ok(x);
+    }
+    x.map_linear(|x| tape.resample(x, Resampling { size, stride: 1, taps: 1, margin: 0 }))
 }

@@ -4,7 +4,7 @@ use burn::tensor::Tensor;
 
 use super::sqrt;
 use crate::device::{Dims, Result};
-use crate::engine::{Batch, Pass, Tape, Value};
+use crate::engine::{Batch, Pass, Value};
 
 const EPSILON: f64 = 1e-8;
 
@@ -66,13 +66,4 @@ impl MinibatchStddev {
             .expand([members, samples / members, 1, height * width])
             .reshape([samples, 1, height, width])
     }
-}
-
-pub fn concat_channels(tape: &mut Tape, first: Value, second: Value) -> Result<Value> {
-    let mut dims = first.dims();
-    dims[1] += second.dims()[1];
-    let mut concat =
-        |(first, second)| tape.formula([first, second], dims, |parts| Tensor::cat(parts.into(), 1));
-    let primal = concat((first.primal, second.primal))?;
-    Ok(Value { primal, tangent: first.tangent.zip(second.tangent).map(concat).transpose()? })
 }

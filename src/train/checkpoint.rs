@@ -129,11 +129,11 @@ impl Checkpoints {
         Ok(())
     }
 
-    /// The newest checkpoint that is intact.
-    pub fn restore(&self, device: &Device) -> Result<Option<Restored>> {
+    /// The newest checkpoint that is intact. If it would take the device past `room`, it comes offloaded.
+    pub fn restore(&self, device: &Device, room: u64) -> Result<Option<Restored>> {
         let mut damaged = Vec::new();
         for path in self.list()?.into_iter().rev() {
-            match read(&path, device) {
+            match read(&path, device, room) {
                 Ok((state, notes)) => return Ok(Some(Restored { path, state, notes, damaged })),
                 Err(error) if is_damage(&error) => damaged.push((path, error)),
                 Err(error) => return Err(error.context(format!("loading {}", path.display()))),
@@ -225,7 +225,7 @@ fn write(folder: &Path, config: &str, state: &State, notes: Notes, device: &Devi
     Ok(())
 }
 
-fn read(folder: &Path, device: &Device) -> Result<(State, Notes)> {
+fn read(folder: &Path, device: &Device, room: u64) -> Result<(State, Notes)> {
     let manifest: serde_json::Value =
         serde_json::from_slice(&fs::read(folder.join(MANIFEST)).context(MANIFEST)?)
             .context(MANIFEST)?;
@@ -240,10 +240,17 @@ fn read(folder: &Path, device: &Device) -> Result<(State, Notes)> {
         named == Some(manifest.notes.progress.step_reached()),
         "{MANIFEST} is for another step"
     );
-    let weights = tensor_file::read(&folder.join(WEIGHTS), manifest.weights_crc32, device)
+    let sizes = [WEIGHTS, OPTIMIZER]
+        .map(|file| fs::metadata(folder.join(file)).map_or(0, |file| file.len()));
+    let offloaded = device.occupied() + sizes[0] + sizes[1] > room;
+    let weights =
+        tensor_file::read(&folder.join(WEIGHTS), manifest.weights_crc32, device, |name| {
+            offloaded && State::is_idle(name)
+        })
         .context(WEIGHTS)?;
-    let mut stored = tensor_file::read(&folder.join(OPTIMIZER), manifest.optimizer_crc32, device)
-        .context(OPTIMIZER)?;
+    let mut stored =
+        tensor_file::read(&folder.join(OPTIMIZER), manifest.optimizer_crc32, device, |_| offloaded)
+            .context(OPTIMIZER)?;
     let mut moments = BTreeMap::new();
     for (name, steps) in manifest.optimizer_steps {
         let mut take =
@@ -255,5 +262,13 @@ fn read(folder: &Path, device: &Device) -> Result<(State, Notes)> {
         moments.insert(name, Moments { first, second, steps });
     }
     ensure!(stored.is_empty(), "{MANIFEST} does not list everything in {OPTIMIZER}");
-    Ok((State { weights, moments, optimiser_era: manifest.optimizer_era }, manifest.notes))
+    Ok((
+        State {
+            weights,
+            moments,
+            optimiser_era: manifest.optimizer_era,
+            offloaded: offloaded.into(),
+        },
+        manifest.notes,
+    ))
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::folder::write_atomically;
-use crate::data::Shape;
+use crate::device::{self, Device, meter};
 use crate::size::KIB;
 
 /// Smaller pictures are enlarged to this, without smoothing.
@@ -17,52 +17,79 @@ const COMPRESSOR: u64 = 512 * KIB;
 /// The encoder filters each row against the one before.
 const ROWS_HELD: u64 = 6;
 
-#[derive(Clone, Copy)]
+/// Each sample has a strip of pictures side by side.
 pub struct Grid {
-    pub count: usize,
-    pub shape: Shape,
+    samples: usize,
+    size: [usize; 2],
+    strip: Vec<Place>,
 }
 
-/// From [−1, 1] to a byte.
-pub fn shade(value: f64) -> u8 {
-    ((value + 1.0) * 127.5).round() as u8
+/// The pictures at one place of the strips: one after another, each channel by channel.
+struct Place {
+    channels: usize,
+    pixels: Vec<u8>,
 }
 
 impl Grid {
-    pub fn pixel_bytes(self) -> usize {
-        self.count * self.shape.bytes()
+    /// `strip` has the channels at each place.
+    pub fn new(
+        samples: usize,
+        size: [usize; 2],
+        strip: &[usize],
+        device: &Device,
+    ) -> device::Result<Self> {
+        let bytes = |channels: usize| samples * channels * size[0] * size[1];
+        device.reserve_on_host(
+            strip.iter().map(|&channels| meter::footprint(bytes(channels))).sum(),
+        )?;
+        let place =
+            |&channels: &usize| Place { channels, pixels: Vec::with_capacity(bytes(channels)) };
+        Ok(Self { samples, size, strip: strip.iter().map(place).collect() })
     }
 
-    /// What [`Self::write`] allocates.
-    pub fn workspace(self) -> u64 {
-        COMPRESSOR + ROWS_HELD * (self.span(self.columns()) * self.shape.channels) as u64
+    pub fn clear(&mut self) {
+        self.strip.iter_mut().for_each(|place| place.pixels.clear());
     }
 
-    /// `pixels` holds the pictures one after another, each channel by channel.
-    pub fn write(self, pixels: &[u8], path: &Path) -> Result<()> {
-        let Shape { channels, side, .. } = self.shape;
-        let (width, height) =
-            (self.span(self.columns()), self.span(self.count.div_ceil(self.columns())));
+    /// Appends a value in [−1, 1].
+    pub fn paint(&mut self, place: usize, value: f64) {
+        self.strip[place].pixels.push(((value + 1.0) * 127.5).round() as u8);
+    }
+
+    pub fn write(&self, path: &Path, device: &Device) -> Result<()> {
+        let across = ((self.samples as f64 / self.strip.len() as f64).sqrt().ceil() as usize)
+            .min(self.samples);
+        let (height, width) =
+            (self.span(0, self.samples.div_ceil(across)), self.span(1, across * self.strip.len()));
+        let is_grey = self.strip.iter().all(|place| place.channels == 1);
+        let (channels, colour) =
+            if is_grey { (1, png::ColorType::Grayscale) } else { (3, png::ColorType::Rgb) };
+        device.reserve_on_host(COMPRESSOR + ROWS_HELD * (width * channels) as u64)?;
         write_atomically(path, |file| {
             let mut encoder = png::Encoder::new(file, width.try_into()?, height.try_into()?);
-            encoder.set_color(if channels == 1 {
-                png::ColorType::Grayscale
-            } else {
-                png::ColorType::Rgb
-            });
+            encoder.set_color(colour);
             let mut writer = encoder.write_header()?;
             let mut stream = writer.stream_writer()?;
             let mut line = vec![0; width * channels];
             for y in 0..height {
-                for (index, value) in line.iter_mut().enumerate() {
-                    let within = self.locate(y).zip(self.locate(index / channels));
-                    let source = within.map(|((row, y), (column, x))| {
-                        (((row * self.columns() + column) * channels + index % channels) * side + y)
-                            * side
-                            + x
-                    });
-                    *value =
-                        source.and_then(|source| pixels.get(source)).copied().unwrap_or(GAP_SHADE);
+                for (x, pixel) in line.chunks_exact_mut(channels).enumerate() {
+                    let within = self.locate(0, y).zip(self.locate(1, x));
+                    for (channel, value) in pixel.iter_mut().enumerate() {
+                        let shade = within.and_then(|((row, y), (column, x))| {
+                            let (sample, place) = (
+                                row * across + column / self.strip.len(),
+                                &self.strip[column % self.strip.len()],
+                            );
+                            place.pixels.get(
+                                ((sample * place.channels + channel % place.channels)
+                                    * self.size[0]
+                                    + y)
+                                    * self.size[1]
+                                    + x,
+                            )
+                        });
+                        *value = shade.copied().unwrap_or(GAP_SHADE);
+                    }
                 }
                 stream.write_all(&line)?;
             }
@@ -71,25 +98,21 @@ impl Grid {
         })
     }
 
-    fn columns(self) -> usize {
-        (self.count as f64).sqrt().ceil() as usize
+    fn zoom(&self) -> usize {
+        (SMALLEST_CELL / self.size[0].max(self.size[1])).max(1)
     }
 
-    fn zoom(self) -> usize {
-        (SMALLEST_CELL / self.shape.side).max(1)
+    fn pitch(&self, axis: usize) -> usize {
+        self.size[axis] * self.zoom() + GAP
     }
 
-    fn pitch(self) -> usize {
-        self.shape.side * self.zoom() + GAP
-    }
-
-    fn span(self, cells: usize) -> usize {
-        cells * self.pitch() - GAP
+    fn span(&self, axis: usize, cells: usize) -> usize {
+        cells * self.pitch(axis) - GAP
     }
 
     /// The cell and the picture's own coordinate at this coordinate of the sheet, unless it is a gap.
-    fn locate(self, coordinate: usize) -> Option<(usize, usize)> {
-        let within = coordinate % self.pitch() / self.zoom();
-        (within < self.shape.side).then_some((coordinate / self.pitch(), within))
+    fn locate(&self, axis: usize, coordinate: usize) -> Option<(usize, usize)> {
+        let within = coordinate % self.pitch(axis) / self.zoom();
+        (within < self.size[axis]).then_some((coordinate / self.pitch(axis), within))
     }
 }

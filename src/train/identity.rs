@@ -31,9 +31,10 @@ pub fn check_config(
         ));
     };
     let (before, now) = (flatten(&stored.resolved), flatten(&experiment.resolved));
-    let lengthened = experiment.recipe.total_images() >= stored.recipe.total_images();
+    let lengthened = experiment.recipe.total_images(1) >= stored.recipe.total_images(1);
     let matters = |key: &&String| {
-        !(Config::is_incidental(key) || (lengthened && *key == experiment.recipe.length_key()))
+        !(Config::is_incidental(key)
+            || (lengthened && Some(key.as_str()) == experiment.recipe.length_key()))
     };
     let show = |value: Option<&&Value>| value.map_or("not set".to_owned(), ToString::to_string);
     let differences: Vec<_> = BTreeSet::from_iter(before.keys().chain(now.keys()))

@@ -5,6 +5,7 @@ mod folder;
 mod grid;
 mod identity;
 mod journal;
+mod preview;
 mod progress;
 mod session;
 mod start;
@@ -12,6 +13,7 @@ mod step;
 mod tensor_file;
 #[cfg(test)]
 mod tests;
+mod verify;
 
 use anyhow::Result;
 
@@ -19,6 +21,7 @@ pub use journal::{Display, Metrics, Status};
 pub use session::{Session, Summary};
 pub use start::Options;
 pub use step::Diverged;
+pub use verify::{Comparison, verify};
 
 impl Session<'_> {
     /// Trains to the end, or until something stops it. Either way, whatever is sound is saved.

@@ -1,22 +1,20 @@
 //! A run while this process has it open, and the things it does between steps.
 
-use std::cell::RefCell;
-use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::checkpoint::{Checkpoints, Notes};
-use super::folder::{FIT, RunFolder, SAMPLES};
-use super::grid::{Grid, shade};
+use super::folder::{FIT, RunFolder};
+
 use super::journal::{Event, Journal, Metrics, Status};
 use super::progress::Progress;
 use crate::data::{Fingerprint, Loader};
-use crate::device::{Device, Halt, Limit, meter};
-use crate::engine::{Attempt, Plan, Role, State};
-use crate::fit::{Chore, Deviation, Executor, Task};
-use crate::models::Experiment;
+use crate::device::{Device, Halt, Limit};
+use crate::engine::{Plan, State};
+use crate::fit::{Chore, Deviation, Executor};
+use crate::models::{Experiment, Stage};
 use crate::random::Key;
 
 pub struct Session<'s> {
@@ -68,14 +66,21 @@ pub struct Summary {
     pub samples: Option<PathBuf>,
 }
 
-impl Session<'_> {
+impl<'s> Session<'s> {
+    pub(super) fn stage(&self) -> Box<dyn Stage + 's> {
+        self.experiment.recipe.stage(self.progress.schedule_images, self.data.images as u64)
+    }
     pub(super) fn reads_schedule_now(&self) -> bool {
         self.progress.next_update == 0
             && self.progress.step.is_multiple_of(self.experiment.recipe.schedule_period())
     }
 
+    fn total_images(&self) -> u64 {
+        self.experiment.recipe.total_images(self.data.images as u64)
+    }
+
     fn is_finished(&self) -> bool {
-        self.reads_schedule_now() && self.progress.images >= self.experiment.recipe.total_images()
+        self.reads_schedule_now() && self.progress.images >= self.total_images()
     }
 
     pub(super) fn is_done(&self) -> bool {
@@ -100,7 +105,7 @@ impl Session<'_> {
         let recipe = &self.experiment.recipe;
         let status = Status {
             work_done: recipe.work_until(self.progress.images),
-            work_total: recipe.work_until(recipe.total_images()),
+            work_total: recipe.work_until(self.total_images()),
             steps_left: self.last_step.map(|last| last.saturating_sub(self.progress.step)),
             limit: self.device.limit(),
         };
@@ -153,57 +158,6 @@ impl Session<'_> {
 
     fn save_record(&self) -> Result<()> {
         self.folder.write_text(FIT, &self.executor.record().to_toml()?)
-    }
-
-    /// The same latents every time, so that the grids can be compared.
-    pub(super) fn draw_samples(&mut self) -> Result<()> {
-        let (step, folder) = (self.progress.step, self.folder.path(SAMPLES));
-        let path = folder.join(format!("step-{step:08}.png"));
-        if step >= self.first_step || !path.exists() {
-            let stage = self.experiment.recipe.stage(self.progress.schedule_images);
-            let grid = Grid {
-                count: self.experiment.config.train.sample_count,
-                shape: stage.request(0).shape,
-            };
-            let name = stage.name();
-            let chore = Chore {
-                name: "preview",
-                what: "the preview grid (see `train.sample_count`)",
-                stage: &name,
-                step,
-                must_finish: false,
-            };
-            let bytes = meter::footprint(grid.pixel_bytes());
-            self.executor
-                .persist(chore, &mut self.journal, || Ok(self.device.reserve_on_host(bytes)?))?;
-            let (pixels, key) =
-                (RefCell::new(Vec::with_capacity(grid.pixel_bytes())), self.key.named("samples"));
-            let work = |attempt: &mut Attempt| {
-                let mut pixels = pixels.borrow_mut();
-                pixels.clear();
-                stage.sample(attempt, key, &mut |value| pixels.push(shade(value)))
-            };
-            let task = Task {
-                step,
-                stage: &name,
-                role: Role::Sampling,
-                batch_size: grid.count,
-                accepts_batch: None,
-                state: &self.state,
-                work: &work,
-            };
-            self.executor.run(&task, &mut self.journal)?;
-            fs::create_dir_all(&folder)
-                .with_context(|| format!("cannot create {}", folder.display()))?;
-            self.executor.persist(chore, &mut self.journal, || {
-                self.device.reserve_on_host(grid.workspace())?;
-                grid.write(&pixels.borrow(), &path)
-            })?;
-            self.journal.event(step, Event::Sample { path: path.display().to_string() })?;
-            self.save_new_plans()?;
-        }
-        self.last_samples = Some(path);
-        Ok(())
     }
 
     pub(super) fn close(&mut self, trained: &Result<()>) -> Result<()> {

@@ -1,8 +1,8 @@
 //! Opens a run, new or resumed. Nothing in its folder changes until every check has passed.
 
 use std::fs;
-use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use anyhow::Result;
 
@@ -13,7 +13,7 @@ use super::journal::{Display, Event, Journal, has_saved};
 use super::progress::Progress;
 use super::session::Session;
 use crate::config::Fit;
-use crate::data::{Dataset, Fingerprint, Loader};
+use crate::data::{Arrangement, Dataset, Fingerprint, Loader};
 use crate::device::Device;
 use crate::engine::State;
 use crate::error::bad_input;
@@ -37,25 +37,28 @@ impl<'s> Session<'s> {
         display: &'s mut dyn Display,
     ) -> Result<Self> {
         let Experiment { config, recipe, resolved } = experiment;
-        let imported = import_record(&options, &config.fit)?;
-        let dataset = Dataset::open(&config.data, &device)?;
+        let imported = import_record(options.fit_file.as_deref(), &config.fit)?;
+        let dataset = Dataset::open(&config.data, recipe.arrangement(), &device)?;
         let data = dataset.fingerprint();
 
         let folder = RunFolder::open(&options.out)?;
         let config_text = format!("{CONFIG_HEADING}{}", toml::to_string(resolved)?);
         let checkpoints = Checkpoints::open(folder.path(CHECKPOINTS), config_text.clone())?;
         let has_trained = check_history(&folder, &checkpoints, experiment)?;
-        let restored = device.despite_doubts(|| checkpoints.restore(&device))?;
-        if let Some(restored) = &restored {
-            identity::check_data(folder.root(), &restored.notes.data, &data)?;
-        }
         let has_record = has_trained && folder.path(FIT).exists();
         let mut record =
             if has_record { Record::read(&folder.path(FIT))? } else { Record::default() };
+        record.import_plans(imported.passes, device.limit().bytes);
+        let policy = Policy::new(options.auto_fit, &config.fit, &device);
+        let restored = device.despite_doubts(|| {
+            checkpoints.restore(&device, policy.room_for_state(&record, &device))
+        })?;
+        if let Some(restored) = &restored {
+            identity::check_data(folder.root(), &restored.notes.data, &data)?;
+        }
         // The checkpoint says which deviations its weights have been through.
         record.deviations =
             restored.as_ref().map(|restored| restored.notes.deviations.clone()).unwrap_or_default();
-        record.import_plans(imported.passes, device.limit().bytes);
         let key = Key::new(config.train.seed);
         let loader = Loader::start(dataset, key.named("data"), recipe.largest_shape(), &device)?;
 
@@ -75,12 +78,6 @@ impl<'s> Session<'s> {
         let last_checkpoint = restored.as_ref().map(|restored| restored.path.clone());
         let (state, progress) = begin(restored, &checkpoints, &mut journal, &data, &device)?;
 
-        let Fit { remedies, patience_seconds, .. } = config.fit.clone();
-        let policy = Policy {
-            auto_fit: options.auto_fit,
-            remedies,
-            patience: Duration::from_secs(patience_seconds),
-        };
         Ok(Self {
             experiment,
             last_step: options.last_step,
@@ -131,8 +128,8 @@ fn check_history(
     Ok(has_trained)
 }
 
-fn import_record(options: &Options, fit: &Fit) -> Result<Record> {
-    let Some(path) = &options.fit_file else { return Ok(Record::default()) };
+pub(super) fn import_record(file: Option<&Path>, fit: &Fit) -> Result<Record> {
+    let Some(path) = file else { return Ok(Record::default()) };
     let record = Record::read(path)?;
     match record.deviations.iter().find(|deviation| !fit.remedies.contains(&deviation.remedy)) {
         Some(deviation) => Err(bad_input!(
@@ -151,10 +148,11 @@ fn introduce(
     folder: &RunFolder,
     device: &Device,
 ) {
-    let images = if data.synthetic {
-        "synthetic images".to_owned()
-    } else {
-        format!("{} images", data.images)
+    let images = match experiment.recipe.arrangement() {
+        _ if data.synthetic => "synthetic images".to_owned(),
+        Arrangement::Paired { .. } => format!("{} pairs", data.images),
+        Arrangement::Unpaired { .. } => format!("two domains of up to {} images", data.images),
+        _ => format!("{} images", data.images),
     };
     display.line(&format!(
         "{} on {images}, in {}",

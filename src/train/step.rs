@@ -9,7 +9,7 @@ use super::journal::{Event, Metrics};
 use super::session::Session;
 use crate::data::{Images, Request};
 use crate::device::{Device, Halt};
-use crate::engine::{Attempt, Commit, Layout, Outcome, Param, Role, State, Update};
+use crate::engine::{Attempt, Commit, Layout, Outcome, POOL_PREFIX, Param, Role, State, Update};
 use crate::error::bad_input;
 use crate::fit::{Chore, Task};
 use crate::models::Stage;
@@ -27,25 +27,33 @@ pub struct Diverged {
 }
 
 /// What the updates of one step share.
-struct Step<'a> {
-    number: u64,
-    stage: &'a dyn Stage,
-    name: &'a str,
-    images: Images,
-    batch_size: usize,
+pub(super) struct Step<'a> {
+    pub number: u64,
+    pub stage: &'a dyn Stage,
+    pub name: &'a str,
+    pub images: Images,
+    pub batch_size: usize,
+    /// The run's.
+    pub key: Key,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Purpose {
-    Commit,
-    /// Only to find out, while nothing is committed, whether the batch must shrink.
-    Rehearse,
-}
-
-enum Tried {
-    Computed(Outcome),
-    NotNeeded,
-    BatchShrunk,
+impl Step<'_> {
+    /// Lends `run` the task of computing one update.
+    pub fn with_task<T>(&self, update: &Update, state: &State, run: impl FnOnce(&Task) -> T) -> T {
+        let key = self.key.named("steps").with(self.number);
+        run(&Task {
+            step: self.number,
+            stage: self.name,
+            role: Role::Training { network: update.network },
+            batch_size: self.batch_size,
+            samples: self.images.len(),
+            accepts_batch: Some(&|size| self.stage.accepts_batch(size)),
+            state,
+            work: &|attempt: &mut Attempt| {
+                self.stage.update(update.name, attempt, &self.images, key)
+            },
+        })
+    }
 }
 
 impl Session<'_> {
@@ -54,7 +62,7 @@ impl Session<'_> {
         if self.reads_schedule_now() {
             self.progress.schedule_images = self.progress.images;
         }
-        let stage = self.experiment.recipe.stage(self.progress.schedule_images);
+        let stage = self.stage();
         let (number, name, layout) = (self.progress.step + 1, stage.name(), stage.layout());
         let configured = stage.request(self.progress.images);
         let chore = |chore, what| Chore {
@@ -69,7 +77,13 @@ impl Session<'_> {
             self.announce_stage(number, &name, configured.batch_size)?;
             let chore = chore("state", "holding the weights and optimiser state");
             self.executor.persist(chore, &mut self.journal, || {
-                prepare(&mut self.state, &self.device, &layout, self.key)
+                prepare(
+                    &mut self.state,
+                    &self.device,
+                    &layout,
+                    self.key,
+                    self.executor.room_for_state(),
+                )
             })?;
             self.prepared_stage = Some(name.clone());
         }
@@ -90,17 +104,16 @@ impl Session<'_> {
             let images =
                 self.executor.persist(chore("data", "loading a batch"), &mut self.journal, load)?;
             for (path, cause) in self.loader.take_newly_damaged() {
-                self.journal.event(
-                    number,
-                    Event::DamagedImage { path: path.display().to_string(), cause },
-                )?;
+                self.journal.event(number, Event::DamagedImage { path, cause })?;
             }
-            let step = Step { number, stage: &*stage, name: &name, images, batch_size };
+            let step =
+                Step { number, stage: &*stage, name: &name, images, batch_size, key: self.key };
             if let Some(peak) = self.take_updates(&step, &layout.updates, is_new_stage)? {
-                break (batch_size, peak);
+                break (step.images.len(), peak);
             }
         };
 
+        self.state.end_step();
         let progress = &mut self.progress;
         (progress.step, progress.next_update) = (number, 0);
         progress.images += batch_size as u64;
@@ -144,40 +157,31 @@ impl Session<'_> {
         is_new_stage: bool,
     ) -> Result<Option<u64>> {
         if is_new_stage && self.progress.next_update == 0 {
+            // If a later update needs a smaller batch, that must be known before anything commits.
             for update in &updates[1..] {
-                if let Tried::BatchShrunk = self.try_update(step, update, Purpose::Rehearse)? {
+                let rehearse = |task: &Task| match self.executor.may_shrink_batch(task) {
+                    true => {
+                        self.executor.run(task, &mut self.journal).map(|outcome| outcome.is_none())
+                    }
+                    false => Ok(false),
+                };
+                if step.with_task(update, &self.state, rehearse)? {
                     return Ok(None);
                 }
             }
         }
         let mut peak = 0;
         while let Some(update) = updates.get(self.progress.next_update) {
-            let Tried::Computed(outcome) = self.try_update(step, update, Purpose::Commit)? else {
+            let Some(outcome) = step.with_task(update, &self.state, |task| {
+                self.executor.run(task, &mut self.journal)
+            })?
+            else {
                 return Ok(None);
             };
             peak = outcome.peaks.values().copied().fold(peak, u64::max);
             self.check_and_commit(step, update, outcome)?;
         }
         Ok(Some(peak))
-    }
-
-    fn try_update(&mut self, step: &Step, update: &Update, purpose: Purpose) -> Result<Tried> {
-        let key = self.key.named("steps").with(step.number);
-        let task = Task {
-            step: step.number,
-            stage: step.name,
-            role: Role::Training { network: update.network },
-            batch_size: step.batch_size,
-            accepts_batch: Some(&|size| step.stage.accepts_batch(size)),
-            state: &self.state,
-            work: &|attempt: &mut Attempt| {
-                step.stage.update(update.name, attempt, &step.images, key)
-            },
-        };
-        if purpose == Purpose::Rehearse && !self.executor.may_shrink_batch(&task) {
-            return Ok(Tried::NotNeeded);
-        }
-        Ok(self.executor.run(&task, &mut self.journal)?.map_or(Tried::BatchShrunk, Tried::Computed))
     }
 
     fn check_and_commit(&mut self, step: &Step, update: &Update, outcome: Outcome) -> Result<()> {
@@ -208,10 +212,17 @@ impl Session<'_> {
     }
 }
 
-/// On running out, a dry run of the rest gives the whole need.
-fn prepare(state: &mut State, device: &Device, layout: &Layout, key: Key) -> Result<()> {
+/// A state that would take the device past `room` is made offloaded.
+pub(super) fn prepare(
+    state: &mut State,
+    device: &Device,
+    layout: &Layout,
+    key: Key,
+    room: u64,
+) -> Result<()> {
     let misshapen = |param: &&Param| {
-        state.weights.get(&*param.name).is_some_and(|weight| weight.shape != param.shape)
+        !param.name.starts_with(POOL_PREFIX)
+            && state.weights.get(&*param.name).is_some_and(|weight| weight.shape != param.shape)
     };
     if let Some(param) = layout.params.iter().find(misshapen) {
         return Err(bad_input!(
@@ -221,11 +232,16 @@ fn prepare(state: &mut State, device: &Device, layout: &Layout, key: Key) -> Res
         ));
     }
     let key = key.named("weights");
+    let whole_need = |state: &State| {
+        let dry_run = device.dry_run();
+        state.clone().prepare(&dry_run, layout, key).map(|()| dry_run.take_peak())
+    };
+    if whole_need(state)? > room {
+        state.arrange(device, true)?;
+    }
     match state.prepare(device, layout, key) {
         Err(Halt::OutOfMemory { needed, limit }) => {
-            let dry_run = device.dry_run();
-            state.clone().prepare(&dry_run, layout, key)?;
-            Err(Halt::OutOfMemory { needed: dry_run.take_peak().max(needed), limit }.into())
+            Err(Halt::OutOfMemory { needed: whole_need(state)?.max(needed), limit }.into())
         }
         prepared => Ok(prepared?),
     }

@@ -11,7 +11,7 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::folder::write_durably;
-use crate::device::{Device, Precision};
+use crate::device::{Device, Precision, Stored};
 use crate::engine::Weight;
 use crate::size::MIB;
 
@@ -56,13 +56,19 @@ pub fn write(
         file.write_all(&(header.len() as u64).to_le_bytes())?;
         file.write_all(&header)?;
         for tensor in tensors.values() {
-            file.write_all(device.fetch_one(&tensor.array)?.bytes())?;
+            file.write_all(tensor.array.fetch(device)?.bytes())?;
         }
         Ok(file.crc().sum())
     })
 }
 
-pub fn read(path: &Path, checksum: u32, device: &Device) -> Result<BTreeMap<String, Weight>> {
+/// Tensors whose names `parks` accepts are parked as they arrive.
+pub fn read(
+    path: &Path,
+    checksum: u32,
+    device: &Device,
+    parks: impl Fn(&str) -> bool,
+) -> Result<BTreeMap<String, Weight>> {
     let file = File::open(path)?;
     let file_len = file.metadata()?.len();
     let mut file = CrcReader::new(BufReader::new(file));
@@ -81,7 +87,10 @@ pub fn read(path: &Path, checksum: u32, device: &Device) -> Result<BTreeMap<Stri
     let mut tensors = BTreeMap::new();
     for (name, info) in described {
         ensure!(info.dtype == dtype(device), "`{name}` is {}, not {}", info.dtype, dtype(device));
-        let array = device.read_from(Weight::dims_for(&info.shape), &mut file)??;
+        let array = Stored::from(device.read_from(Weight::dims_for(&info.shape), &mut file)??);
+        if parks(&name) {
+            array.park(device)?;
+        }
         tensors.insert(name, Weight { shape: info.shape.clone(), array });
     }
     ensure!(file.crc().sum() == checksum, "its checksum is wrong");

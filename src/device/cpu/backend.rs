@@ -6,12 +6,14 @@ use std::rc::Rc;
 use burn::backend::Flex;
 use burn::tensor::Tensor;
 
-use super::pointwise::{channel_sums, descend, pixel_norm, pool, spread, sum_by, zip};
-use super::{Convolution, Real, matmul};
+use super::pointwise::{
+    self, channel_sums, descend, map, map_with, pixel_norm, pool, rewrite, spread, sum_by, zip,
+};
+use super::{Convolution, Real, matmul, planes, resample};
 use crate::device::array::with_element;
-use crate::device::backend::{AdamStep, Backend, ConvShape, Kernels, Work};
+use crate::device::backend::{AdamStep, Backend, Centred, ConvShape, Kernels, Work};
 use crate::device::host_budget::HostBudget;
-use crate::device::{Array, Dims, Limit, Precision, meter};
+use crate::device::{Affine, Array, Axis, Curve, Dims, Limit, Precision, Resampling, meter};
 
 pub struct Cpu {
     precision: Precision,
@@ -64,6 +66,7 @@ impl Kernels for Cpu {
             Work::Conv(shape) => Convolution::new(shape).forward_workspace(),
             Work::ConvInputGradient(shape) => Convolution::new(shape).input_gradient_workspace(),
             Work::ConvWeightGradient(shape) => Convolution::new(shape).weight_gradient_workspace(),
+            Work::Resample(resampling, input) => resample::workspace(resampling, input),
             Work::Passes(..) => 0,
         };
         self.precision.bytes([elements, 1, 1, 1]) as u64
@@ -111,13 +114,19 @@ impl Kernels for Cpu {
     fn add_conv_weight_gradient(
         &self,
         shape: ConvShape,
-        total: &mut Array,
+        mut total: Array,
         x: &Array,
         upstream: &Array,
         scale: f64,
-    ) {
+    ) -> Array {
         let conv = Convolution::new(shape);
-        with_element!(self.precision, T => conv.add_weight_gradient(total.slice_mut(), x.slice(), upstream.slice(), T::of(scale)));
+        with_element!(self.precision, T => {
+            if !total.claim() {
+                total = rewrite(total, |_, _: &mut [T]| ());
+            }
+            conv.add_weight_gradient(total.slice_mut(), x.slice(), upstream.slice(), T::of(scale));
+        });
+        total
     }
 
     fn channel_sums(&self, x: &Array) -> Array {
@@ -132,11 +141,51 @@ impl Kernels for Cpu {
         array!(self, [1; 4], T => vec![T::of(sum_by::<T>(x.slice(), |value| value * value))])
     }
 
-    fn gate(&self, x: &Array, gate: &Array, slope: f64) -> Array {
-        array!(self, x.dims(), T => {
+    fn plane_sums(&self, a: Centred, b: Option<Centred>, factor: f64) -> Array {
+        let [samples, channels, ..] = a.0.dims();
+        array!(self, [samples, channels, 1, 1], T => planes::sums(a, b, factor))
+    }
+
+    fn affine(&self, x: Array, affine: Affine<&Array>) -> Array {
+        with_element!(self.precision, T => planes::affine::<T>(x, affine))
+    }
+
+    fn add_scaled_planes(&self, total: Array, x: Centred, scale: &Array) -> Array {
+        with_element!(self.precision, T => planes::add_scaled::<T>(total, x, scale))
+    }
+
+    fn gate(&self, x: Array, gate: Option<&Array>, slope: f64) -> Array {
+        with_element!(self.precision, T => {
             let slope = T::of(slope);
-            zip(x.slice(), gate.slice(), move |x: T, gate: T| x * if gate > 0.0 { 1.0 } else { slope })
+            let gated = move |x: T, gate: T| x * if gate > 0.0 { 1.0 } else { slope };
+            match gate {
+                Some(gate) => map_with(x, gate.slice(), gated),
+                None => map(x, move |x| gated(x, x)),
+            }
         })
+    }
+
+    fn curve(&self, x: Array, curve: Curve) -> Array {
+        with_element!(self.precision, T => pointwise::curve::<T>(x, curve))
+    }
+
+    fn curve_gradient(&self, upstream: Array, x: &Array, curve: Curve) -> Array {
+        with_element!(self.precision, T => pointwise::curve_gradient::<T>(upstream, x.slice(), curve))
+    }
+
+    fn add(&self, total: Array, x: &Array, factor: f64) -> Array {
+        with_element!(self.precision, T => {
+            let factor = T::of(factor);
+            map_with(total, x.slice(), move |total: T, x: T| total + factor * x)
+        })
+    }
+
+    fn resample(&self, x: &Array, resampling: Resampling) -> Array {
+        array!(self, resampling.output(x.dims()), T => resample::forward(x.slice(), x.dims(), resampling))
+    }
+
+    fn resample_gradient(&self, input: Dims, upstream: &Array, resampling: Resampling) -> Array {
+        array!(self, input, T => resample::gradient(upstream.slice(), input, resampling))
     }
 
     fn blend(&self, (a, a_weight): (&Array, f64), (b, b_weight): (&Array, f64)) -> Array {
@@ -146,10 +195,10 @@ impl Kernels for Cpu {
         })
     }
 
-    fn scale(&self, x: &Array, factor: f64) -> Array {
-        array!(self, x.dims(), T => {
+    fn scale(&self, x: Array, factor: f64) -> Array {
+        with_element!(self.precision, T => {
             let factor = T::of(factor);
-            zip(x.slice(), x.slice(), move |x: T, _| factor * x)
+            map(x, move |x: T| factor * x)
         })
     }
 
@@ -167,12 +216,17 @@ impl Kernels for Cpu {
         array!(self, x.dims(), T => pixel_norm(x.slice(), upstream.map(Array::slice), x.dims(), T::of(epsilon)))
     }
 
-    fn join_samples(&self, parts: &[(&Array, Range<usize>)], dims: Dims) -> Array {
-        let per_sample = dims[1] * dims[2] * dims[3];
+    fn join(&self, axis: Axis, parts: &[(&Array, Range<usize>)], dims: Dims) -> Array {
+        let axis = axis as usize;
+        let (outer, inner): (usize, usize) =
+            (dims[..axis].iter().product(), dims[axis + 1..].iter().product());
         array!(self, dims, T => {
-            let mut values = Vec::with_capacity(dims[0] * per_sample);
-            for (part, samples) in parts {
-                values.extend_from_slice(&part.slice()[samples.start * per_sample..samples.end * per_sample]);
+            let mut values = Vec::with_capacity(dims.iter().product());
+            for outer in 0..outer {
+                for (part, range) in parts {
+                    let start = (outer * part.dims()[axis] + range.start) * inner;
+                    values.extend_from_slice(&part.slice()[start..][..range.len() * inner]);
+                }
             }
             values
         })

@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use super::{Convolution, Real};
+use crate::device::backend::reflect;
 
 /// The part of a run of columns that lies in one sample.
 pub struct Segment {
@@ -32,6 +33,8 @@ pub struct Tap<'a> {
     right: isize,
     pixels: Range<usize>,
     first_row: usize,
+    /// The output columns that do not read padding.
+    inside: Range<usize>,
 }
 
 impl<'a> Tap<'a> {
@@ -39,17 +42,17 @@ impl<'a> Tap<'a> {
     pub fn all(conv: &'a Convolution, pixels: Range<usize>) -> impl Iterator<Item = Self> {
         let (kernel, padding) = (conv.kernel as isize, conv.window.padding as isize);
         let first_row = pixels.start / conv.output_width;
-        (0..kernel * kernel).map(move |tap| Self {
-            conv,
-            down: tap / kernel - padding,
-            right: tap % kernel - padding,
-            pixels: pixels.clone(),
-            first_row,
+        let first_reading =
+            |x: isize| (x.max(0) as usize).div_ceil(conv.window.stride).min(conv.output_width);
+        (0..kernel * kernel).map(move |tap| {
+            let (down, right) = (tap / kernel - padding, tap % kernel - padding);
+            let inside = first_reading(-right)..first_reading(conv.width as isize - right);
+            Self { conv, down, right, pixels: pixels.clone(), first_row, inside }
         })
     }
 
     pub fn unfold<T: Real>(&self, plane: &[T], row: &mut [T]) {
-        if self.conv.keeps_size() {
+        if self.conv.only_shifts() {
             let (inside, source) = self.shifted(plane.len());
             row[..inside.start].fill(T::zero());
             row[inside.end..].fill(T::zero());
@@ -57,23 +60,34 @@ impl<'a> Tap<'a> {
             self.clear_wrapped(row);
         } else {
             row.fill(T::zero());
-            self.for_each_pair(|column, pixel| row[column] = plane[pixel]);
+            self.for_each_stretch(|columns, pixel| match self.conv.window.stride {
+                1 => row[columns.clone()].copy_from_slice(&plane[pixel..][..columns.len()]),
+                stride => row[columns]
+                    .iter_mut()
+                    .zip(plane[pixel..].iter().step_by(stride))
+                    .for_each(|(column, &value)| *column = value),
+            });
         }
     }
 
     /// The adjoint of [`Self::unfold`]. It spoils `row`.
     pub fn fold<T: Real>(&self, row: &mut [T], plane: &mut [T]) {
-        if self.conv.keeps_size() {
+        if self.conv.only_shifts() {
             self.clear_wrapped(row);
             let (inside, target) = self.shifted(plane.len());
             plane[target].iter_mut().zip(&row[inside]).for_each(|(sum, &value)| *sum += value);
         } else {
-            self.for_each_pair(|column, pixel| plane[pixel] += row[column]);
+            let add = |(sum, &value): (&mut T, &T)| *sum += value;
+            self.for_each_stretch(|columns, pixel| match self.conv.window.stride {
+                1 => plane[pixel..].iter_mut().zip(&row[columns]).for_each(add),
+                stride => {
+                    plane[pixel..].iter_mut().step_by(stride).zip(&row[columns]).for_each(add)
+                }
+            });
         }
     }
 
-    /// When the size is kept, a tap sees the flattened plane shifted. This gives the part of the
-    /// run that stays inside the plane, and where it lands.
+    /// The part of the run that stays inside the flattened plane when it is shifted, and where it lands.
     fn shifted(&self, plane_len: usize) -> (Range<usize>, Range<usize>) {
         let start = self.pixels.start as isize + self.down * self.conv.width as isize + self.right;
         let end = start + self.pixels.len() as isize;
@@ -99,25 +113,34 @@ impl<'a> Tap<'a> {
         }
     }
 
-    /// Visits each column of the run that is not padding, with the input pixel that it reads.
-    fn for_each_pair(&self, mut visit: impl FnMut(usize, usize)) {
+    /// Visits each stretch of the run that reads evenly spaced input pixels, with the first of those.
+    /// Zero padding is left out.
+    #[inline(always)]
+    fn for_each_stretch(&self, mut visit: impl FnMut(Range<usize>, usize)) {
         let Convolution { height, width, output_width, window, .. } = *self.conv;
-        let first_x = ((-self.right).max(0) as usize).div_ceil(window.stride);
-        let end_x = ((width as isize - self.right).max(0) as usize)
-            .div_ceil(window.stride)
-            .min(output_width);
-        for y in self.first_row..self.pixels.end.div_ceil(output_width) {
-            let Some(input_y) =
-                (y * window.stride).checked_add_signed(self.down).filter(|&y| y < height)
-            else {
-                continue;
-            };
-            let row_start = y * output_width;
-            let from = first_x.max(self.pixels.start.saturating_sub(row_start));
-            for x in from..end_x.min(self.pixels.end - row_start) {
-                let input_x = (x * window.stride).wrapping_add_signed(self.right);
-                visit(row_start + x - self.pixels.start, input_y * width + input_x);
+        let input_x = |x: usize| (x * window.stride) as isize + self.right;
+        let (mut y, mut row_start) = (self.first_row, self.first_row * output_width);
+        while row_start < self.pixels.end {
+            let input_y = (y * window.stride) as isize + self.down;
+            let is_inside = (0..height as isize).contains(&input_y);
+            if is_inside || window.reflects {
+                let input_row =
+                    width * if is_inside { input_y as usize } else { reflect(input_y, height) };
+                let (from, to) = (
+                    self.pixels.start.saturating_sub(row_start),
+                    output_width.min(self.pixels.end - row_start),
+                );
+                let (first, last) =
+                    (self.inside.start.clamp(from, to), self.inside.end.clamp(from, to));
+                let column = |x: usize| row_start + x - self.pixels.start;
+                if first < last {
+                    visit(column(first)..column(last), input_row + input_x(first) as usize);
+                }
+                for x in (from..first).chain(last..to).filter(|_| window.reflects) {
+                    visit(column(x)..column(x + 1), input_row + reflect(input_x(x), width));
+                }
             }
+            (y, row_start) = (y + 1, row_start + output_width);
         }
     }
 }

@@ -179,8 +179,10 @@ impl Convolution {
         workers_for(blocks) * (buffers + packing_space(rows, columns, self.outputs))
     }
 
-    pub(super) fn keeps_size(&self) -> bool {
-        self.window.stride == 1 && self.kernel == 2 * self.window.padding + 1
+    /// Whether each tap sees the whole image shifted, with zeros coming in.
+    pub(super) fn only_shifts(&self) -> bool {
+        let Window { stride, padding, reflects } = self.window;
+        stride == 1 && self.kernel == 2 * padding + 1 && !reflects
     }
 
     fn taps(&self) -> usize {

@@ -6,7 +6,9 @@ mod backend;
 mod columns;
 mod conv;
 mod matmul;
+mod planes;
 mod pointwise;
+mod resample;
 mod threads;
 
 pub use backend::Cpu;

@@ -4,10 +4,10 @@ use rayon::prelude::*;
 
 use super::Real;
 use super::threads::{SharedOutput, block};
-use crate::device::{AdamStep, Dims};
+use crate::device::{AdamStep, Array, Curve, Dims};
 
 /// Fewer elements than this are not worth another thread's attention.
-const GRAIN: usize = 16 << 10;
+pub const GRAIN: usize = 16 << 10;
 /// Pixels whose norms are held on the stack together.
 const NORM_BLOCK: usize = 256;
 /// Independent partial sums, which the compiler turns into vectors.
@@ -15,6 +15,69 @@ const LANES: usize = 8;
 
 pub fn zip<T: Real>(a: &[T], b: &[T], combine: impl Fn(T, T) -> T + Sync + Copy) -> Vec<T> {
     zip3(a, b, b, move |a, b, _| combine(a, b))
+}
+
+/// Lets `change` work on each run of `x`, which starts at the given index. A shared array is copied
+/// on the way, while the run is in cache.
+pub fn rewrite<T: Real>(mut x: Array, change: impl Fn(usize, &mut [T]) + Sync) -> Array {
+    if x.claim() {
+        x.slice_mut()
+            .par_chunks_mut(GRAIN)
+            .enumerate()
+            .for_each(|(index, run)| change(index * GRAIN, run));
+        return x;
+    }
+    let source = x.slice::<T>();
+    let mut y = Vec::with_capacity(source.len());
+    let runs =
+        y.spare_capacity_mut()[..source.len()].par_chunks_mut(GRAIN).zip(source.par_chunks(GRAIN));
+    runs.enumerate()
+        .for_each(|(index, (run, source))| change(index * GRAIN, run.write_copy_of_slice(source)));
+    // SAFETY: the runs cover the first `source.len()` elements, and each was written whole.
+    unsafe { y.set_len(source.len()) };
+    Array::from_vec(y, x.dims())
+}
+
+pub fn map<T: Real>(x: Array, change: impl Fn(T) -> T + Sync + Copy) -> Array {
+    rewrite(x, move |_, run: &mut [T]| {
+        let change = change;
+        run.iter_mut().for_each(|x| *x = change(*x));
+    })
+}
+
+pub fn map_with<T: Real>(
+    x: Array,
+    other: &[T],
+    combine: impl Fn(T, T) -> T + Sync + Copy,
+) -> Array {
+    assert_eq!(x.elements(), other.len());
+    rewrite(x, move |start, run: &mut [T]| {
+        let combine = combine;
+        run.iter_mut().zip(&other[start..]).for_each(|(x, &other)| *x = combine(*x, other));
+    })
+}
+
+pub fn curve<T: Real>(x: Array, curve: Curve) -> Array {
+    match curve {
+        Curve::Abs => map(x, T::abs),
+        Curve::Tanh => map(x, T::tanh),
+    }
+}
+
+pub fn curve_gradient<T: Real>(upstream: Array, x: &[T], curve: Curve) -> Array {
+    let (zero, one) = (T::zero(), T::one());
+    match curve {
+        Curve::Abs => map_with(upstream, x, move |u, x| {
+            if x > zero {
+                u
+            } else if x < zero {
+                -u
+            } else {
+                zero
+            }
+        }),
+        Curve::Tanh => map_with(upstream, x, move |u, x| u * (one - x.tanh().powi(2))),
+    }
 }
 
 pub fn descend<T: Real>(weight: &[T], first: &[T], second: &[T], step: AdamStep) -> Vec<T> {

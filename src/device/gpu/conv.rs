@@ -11,7 +11,8 @@ use burn::tensor::module::{conv_transpose2d, conv2d, conv2d_weight_backward};
 use burn::tensor::ops::{ConvOptions, ConvTransposeOptions};
 
 use super::card::Card;
-use crate::device::backend::{Backend, ConvShape, Window};
+use super::resample;
+use crate::device::backend::{Backend, ConvShape, Resampling, Window};
 
 /// Tensor-core kernels pad the channels to a multiple of at most this.
 const CHANNEL_STEP: usize = 8;
@@ -19,8 +20,25 @@ const CHANNEL_STEP: usize = 8;
 const MOST_PARTS: usize = 64;
 const ROWS_PER_PART: usize = 2048;
 
-fn options(Window { stride, padding }: Window) -> ConvOptions<2> {
+fn options(Window { stride, padding, .. }: Window) -> ConvOptions<2> {
     ConvOptions::new([stride; 2], [padding; 2], [1; 2], 1)
+}
+
+/// burn pads only with zeros, so a reflecting convolution is this padding and then a plain one.
+fn reflection(shape: ConvShape) -> Option<(Resampling, ConvShape)> {
+    let ([.., height, width], Window { stride, padding, reflects }) = (shape.input, shape.window);
+    let size = [height, width].map(|side| side + 2 * padding);
+    let padding = Resampling { size, stride: 1, taps: 1, margin: padding };
+    reflects.then(|| {
+        (
+            padding,
+            ConvShape {
+                input: padding.output(shape.input),
+                window: Window::zeros(stride, 0),
+                ..shape
+            },
+        )
+    })
 }
 
 pub fn forward(
@@ -30,6 +48,9 @@ pub fn forward(
     bias: Option<Tensor<4>>,
     scale: f64,
 ) -> Tensor<4> {
+    if let Some((padding, plain)) = reflection(shape) {
+        return forward(plain, resample::forward(x, padding), weight, bias, scale);
+    }
     conv2d(
         x,
         weight * scale,
@@ -46,7 +67,7 @@ fn mirrored(shape: ConvShape) -> Option<ConvShape> {
     Some(ConvShape {
         input: shape.output(),
         weight: [inputs, outputs, kernel, kernel],
-        window: Window { stride: 1, padding },
+        window: Window::zeros(1, padding),
     })
 }
 
@@ -56,10 +77,17 @@ pub fn input_gradient(
     upstream: Tensor<4>,
     scale: f64,
 ) -> Tensor<4> {
+    if let Some((padding, plain)) = reflection(shape) {
+        return resample::gradient(
+            shape.input,
+            input_gradient(plain, weight, upstream, scale),
+            padding,
+        );
+    }
     if let Some(mirrored) = mirrored(shape) {
         return forward(mirrored, upstream, weight.flip([2, 3]).swap_dims(0, 1), None, scale);
     }
-    let Window { stride, padding } = shape.window;
+    let Window { stride, padding, .. } = shape.window;
     let uncovered =
         [2, 3].map(|axis| (shape.input[axis] + 2 * padding - shape.weight[axis]) % stride);
     conv_transpose2d(
@@ -71,6 +99,18 @@ pub fn input_gradient(
 }
 
 impl Card {
+    /// The `workspace` of a convolution that pads with zeros, extended to one that reflects.
+    pub(super) fn with_padding(
+        &self,
+        shape: ConvShape,
+        workspace: fn(&Self, ConvShape) -> u64,
+    ) -> u64 {
+        match reflection(shape) {
+            Some((_, plain)) => workspace(self, plain) + 2 * self.footprint(plain.input),
+            None => workspace(self, shape),
+        }
+    }
+
     pub(super) fn forward_workspace(&self, shape: ConvShape) -> u64 {
         let reordered = |mut dims: [usize; 4]| {
             let padded = dims[1].next_multiple_of(CHANNEL_STEP);
@@ -96,17 +136,17 @@ impl Card {
 
     pub(super) fn weight_gradient_workspace(&self, shape: ConvShape) -> u64 {
         let (samples, rows) = self.piece_size(shape);
-        let ([_, inputs, _, width], Window { stride, padding }) = (shape.input, shape.window);
+        let ([_, inputs, _, width], Window { stride, padding, .. }) = (shape.input, shape.window);
         let height = (rows - 1) * stride + shape.weight[2];
         let piece = ConvShape {
             input: [samples, inputs, height, width + 2 * padding],
-            window: Window { stride, padding: 0 },
+            window: Window::zeros(stride, 0),
             ..shape
         };
         let parts = (samples * rows * shape.output()[3] / ROWS_PER_PART).min(MOST_PARTS) as u64;
         2 * unfolded_bytes(piece)
             + 3 * (self.footprint(piece.input) + self.footprint(piece.output()))
-            + (parts + 3) * self.footprint(shape.weight)
+            + (parts + 2) * self.footprint(shape.weight)
     }
 
     pub(super) fn weight_gradient(
@@ -117,6 +157,15 @@ impl Card {
         upstream: Tensor<4>,
         scale: f64,
     ) -> Tensor<4> {
+        if let Some((padding, plain)) = reflection(shape) {
+            return self.weight_gradient(
+                plain,
+                total,
+                resample::forward(x, padding),
+                upstream,
+                scale,
+            );
+        }
         let ([batch, _, height, _], (samples, rows)) = (shape.output(), self.piece_size(shape));
         for samples in runs(batch, samples) {
             for rows in runs(height, rows) {
@@ -157,7 +206,7 @@ fn runs(total: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
 
 /// The input rows that some output rows read, and the padding that they still need.
 fn rows_read(shape: ConvShape, rows: &Range<usize>) -> (Range<usize>, ConvOptions<2>) {
-    let (Window { stride, padding }, height) = (shape.window, shape.input[2]);
+    let (Window { stride, padding, .. }, height) = (shape.window, shape.input[2]);
     if rows.len() == shape.output()[2] {
         return (0..height, options(shape.window));
     }

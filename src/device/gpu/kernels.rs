@@ -7,9 +7,9 @@ use burn::tensor::module::{avg_pool2d, interpolate};
 use burn::tensor::ops::{AvgPoolOptions, InterpolateMode, InterpolateOptions};
 
 use super::card::{Card, inspect};
-use super::conv;
-use crate::device::backend::{AdamStep, Backend, ConvShape, Kernels, Work};
-use crate::device::{Array, Dims};
+use super::{conv, resample};
+use crate::device::backend::{AdamStep, Backend, Centred, ConvShape, Kernels, Work};
+use crate::device::{Affine, Array, Axis, Curve, Dims, Resampling};
 
 /// Convolution and resampling leave the channels innermost. With one channel, or one pixel, that is
 /// the plain order under other strides, and burn 0.22's fused kernels silently give wrong values
@@ -22,12 +22,23 @@ fn with_plain_strides(tensor: Tensor<4>) -> Array {
     }
 }
 
+fn centred((x, centre): Centred) -> Tensor<4> {
+    centre.map_or_else(|| x.to_burn(), |centre| x.to_burn() - centre.to_burn())
+}
+
 impl Kernels for Card {
     fn workspace(&self, work: Work) -> u64 {
         match work {
-            Work::Conv(shape) => self.forward_workspace(shape),
-            Work::ConvInputGradient(shape) => self.input_gradient_workspace(shape),
-            Work::ConvWeightGradient(shape) => self.weight_gradient_workspace(shape),
+            Work::Conv(shape) => self.with_padding(shape, Self::forward_workspace),
+            Work::ConvInputGradient(shape) => {
+                self.with_padding(shape, Self::input_gradient_workspace)
+            }
+            Work::ConvWeightGradient(shape) => {
+                self.with_padding(shape, Self::weight_gradient_workspace)
+            }
+            Work::Resample(resampling, input) => {
+                2 * (self.footprint(input) + self.footprint(resampling.output(input)))
+            }
             Work::Passes(copies, dims) => copies * self.footprint(dims),
         }
     }
@@ -77,18 +88,18 @@ impl Kernels for Card {
     fn add_conv_weight_gradient(
         &self,
         shape: ConvShape,
-        total: &mut Array,
+        total: Array,
         x: &Array,
         upstream: &Array,
         scale: f64,
-    ) {
-        total.replace(self.weight_gradient(
+    ) -> Array {
+        Array::on_card(self.weight_gradient(
             shape,
             total.to_burn(),
             x.to_burn(),
             upstream.to_burn(),
             scale,
-        ));
+        ))
     }
 
     fn channel_sums(&self, x: &Array) -> Array {
@@ -103,17 +114,57 @@ impl Kernels for Card {
         Array::on_card(x.to_burn().square().sum().reshape([1; 4]))
     }
 
-    fn gate(&self, x: &Array, gate: &Array, slope: f64) -> Array {
-        Array::on_card(
-            (x.to_burn() * slope).mask_where(gate.to_burn().greater_elem(0.0), x.to_burn()),
-        )
+    fn plane_sums(&self, a: Centred, b: Option<Centred>, factor: f64) -> Array {
+        let terms = b.map_or_else(|| centred(a), |b| centred(a) * centred(b));
+        with_plain_strides(terms.sum_dim(2).sum_dim(3) * factor)
+    }
+
+    fn affine(&self, x: Array, Affine { centre, scale, shift }: Affine<&Array>) -> Array {
+        let x = scale.into_iter().fold(centred((&x, centre)), |x, scale| x * scale.to_burn());
+        Array::on_card(shift.into_iter().fold(x, |x, shift| x + shift.to_burn()))
+    }
+
+    fn add_scaled_planes(&self, total: Array, x: Centred, scale: &Array) -> Array {
+        Array::on_card(total.to_burn() + centred(x) * scale.to_burn())
+    }
+
+    fn gate(&self, x: Array, gate: Option<&Array>, slope: f64) -> Array {
+        let is_open = gate.unwrap_or(&x).to_burn().greater_elem(0.0);
+        Array::on_card((x.to_burn() * slope).mask_where(is_open, x.to_burn()))
+    }
+
+    fn curve(&self, x: Array, curve: Curve) -> Array {
+        Array::on_card(match curve {
+            Curve::Abs => x.to_burn().abs(),
+            Curve::Tanh => x.to_burn().tanh(),
+        })
+    }
+
+    fn curve_gradient(&self, upstream: Array, x: &Array, curve: Curve) -> Array {
+        let slope = match curve {
+            Curve::Abs => x.to_burn().sign(),
+            Curve::Tanh => 1.0 - x.to_burn().tanh().square(),
+        };
+        Array::on_card(upstream.to_burn() * slope)
+    }
+
+    fn add(&self, total: Array, x: &Array, factor: f64) -> Array {
+        Array::on_card(total.to_burn() + x.to_burn() * factor)
+    }
+
+    fn resample(&self, x: &Array, resampling: Resampling) -> Array {
+        with_plain_strides(resample::forward(x.to_burn(), resampling))
+    }
+
+    fn resample_gradient(&self, input: Dims, upstream: &Array, resampling: Resampling) -> Array {
+        with_plain_strides(resample::gradient(input, upstream.to_burn(), resampling))
     }
 
     fn blend(&self, (a, a_weight): (&Array, f64), (b, b_weight): (&Array, f64)) -> Array {
         Array::on_card(a.to_burn() * a_weight + b.to_burn() * b_weight)
     }
 
-    fn scale(&self, x: &Array, factor: f64) -> Array {
+    fn scale(&self, x: Array, factor: f64) -> Array {
         Array::on_card(x.to_burn() * factor)
     }
 
@@ -135,16 +186,16 @@ impl Kernels for Card {
         Array::on_card((upstream.to_burn() - x.to_burn() * scale.clone() * alignment) * scale)
     }
 
-    fn join_samples(&self, parts: &[(&Array, Range<usize>)], _: Dims) -> Array {
+    fn join(&self, axis: Axis, parts: &[(&Array, Range<usize>)], _: Dims) -> Array {
         let pieces: Vec<_> = parts
             .iter()
-            .map(|(part, samples)| part.to_burn().narrow(0, samples.start, samples.len()))
+            .map(|(part, range)| part.to_burn().narrow(axis as usize, range.start, range.len()))
             .collect();
         if pieces.len() > 1 {
             pieces.iter().for_each(inspect);
         }
         // The product makes a copy: a slice of one part could pin all of it.
-        Array::on_card(Tensor::cat(pieces, 0) * 1.0)
+        Array::on_card(Tensor::cat(pieces, axis as usize) * 1.0)
     }
 
     fn second_moment(&self, moment: &Array, gradient: &Array, decay: f64) -> Array {

@@ -11,6 +11,7 @@ mod conv;
 #[cfg(feature = "cuda")]
 pub(super) mod cuda;
 mod kernels;
+mod resample;
 #[cfg(test)]
 pub mod testing;
 #[cfg(feature = "wgpu")]

@@ -1,9 +1,14 @@
 //! The format of a golden case. `tests/golden/README.md` describes it.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+
+use crate::config::{Document, Override};
 
 #[derive(Deserialize)]
 pub struct Case {
@@ -12,7 +17,8 @@ pub struct Case {
     pub draws: Map<String, Value>,
     pub tensors: Vec<TensorSpec>,
     pub phases: Vec<Phase>,
-    pub trajectory: Option<Value>,
+    #[serde(default)]
+    pub trajectory: Vec<BTreeMap<String, f64>>,
 }
 
 /// How to rebuild a tensor.
@@ -31,6 +37,8 @@ pub struct Phase {
     pub losses: BTreeMap<String, f64>,
     pub outputs: BTreeMap<String, Summary>,
     pub grads: BTreeMap<String, Summary>,
+    #[serde(default)]
+    pub buffers: BTreeMap<String, Summary>,
     pub grad_norm: Option<f64>,
 }
 
@@ -38,6 +46,83 @@ pub struct Phase {
 pub struct Summary {
     pub norm: f64,
     pub probe: f64,
+}
+
+impl Case {
+    pub fn batch_size(&self) -> Result<usize> {
+        self.option("batch_size")
+    }
+
+    pub fn option<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+        T::deserialize(self.config.get(name).unwrap_or(&Value::Null))
+            .with_context(|| format!("the option `{name}`"))
+    }
+
+    pub fn draw<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+        T::deserialize(self.draws.get(name).unwrap_or(&Value::Null))
+            .with_context(|| format!("the draw `{name}`"))
+    }
+
+    pub fn allow_draws(&self, known: &[&str]) -> Result<()> {
+        self.draws.keys().try_for_each(|key| {
+            ensure!(known.contains(&key.as_str()), "the draw `{key}` is not supported");
+            Ok(())
+        })
+    }
+
+    pub fn input(&self, name: &str) -> Result<Input> {
+        let tensor =
+            self.tensors.iter().find(|tensor| tensor.name.strip_prefix("input.") == Some(name));
+        let tensor = tensor.with_context(|| format!("the case has no input `{name}`"))?;
+        Ok(Input { shape: tensor.shape.clone(), values: tensor.values() })
+    }
+
+    /// Reads settings from the case's options. `translate` gives the `KEY=VALUE`s for each, or
+    /// `None` if it is unknown. Nested options come with dotted names.
+    pub fn settings<T>(
+        &self,
+        translate: impl Fn(&str, &Value) -> Option<Vec<String>>,
+        read: impl FnOnce(&mut Document) -> Result<T>,
+    ) -> Result<T> {
+        let mut options =
+            Vec::from_iter(self.config.iter().map(|(key, value)| (key.clone(), value)));
+        let mut changes: Vec<Override> = Vec::new();
+        while let Some((key, value)) = options.pop() {
+            match value {
+                Value::Object(inner) => options
+                    .extend(inner.iter().map(|(name, value)| (format!("{key}.{name}"), value))),
+                _ => changes.extend(
+                    translate(&key, value)
+                        .with_context(|| format!("the option {key} = {value} is not supported"))?
+                        .iter()
+                        .map(|change| change.parse::<Override>().unwrap()),
+                ),
+            }
+        }
+        let mut document = Document::parse(Path::new("the case"), "", &changes)?;
+        let settings = read(&mut document)?;
+        document.reject_unknown_keys().map(|()| settings)
+    }
+}
+
+pub struct Input {
+    pub shape: Vec<usize>,
+    pub values: Vec<f64>,
+}
+
+impl Input {
+    pub fn elements(&self) -> impl Fn(usize, usize) -> f64 {
+        |sample, index| self.values[sample * (self.values.len() / self.shape[0]) + index]
+    }
+
+    pub fn dims(&self) -> [usize; 3] {
+        [self.shape[1], self.shape[2], self.shape[3]]
+    }
+}
+
+/// For an option that is only renamed.
+pub fn renamed(names: &[(&str, &str)], key: &str, value: &Value) -> Option<Vec<String>> {
+    names.iter().find(|(theirs, _)| *theirs == key).map(|(_, ours)| vec![format!("{ours}={value}")])
 }
 
 impl TensorSpec {

@@ -1,6 +1,7 @@
 //! Checks the training code against losses and gradients from the reference implementations.
 
 mod case;
+mod subject;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -8,17 +9,56 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-pub use case::Case;
+pub use case::{Case, Input, renamed};
 use case::{Phase, Summary, norm};
+pub use subject::Subject;
 
 use crate::device::{Device, Precision};
-use crate::engine::Plan;
+use crate::engine::{Offload, PENALTY, Plan, Plans, SAMPLE};
 
 /// What a phase gave, under the case's own names and layouts.
+#[derive(Default)]
 pub struct Computed {
     pub losses: BTreeMap<String, f64>,
     pub outputs: BTreeMap<String, Vec<f64>>,
     pub grads: BTreeMap<String, Vec<f64>>,
+}
+
+impl Computed {
+    /// Adds the weighted sum of those terms that are there, if any are.
+    pub fn total(&mut self, name: &str, terms: &[(&str, f64)]) {
+        let found =
+            terms.iter().filter_map(|(term, weight)| Some(self.losses.get(*term)? * weight));
+        self.losses.extend(found.reduce(|a, b| a + b).map(|sum| (name.to_owned(), sum)));
+    }
+
+    /// Drops `d_` and `g_` from the losses' names, and adds their `total`.
+    pub fn drop_prefixes(&mut self) {
+        let total = self.losses.values().sum();
+        let their_term = |(name, value): (String, f64)| {
+            (name.trim_start_matches("d_").trim_start_matches("g_").to_owned(), value)
+        };
+        self.losses = std::mem::take(&mut self.losses)
+            .into_iter()
+            .map(their_term)
+            .chain([("total".to_owned(), total)])
+            .collect();
+    }
+
+    pub fn add_input_gradient_norms(&mut self, batch_size: usize) {
+        if let Some(gradient) = self.outputs.get("input_grad") {
+            let norms = gradient
+                .chunks(gradient.len() / batch_size)
+                .map(|sample| norm(sample.iter().copied()));
+            self.outputs.insert("input_grad_norms".to_owned(), norms.collect());
+        }
+    }
+}
+
+pub fn plans_of(plan_for: PlanFor) -> Plans {
+    [super::DISCRIMINATOR, PENALTY, super::GENERATOR, SAMPLE]
+        .map(|pass| (pass.to_owned(), plan_for(pass)))
+        .into()
 }
 
 /// The plan for each pass.
@@ -26,17 +66,22 @@ pub type PlanFor<'p> = &'p dyn Fn(&str) -> Plan;
 
 struct Tolerance {
     value: f64,
+    /// For the losses of a trajectory, after its first iteration.
+    drifted: f64,
     gradient: f64,
     /// In parts of the phase's largest gradient: added to every bound, and the bound for a zero.
     floor: f64,
     zero: f64,
 }
 
-const F64: Tolerance = Tolerance { value: 1e-5, gradient: 1e-5, floor: 1e-12, zero: 1e-10 };
+const F64: Tolerance =
+    Tolerance { value: 1e-5, drifted: 1e-5, gradient: 1e-5, floor: 1e-12, zero: 1e-10 };
 /// One flipped ReLU moves a gradient by up to 2% in networks this small.
-const F32: Tolerance = Tolerance { value: 1e-4, gradient: 2e-2, floor: 1e-6, zero: 1e-5 };
+const F32: Tolerance =
+    Tolerance { value: 1e-4, drifted: 1e-2, gradient: 2e-2, floor: 1e-6, zero: 1e-5 };
 /// NVIDIA's tensor cores keep 10 of an f32's 23 mantissa bits.
-const TF32: Tolerance = Tolerance { value: 1e-2, gradient: 1e-1, floor: 1e-3, zero: 1e-3 };
+const TF32: Tolerance =
+    Tolerance { value: 1e-2, drifted: 1e-1, gradient: 1e-1, floor: 1e-3, zero: 1e-3 };
 const BETWEEN_PLANS: f64 = 1e-9;
 
 fn tolerance(device: &Device) -> Tolerance {
@@ -47,27 +92,48 @@ fn tolerance(device: &Device) -> Tolerance {
     }
 }
 
-fn compute(case: &Case, phase: &str, device: &Device, plan: PlanFor) -> Result<Computed> {
-    match case.model.as_str() {
-        "pggan" => super::pggan::golden::compute(case, phase, device, plan),
+/// PGGAN has none, since its weights need translating.
+fn subject(case: &Case) -> Result<Option<Box<dyn Subject>>> {
+    Ok(Some(match case.model.as_str() {
+        "pggan" => return Ok(None),
+        "lofgan" => super::lofgan::golden::subject(case)?,
+        "pix2pix" => super::pix2pix::golden::subject(case)?,
+        "cyclegan" => super::cyclegan::golden::subject(case)?,
         other => bail!("there is no recipe called `{other}`"),
-    }
+    }))
 }
 
 /// Pairs of plans: the penalty's, and every other pass's. The first is unsplit.
 fn plans(batch_size: usize) -> Vec<(Plan, Plan)> {
     let uneven = (2..batch_size).find(|&chunk| !batch_size.is_multiple_of(chunk));
     let chunks = [None, Some(1)].into_iter().chain(uneven.map(Some));
-    let uniform = chunks
-        .flat_map(|chunk| (0..=Plan::DEEPEST).map(move |recompute| Plan { chunk, recompute }));
-    let mixed =
-        (Plan { chunk: Some(2), recompute: 1 }, Plan { chunk: uneven.or(Some(1)), recompute: 0 });
-    uniform.map(|plan| (plan, plan)).chain([mixed]).collect()
+    let plan = |chunk, recompute, offload| Plan { chunk, recompute, offload };
+    let uniform = chunks.flat_map(|chunk| {
+        (0..=Plan::DEEPEST).map(move |recompute| plan(chunk, recompute, Offload::Nothing))
+    });
+    let offloading = [plan(None, 1, Offload::Borders), plan(Some(1), 2, Offload::Borders)];
+    let mixed = (plan(Some(2), 1, Offload::State), plan(uneven.or(Some(1)), 0, Offload::Nothing));
+    uniform.chain(offloading).map(|plan| (plan, plan)).chain([mixed]).collect()
 }
 
 /// A card compiles kernels for every chunk size, so a quick run there takes only the first few plans.
 fn plan_count() -> usize {
     std::env::var("GANTRAIN_GOLDEN_PLANS").map_or(usize::MAX, |count| count.parse().unwrap())
+}
+
+fn check_losses(
+    computed: &BTreeMap<String, f64>,
+    expected: &BTreeMap<String, f64>,
+    tolerance: f64,
+) -> Result<()> {
+    for (name, expected) in expected {
+        let actual = computed.get(name).with_context(|| format!("no loss called `{name}`"))?;
+        ensure!(
+            (actual - expected).abs() <= tolerance * expected.abs().max(0.01),
+            "`{name}` is {actual}, not {expected}"
+        );
+    }
+    Ok(())
 }
 
 fn check_against_file(computed: &Computed, phase: &Phase, tolerance: &Tolerance) -> Result<()> {
@@ -81,15 +147,8 @@ fn check_against_file(computed: &Computed, phase: &Phase, tolerance: &Tolerance)
         phase.losses.len() + phase.outputs.len() + phase.grads.len() > 0,
         "the phase expects nothing"
     );
-    for (name, expected) in &phase.losses {
-        let actual =
-            computed.losses.get(name).with_context(|| format!("no loss called `{name}`"))?;
-        ensure!(
-            (actual - expected).abs() <= tolerance.value * expected.abs().max(0.01),
-            "`{name}` is {actual}, not {expected}"
-        );
-    }
-    for (name, &expected) in &phase.outputs {
+    check_losses(&computed.losses, &phase.losses, tolerance.value)?;
+    for (name, &expected) in phase.outputs.iter().chain(&phase.buffers) {
         let values =
             computed.outputs.get(name).with_context(|| format!("no output called `{name}`"))?;
         check(name, Summary::of(name, values), expected, tolerance.value * expected.norm)?;
@@ -147,34 +206,51 @@ fn check_against_unsplit(computed: &Computed, unsplit: &Computed) -> Result<()> 
 fn check_case(text: &str) -> Result<()> {
     let case: Case = serde_json::from_str(text)?;
     ensure!(!case.phases.is_empty(), "the case has no phases");
-    ensure!(case.trajectory.is_none(), "trajectories are not checked for this model");
-    let batch_size = case
-        .config
-        .get("batch_size")
-        .and_then(|size| size.as_u64())
-        .context("the case has no batch size")?;
+    let (subject, all_plans) = (subject(&case)?, plans(case.batch_size()?));
+    ensure!(
+        subject.is_some() || case.trajectory.is_empty(),
+        "trajectories are not checked for this model"
+    );
     for device in Device::all_for_tests() {
-        let (precision, tolerance) = (device.precision(), tolerance(&device));
-        for phase in &case.phases {
-            let mut unsplit = None;
-            for (penalty, others) in plans(batch_size as usize).into_iter().take(plan_count()) {
+        let (precision, tolerance, mut unsplit) =
+            (device.precision(), tolerance(&device), BTreeMap::new());
+        for &(penalty, others) in all_plans.iter().take(plan_count()) {
+            let plan_for = |pass: &str| if pass == PENALTY { penalty } else { others };
+            let context =
+                |part: &str| format!("{part} in {precision:?} with {others} (penalty: {penalty})");
+            for phase in &case.phases {
                 let mut check = || {
-                    let plan_for = |pass: &str| if pass == "penalty" { penalty } else { others };
-                    let computed = device
-                        .despite_doubts(|| compute(&case, &phase.name, &device, &plan_for))?;
-                    check_against_file(&computed, phase, &tolerance)?;
-                    match &unsplit {
-                        Some(unsplit) if precision == Precision::F64 => {
-                            check_against_unsplit(&computed, unsplit)?
+                    let computed = device.despite_doubts(|| match &subject {
+                        Some(subject) => {
+                            subject::compute(&**subject, &case, &phase.name, &device, &plan_for)
                         }
-                        Some(_) => {}
-                        None => unsplit = Some(computed),
+                        None => {
+                            super::pggan::golden::compute(&case, &phase.name, &device, &plan_for)
+                        }
+                    })?;
+                    check_against_file(&computed, phase, &tolerance)?;
+                    if let Some(unsplit) =
+                        unsplit.get(&phase.name).filter(|_| precision == Precision::F64)
+                    {
+                        check_against_unsplit(&computed, unsplit)?;
                     }
+                    unsplit.entry(&phase.name).or_insert(computed);
                     anyhow::Ok(())
                 };
-                check().with_context(|| {
-                    format!("{} in {precision:?} with {others} (penalty: {penalty})", phase.name)
-                })?;
+                check().with_context(|| context(&phase.name))?;
+            }
+            let Some(subject) = &subject else { continue };
+            let trajectory = device
+                .despite_doubts(|| subject::trajectory(&**subject, &case, &device, &plan_for))?;
+            for (iteration, (actual, expected)) in
+                trajectory.iter().zip(&case.trajectory).enumerate()
+            {
+                check_losses(
+                    actual,
+                    expected,
+                    if iteration == 0 { tolerance.value } else { tolerance.drifted },
+                )
+                .with_context(|| context(&format!("iteration {iteration}")))?;
             }
         }
     }

@@ -7,7 +7,7 @@ use crate::device::Result;
 use crate::engine::{Batch, Param, Pass, Tape, Value};
 use crate::nn::{self, Conv};
 
-pub const DISCRIMINATOR: &str = "dis.";
+pub const DIS: &str = "dis.";
 
 pub struct Discriminator<'s> {
     settings: &'s Settings,
@@ -23,7 +23,7 @@ impl<'s> Discriminator<'s> {
     pub fn new(settings: &'s Settings, resolution: usize, fade: Option<f64>) -> Self {
         let (width, scaling) =
             (|side| settings.discriminator_width(side), settings.scaling(SQRT_2));
-        let name = |side: usize, layer| format!("{DISCRIMINATOR}{side}x{side}.{layer}");
+        let name = |side: usize, layer| format!("{DIS}{side}x{side}.{layer}");
         let conv = |side, layer, widths| Conv::same(&name(side, layer), widths, 3, scaling);
         let from_rgb = |side| {
             Conv::same(&name(side, "FromRGB"), [settings.model.channels, width(side)], 1, scaling)

@@ -7,7 +7,7 @@ use crate::device::Result;
 use crate::engine::{Param, Tape, Value};
 use crate::nn::{self, Conv};
 
-pub const GENERATOR: &str = "gen.";
+pub const GEN: &str = "gen.";
 
 pub struct Generator<'s> {
     settings: &'s Settings,
@@ -21,7 +21,7 @@ pub struct Generator<'s> {
 impl<'s> Generator<'s> {
     pub fn new(settings: &'s Settings, resolution: usize, fade: Option<f64>) -> Self {
         let width = |side| settings.generator_width(side);
-        let name = |side: usize, layer| format!("{GENERATOR}{side}x{side}.{layer}");
+        let name = |side: usize, layer| format!("{GEN}{side}x{side}.{layer}");
         let conv = |side, layer, inputs| {
             Conv::same(&name(side, layer), [inputs, width(side)], 3, settings.scaling(SQRT_2))
         };
@@ -39,7 +39,7 @@ impl<'s> Generator<'s> {
             Variant::Wgangp => {
                 Conv::dense_to_image(&first, widths, 4, settings.scaling(SQRT_2 / 4.0))
             }
-            Variant::Lsgan => Conv::new(&first, widths, 4, 3, settings.scaling(1.0)),
+            Variant::Lsgan => Conv::scaled(&first, widths, 4, 3, settings.scaling(1.0)),
         };
         let mut blocks = vec![[first, conv(4, "Conv", width(4))]];
         for side in (3..=resolution.ilog2()).map(|power| 1 << power) {

@@ -1,20 +1,19 @@
 //! Translates a golden case into PGGAN's settings, weights and draws.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::discriminator::DISCRIMINATOR;
-use super::generator::GENERATOR;
+use super::discriminator::DIS;
+use super::generator::GEN;
 use super::schedule::Growth;
 use super::settings::{Loss, Settings, Variant};
 use super::stage::{Draws, GrowthStage};
-use crate::config::{Document, Override};
+
 use crate::device::Device;
 use crate::engine::{Attempt, Outcome, Role, State, Weight};
-use crate::models::golden::{Case, Computed, PlanFor};
+use crate::models::golden::{Case, Computed, PlanFor, plans_of};
 
 pub fn compute(case: &Case, phase: &str, device: &Device, plan_for: PlanFor) -> Result<Computed> {
     let settings = settings(case)?;
@@ -45,21 +44,18 @@ pub fn compute(case: &Case, phase: &str, device: &Device, plan_for: PlanFor) -> 
             .map(|alpha| 1.0 - alpha),
     };
 
-    let plans = ["discriminator", "penalty", "generator"]
-        .map(|pass| (pass.to_owned(), plan_for(pass)))
-        .into();
+    let plans = plans_of(plan_for);
     let run = |observe: bool| {
         let start =
             |network| Attempt::new(device, &state, &plans, Role::Training { network }, batch_size);
-        let attempt = start(if phase == "generator" { GENERATOR } else { DISCRIMINATOR });
+        let attempt = start(if phase == "generator" { GEN } else { DIS });
         let mut attempt = if observe { attempt.observing() } else { attempt };
         match (phase, &settings.loss) {
             ("discriminator", _) => drop(stage.discriminator_losses(&mut attempt, &draws)?),
             ("generator", _) => stage.networks.fool(&mut attempt, draws.latents)?,
             ("penalty", Loss::Wasserstein(loss)) => {
                 let real = stage.networks.reals(&mut attempt, draws.images, draws.blur)?;
-                let (fake, _) =
-                    stage.networks.judge_fakes(&mut start(DISCRIMINATOR), draws.latents)?;
+                let (fake, _) = stage.networks.judge_fakes(&mut start(DIS), draws.latents)?;
                 stage.networks.penalise(&mut attempt, loss, real, fake, draws.mix)?;
             }
             _ => bail!("there is no such phase"),
@@ -72,11 +68,10 @@ pub fn compute(case: &Case, phase: &str, device: &Device, plan_for: PlanFor) -> 
 }
 
 fn settings(case: &Case) -> Result<Settings> {
-    let mut changes = Vec::new();
-    for (key, value) in &case.config {
+    let translate = |key: &str, value: &Value| {
         let width = value.as_u64().unwrap_or(0);
         let slope = if value == true { 0.2 } else { 0.0 };
-        changes.extend(match key.as_str() {
+        Some(match key {
             "variant" | "resolution" | "latent_size" | "fmap_base" | "fmap_max" | "fmap_decay"
             | "mbstd_group_size" | "fused_scale" | "normalize_latents" => {
                 vec![format!("model.{key}={value}")]
@@ -101,25 +96,15 @@ fn settings(case: &Case) -> Result<Settings> {
             "wgan_epsilon" => vec![format!("loss.drift_weight={value}")],
             "wgan_target" => vec![format!("loss.penalty_target={value}")],
             "flag_bn" if value == false => vec![],
-            _ => bail!("the option {key} = {value} is not supported"),
-        });
-    }
-    let changes: Vec<Override> = changes.iter().map(|change| change.parse().unwrap()).collect();
-    let mut document = Document::parse(Path::new("the case"), "", &changes)?;
-    let settings = Settings::read(&mut document)?;
-    document.reject_unknown_keys()?;
-    Ok(settings)
+            _ => return None,
+        })
+    };
+    case.settings(translate, Settings::read)
 }
 
 /// A network fades if the case lists its old RGB layer.
 fn growth(case: &Case, settings: &Settings) -> Result<Growth> {
-    if let Some(key) = case
-        .draws
-        .keys()
-        .find(|key| !["alpha", "alpha_gen", "alpha_dis", "noise_strength"].contains(&key.as_str()))
-    {
-        bail!("the draw `{key}` is not supported");
-    }
+    case.allow_draws(&["alpha", "alpha_gen", "alpha_dis", "noise_strength"])?;
     let fade = |network: &str, own_key: &str| {
         let is_rgb_bias = |name: &str| {
             name.starts_with(network)
@@ -132,8 +117,8 @@ fn growth(case: &Case, settings: &Settings) -> Result<Growth> {
     };
     Ok(Growth {
         resolution: settings.model.resolution,
-        generator_fade: fade(GENERATOR, "alpha_gen")?,
-        discriminator_fade: fade(DISCRIMINATOR, "alpha_dis")?,
+        generator_fade: fade(GEN, "alpha_gen")?,
+        discriminator_fade: fade(DIS, "alpha_dis")?,
     })
 }
 
@@ -223,7 +208,8 @@ fn state(
             tensor.name,
             param.shape
         );
-        let array = device.generate(Weight::dims_for(&param.shape), |_, index| values[index])?;
+        let array =
+            device.generate(Weight::dims_for(&param.shape), |_, index| values[index])?.into();
         state.weights.insert(ours.clone(), Weight { shape: param.shape.clone(), array });
     }
     match params.iter().find(|param| !state.weights.contains_key(&*param.name)) {
@@ -234,23 +220,12 @@ fn state(
 
 fn in_their_terms(
     outcome: &Outcome,
-    mut outputs: BTreeMap<String, Vec<f64>>,
+    outputs: BTreeMap<String, Vec<f64>>,
     case: &Case,
     names: &BTreeMap<String, String>,
     device: &Device,
 ) -> Computed {
-    let their_term = |name: &str| name.trim_start_matches("d_").trim_start_matches("g_").to_owned();
-    let mut losses: BTreeMap<_, _> =
-        outcome.losses.iter().map(|(name, &value)| (their_term(name), value)).collect();
-    losses.insert("total".to_owned(), outcome.losses.values().sum());
-
-    if let Some(gradient) = outputs.get("input_grad") {
-        let norms = gradient
-            .chunks(gradient.len() / outputs["d_mixed"].len())
-            .map(|sample| sample.iter().map(|value| value * value).sum::<f64>().sqrt());
-        outputs.insert("input_grad_norms".to_owned(), norms.collect());
-    }
-
+    let losses = outcome.losses.iter().map(|(name, &value)| (name.to_string(), value)).collect();
     let mut gradients = outcome.gradient_values(device);
     let grads = case.tensors.iter().filter_map(|tensor| {
         let values = gradients.remove(names.get(&tensor.name)?)?;
@@ -263,5 +238,8 @@ fn in_their_terms(
             ),
         ))
     });
-    Computed { losses, outputs, grads: grads.collect() }
+    let mut computed = Computed { losses, outputs, grads: grads.collect() };
+    computed.drop_prefixes();
+    computed.add_input_gradient_norms(case.batch_size().unwrap());
+    computed
 }

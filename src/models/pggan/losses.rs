@@ -1,21 +1,13 @@
 //! What each update minimises.
 
-use burn::tensor::Tensor;
-
 use super::discriminator::Discriminator;
 use super::generator::Generator;
 use super::schedule::Growth;
 use super::settings::{Loss, Settings, Wasserstein};
 use crate::device::{Array, Result};
-use crate::engine::{Attempt, Batch, Param, Pass, Tape, Value, Var};
-use crate::nn;
-
-pub const DISCRIMINATOR_PASS: &str = "discriminator";
-pub const GENERATOR_PASS: &str = "generator";
-const SAMPLE_PASS: &str = "sample";
-
-/// A value for each place in the whole batch and each index within a sample.
-pub type Elements<'e> = &'e dyn Fn(usize, usize) -> f64;
+use crate::engine::{Attempt, Batch, Param, Pass, SAMPLE, Value};
+use crate::models::{DISCRIMINATOR, Elements, GENERATOR, Painter};
+use crate::nn::{self, term};
 
 pub struct Networks<'s> {
     settings: &'s Settings,
@@ -49,7 +41,7 @@ impl<'s> Networks<'s> {
         images: Elements,
         blur: Option<f64>,
     ) -> Result<Batch> {
-        attempt.pass(DISCRIMINATOR_PASS, |pass| {
+        attempt.pass(DISCRIMINATOR, |pass| {
             let mut real = pass
                 .input([self.settings.model.channels, self.resolution, self.resolution], images)?;
             if let Some(blur) = blur {
@@ -65,7 +57,7 @@ impl<'s> Networks<'s> {
     }
 
     pub fn judge_reals(&self, attempt: &mut Attempt, real: Batch) -> Result<()> {
-        attempt.pass(DISCRIMINATOR_PASS, |pass| {
+        attempt.pass(DISCRIMINATOR, |pass| {
             let scores = self.discriminator.scores(pass, real)?;
             pass.observe("d_real", &scores);
             match self.settings.loss {
@@ -89,7 +81,7 @@ impl<'s> Networks<'s> {
 
     /// Returns the fakes and their mean score.
     pub fn judge_fakes(&self, attempt: &mut Attempt, latents: Elements) -> Result<(Batch, Array)> {
-        attempt.pass(DISCRIMINATOR_PASS, |pass| {
+        attempt.pass(DISCRIMINATOR, |pass| {
             let (fake, scores) = self.fakes_and_scores(pass, latents)?;
             let mean_score = pass.mean(&scores)?;
             pass.minimise([scores], |tape, [score]| match self.settings.loss {
@@ -139,7 +131,7 @@ impl<'s> Networks<'s> {
     }
 
     pub fn fool(&self, attempt: &mut Attempt, latents: Elements) -> Result<()> {
-        attempt.pass(GENERATOR_PASS, |pass| {
+        attempt.pass(GENERATOR, |pass| {
             let (_, scores) = self.fakes_and_scores(pass, latents)?;
             pass.minimise([scores], |tape, [score]| match self.settings.loss {
                 Loss::Wasserstein(_) => Ok([("g_adv", term(tape, &score, |score| -score)?)]),
@@ -150,16 +142,21 @@ impl<'s> Networks<'s> {
         })
     }
 
-    pub fn sample(
-        &self,
-        attempt: &mut Attempt,
-        latents: Elements,
-        visit: &mut dyn FnMut(f64),
-    ) -> Result<()> {
-        attempt.pass(SAMPLE_PASS, |pass| {
-            let latents = pass.input([self.settings.model.latent_size, 1, 1], latents)?;
-            pass.emit(latents, |tape, latents| self.generator.forward(tape, latents), visit)
+    pub fn sample(&self, attempt: &mut Attempt, latents: Elements, paint: Painter) -> Result<()> {
+        attempt.pass(SAMPLE, |pass| {
+            pass.each_chunk(true, |pass| {
+                let fake = self.fakes(pass, latents)?;
+                pass.show(&fake, |value| paint(0, value))
+            })
         })
+    }
+
+    fn fakes<'a>(&'a self, pass: &mut Pass<'a>, latents: Elements) -> Result<Batch> {
+        let latents = pass.input([self.settings.model.latent_size, 1, 1], latents)?;
+        let [fake] = pass.per_sample([latents], |tape, [latents]| {
+            Ok([self.generator.forward(tape, latents)?])
+        })?;
+        Ok(fake)
     }
 
     fn fakes_and_scores<'a>(
@@ -167,21 +164,10 @@ impl<'s> Networks<'s> {
         pass: &mut Pass<'a>,
         latents: Elements,
     ) -> Result<(Batch, Batch)> {
-        let latents = pass.input([self.settings.model.latent_size, 1, 1], latents)?;
-        let [fake] = pass.per_sample([latents], |tape, [latents]| {
-            Ok([self.generator.forward(tape, latents)?])
-        })?;
+        let fake = self.fakes(pass, latents)?;
         pass.observe("fake", &fake);
         let scores = self.discriminator.scores(pass, fake.clone())?;
         pass.observe("d_fake", &scores);
         Ok((fake, scores))
     }
-}
-
-fn term<'a>(
-    tape: &mut Tape<'a>,
-    score: &Value,
-    loss: impl Fn(Tensor<4>) -> Tensor<4> + 'a,
-) -> Result<Var> {
-    tape.formula([score.primal.clone()], score.dims(), move |[score]| loss(score))
 }

@@ -38,7 +38,7 @@ impl Settings {
             Variant::Wgangp => Resize::Pyramid { full_side: self.model.resolution },
             Variant::Lsgan => Resize::Nearest,
         };
-        Shape { channels: self.model.channels, side, resize }
+        Shape { channels: self.model.channels, size: [side; 2], resize }
     }
 }
 
@@ -55,20 +55,34 @@ impl Recipe for Settings {
         )
     }
 
-    fn total_images(&self) -> u64 {
+    fn total_images(&self, _epoch: u64) -> u64 {
         schedule::images(self.schedule.total_kimg)
     }
 
-    fn length_key(&self) -> &'static str {
-        "schedule.total_kimg"
+    fn length_key(&self) -> Option<&'static str> {
+        Some("schedule.total_kimg")
     }
 
     fn schedule_period(&self) -> u64 {
         self.schedule.read_every
     }
 
-    fn stage(&self, images_seen: u64) -> Box<dyn Stage + '_> {
+    fn stage(&self, images_seen: u64, _epoch: u64) -> Box<dyn Stage + '_> {
         Box::new(GrowthStage::new(self, self.growth(images_seen)))
+    }
+
+    fn stage_starts(&self, epoch: u64) -> Vec<u64> {
+        // Stages never come back, so bisection finds where each one ends.
+        let (total, name) = (self.total_images(epoch), |images| self.growth(images).name());
+        let next = |&start: &u64| {
+            let (mut within, mut beyond) = (start, total);
+            while within + 1 < beyond {
+                let middle = within.midpoint(beyond);
+                *if name(middle) == name(start) { &mut within } else { &mut beyond } = middle;
+            }
+            (beyond < total).then_some(beyond)
+        };
+        std::iter::successors(Some(0), next).collect()
     }
 
     fn largest_shape(&self) -> Shape {

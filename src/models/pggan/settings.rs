@@ -4,10 +4,11 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Document, PerResolution};
+use crate::models::checks::{self, LARGEST_COUNT};
 use crate::nn::MinibatchStddev;
 
 const LARGEST_RESOLUTION: usize = 8192;
-const LARGEST_COUNT: usize = 1 << 16;
+
 const MOST_KIMG: f64 = 1e9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -230,11 +231,7 @@ impl Settings {
             side.is_power_of_two() && (4..=LARGEST_RESOLUTION).contains(&side),
             format!("a power of two from 4 to {LARGEST_RESOLUTION}"),
         )?;
-        document.require(
-            "model.channels",
-            matches!(model.channels, 1 | 3),
-            "1 (grey) or 3 (colour)",
-        )?;
+        checks::channels(document, "model.channels", model.channels)?;
         document.require(
             "model.fmap_decay",
             (0.0..=8.0).contains(&model.fmap_decay),
@@ -276,14 +273,15 @@ impl Settings {
             (1e-30..=1.0).contains(&optimizer.epsilon),
             "from 1e-30 to 1",
         )?;
-        for (key, value) in [
-            ("model.leaky_slope", self.model.leaky_slope),
-            ("optimizer.beta1", optimizer.beta1),
-            ("optimizer.beta2", optimizer.beta2),
-            ("optimizer.ema_decay", optimizer.ema_decay),
-        ] {
-            document.require(key, (0.0..1.0).contains(&value), "at least 0 and below 1")?;
-        }
+        checks::fractions(
+            document,
+            &[
+                ("model.leaky_slope", self.model.leaky_slope),
+                ("optimizer.beta1", optimizer.beta1),
+                ("optimizer.beta2", optimizer.beta2),
+                ("optimizer.ema_decay", optimizer.ema_decay),
+            ],
+        )?;
         for (key, kimg, least) in [
             ("schedule.fade_kimg", schedule.fade_kimg, 0.0),
             ("schedule.steady_kimg", schedule.steady_kimg, 0.001),
@@ -296,16 +294,13 @@ impl Settings {
             )?;
         }
         let Loss::Wasserstein(loss) = &self.loss else { return Ok(()) };
-        document.require("loss.penalty_target", positive(loss.penalty_target), "above 0")?;
-        document.require(
-            "loss.penalty_weight",
-            loss.penalty_weight == 0.0 || positive(loss.penalty_weight),
-            "at least 0",
-        )?;
-        document.require(
-            "loss.drift_weight",
-            loss.drift_weight == 0.0 || positive(loss.drift_weight),
-            "at least 0",
+        checks::positive(document, &[("loss.penalty_target", loss.penalty_target)])?;
+        checks::weights(
+            document,
+            &[
+                ("loss.penalty_weight", loss.penalty_weight),
+                ("loss.drift_weight", loss.drift_weight),
+            ],
         )
     }
 }

@@ -1,14 +1,14 @@
 //! One iteration: the discriminator's update, then the generator's.
 
-use super::discriminator::DISCRIMINATOR;
-use super::generator::GENERATOR;
-use super::losses::{DISCRIMINATOR_PASS, Elements, GENERATOR_PASS, Networks};
+use super::discriminator::DIS;
+use super::generator::GEN;
+use super::losses::Networks;
 use super::schedule::Growth;
 use super::settings::{Loss, Settings, Variant};
 use crate::data::{Images, Order, Request};
 use crate::device::{Array, Result};
 use crate::engine::{Adam, Attempt, Average, EpsilonPlacement, Init, Layout, Param, Update};
-use crate::models::Stage;
+use crate::models::{DISCRIMINATOR, Elements, GENERATOR, Painter, Preview, Stage, normal};
 use crate::random::Key;
 
 /// What the discriminator's update is computed from.
@@ -30,7 +30,7 @@ pub struct GrowthStage<'s> {
 
 /// The least-squares variant's running mean of the fakes' score, which sets the noise on reals.
 fn fake_score() -> Param {
-    Param { name: "noise.fake_score".into(), shape: vec![1], dims: [1; 4], init: Init::Zeros }
+    Param::per_channel("noise.fake_score".into(), 1, Init::Constant(0.0)).into_buffer()
 }
 
 impl<'s> GrowthStage<'s> {
@@ -80,7 +80,7 @@ impl<'s> GrowthStage<'s> {
         let score = self.adds_noise().then(|| attempt.scalar(&fake_score())).transpose()?;
         let mix = key.named("mix");
         let draws = Draws {
-            images: &|sample, index| images.value(sample, index),
+            images: &|sample, index| images.value(sample, 0, index),
             latents: &normal(key.named("latents")),
             mix: &|sample, _| mix.at(sample).uniform(),
             noise: &normal(key.named("noise")),
@@ -104,6 +104,7 @@ impl Stage for GrowthStage<'_> {
             beta1: optimizer.beta1,
             beta2: optimizer.beta2,
             epsilon: optimizer.epsilon,
+            weight_decay: 0.0,
             placement: match self.settings.variant {
                 Variant::Wgangp => EpsilonPlacement::BeforeBiasCorrection,
                 Variant::Lsgan => EpsilonPlacement::AfterBiasCorrection,
@@ -111,7 +112,7 @@ impl Stage for GrowthStage<'_> {
         };
         // As in the reference, the generator's average moves with the discriminator's update.
         let average = (optimizer.ema_decay > 0.0)
-            .then_some(Average { network: GENERATOR, decay: optimizer.ema_decay });
+            .then_some(Average { network: GEN, decay: optimizer.ema_decay });
         Layout {
             params: self
                 .networks
@@ -120,24 +121,21 @@ impl Stage for GrowthStage<'_> {
                 .chain(self.adds_noise().then(fake_score))
                 .collect(),
             updates: vec![
-                Update { name: DISCRIMINATOR_PASS, network: DISCRIMINATOR, adam, average },
-                Update { name: GENERATOR_PASS, network: GENERATOR, adam, average: None },
+                Update { name: DISCRIMINATOR, network: DIS, adam, average },
+                Update { name: GENERATOR, network: GEN, adam, average: None },
             ],
             optimiser_era: self.settings.optimiser_era(self.growth),
         }
     }
 
     fn request(&self, images_seen: u64) -> Request {
+        let order =
+            if self.settings.variant == Variant::Wgangp { Order::Epochs } else { Order::Subsets };
+        let (settings, side) = (self.settings, self.growth.resolution);
         Request {
             images_seen,
-            batch_size: self.settings.batch_size.at(self.growth.resolution),
-            shape: self.settings.shape(self.growth.resolution),
-            order: if self.settings.variant == Variant::Wgangp {
-                Order::Epochs
-            } else {
-                Order::Subsets
-            },
-            mirror: self.settings.mirror,
+            mirror: settings.mirror,
+            ..Request::new(settings.batch_size.at(side), settings.shape(side), order)
         }
     }
 
@@ -147,18 +145,24 @@ impl Stage for GrowthStage<'_> {
 
     fn update(&self, name: &str, attempt: &mut Attempt, images: &Images, key: Key) -> Result<()> {
         match (name, self.settings.variant) {
-            (DISCRIMINATOR_PASS, _) => self.update_discriminator(attempt, images, key),
+            (DISCRIMINATOR, _) => self.update_discriminator(attempt, images, key),
             (_, Variant::Wgangp) => self.networks.fool(attempt, &normal(key.named("new latents"))),
             // The same latents through the same generator make the same fakes again.
             (_, Variant::Lsgan) => self.networks.fool(attempt, &normal(key.named("latents"))),
         }
     }
 
-    fn sample(&self, attempt: &mut Attempt, key: Key, visit: &mut dyn FnMut(f64)) -> Result<()> {
-        self.networks.sample(attempt, &normal(key), visit)
+    fn preview(&self, _count: usize) -> Preview {
+        Preview { request: None, strip: vec![self.settings.model.channels] }
     }
-}
 
-fn normal(key: Key) -> impl Fn(usize, usize) -> f64 {
-    move |sample, index| key.at(sample).at(index).normal()
+    fn sample(
+        &self,
+        attempt: &mut Attempt,
+        _: Option<&Images>,
+        key: Key,
+        paint: Painter,
+    ) -> Result<()> {
+        self.networks.sample(attempt, &normal(key), paint)
+    }
 }

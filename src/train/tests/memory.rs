@@ -5,32 +5,29 @@ use std::time::Duration;
 
 use super::*;
 use crate::device::{Halt, HostLimits, Precision, meter};
-use crate::engine::{Attempt, Plan, Plans, Role};
+use crate::engine::{Attempt, Offload, Plan, Plans, Role};
 use crate::size::KIB;
 
 const PASSES: [&str; 4] = ["discriminator", "penalty", "generator", "sample"];
+
+/// The chunk, the recomputation and the offloading.
+type Choice = (usize, u8, &'static str);
 
 /// Starts a session whose every pass in `stage` has this plan.
 fn start_with_plan<'s>(
     experiment: &'s Experiment,
     out: &Path,
     stage: &str,
-    chunk: usize,
-    recompute: u8,
+    (chunk, recompute, offload): Choice,
     device: &Device,
 ) -> Session<'s> {
-    let passes = PASSES.map(|pass| format!("[[pass]]\nname = '{pass}'\nstage = '{stage}'\nchunk = {chunk}\nrecompute = {recompute}\n"));
+    let passes = PASSES.map(|pass| format!("[[pass]]\nname = '{pass}'\nstage = '{stage}'\nchunk = {chunk}\nrecompute = {recompute}\noffload = '{offload}'\n"));
     let fit_file = out.join("plan.toml");
     fs::write(&fit_file, format!("format = 1\n{}", passes.concat())).unwrap();
     start(experiment, Options { fit_file: Some(fit_file), ..options(out, u64::MAX) }, device)
 }
 
-fn refuse_each_check_of_a_step(
-    experiment: &Experiment,
-    chunk: usize,
-    recompute: u8,
-    stride: usize,
-) {
+fn refuse_each_check_of_a_step(experiment: &Experiment, plan: Choice, stride: usize) {
     let (checks, refused) = (Rc::new(Cell::new(0)), Rc::new(Cell::new(0)));
     let device = Device::for_tests(Precision::F32);
     let (count, refuse, limit) = (checks.clone(), refused.clone(), device.limit());
@@ -39,12 +36,12 @@ fn refuse_each_check_of_a_step(
         if count.get() == refuse.get() { Err(Halt::OutOfMemory { needed, limit }) } else { Ok(()) }
     });
     let out = tempfile::tempdir().unwrap();
-    let mut session =
-        start_with_plan(experiment, out.path(), "8x8-fade", chunk, recompute, &device);
+    let stage = experiment.recipe.stage(18, 8).name();
+    let mut session = start_with_plan(experiment, out.path(), &stage, plan, &device);
     while session.progress.step < 7 {
         session.take_step().unwrap();
     }
-    assert_eq!(session.prepared_stage.as_deref(), Some("8x8-fade"));
+    assert_eq!(session.prepared_stage.as_deref(), Some(&*stage));
 
     let before = (session.state.clone(), session.progress.clone());
     let mut step_refusing = |check: usize| {
@@ -91,9 +88,11 @@ fn refuse_each_check_of_a_step(
 #[test]
 fn refusing_any_budget_check_changes_nothing_and_leaks_nothing() {
     alone(|| {
-        refuse_each_check_of_a_step(&tiny(&[]), 3, 0, 1);
-        refuse_each_check_of_a_step(&tiny(&[]), 2, 2, 13);
-        refuse_each_check_of_a_step(&tiny(&LEAST_SQUARES), 3, 0, 5);
+        refuse_each_check_of_a_step(&tiny(&[]), (3, 0, "nothing"), 1);
+        refuse_each_check_of_a_step(&tiny(&[]), (2, 2, "nothing"), 13);
+        refuse_each_check_of_a_step(&tiny(&LEAST_SQUARES), (3, 0, "nothing"), 5);
+        others(&[])
+            .for_each(|experiment| refuse_each_check_of_a_step(&experiment, (2, 1, "borders"), 53));
     });
 }
 
@@ -134,11 +133,18 @@ fn no_operation_allocates_more_than_it_reserved() {
     /// Closures, names and the like, which the budget covers with a fixed margin.
     const BOOKKEEPING: u64 = 48 * KIB;
     alone(|| {
-        for (variant, chunk, recompute) in [
-            ("model.variant=wgangp", 8, 0),
-            ("model.variant=wgangp", 3, 2),
-            ("model.variant=lsgan", 8, 0),
-        ] {
+        let pggan = |variant| tiny(&[&ROOMY[..], &[variant, "data.path=synthetic"]].concat());
+        let pggans = [
+            (pggan("model.variant=wgangp"), (8, 0, "nothing")),
+            (pggan("model.variant=wgangp"), (3, 2, "nothing")),
+            (pggan("model.variant=lsgan"), (8, 0, "nothing")),
+        ];
+        let larger = ["data.path=synthetic", "train.batch_size=16"];
+        for (experiment, plan) in pggans.into_iter().chain(
+            [(16, 0, "nothing"), (9, 2, "borders")]
+                .into_iter()
+                .flat_map(|plan| others(&larger).map(move |experiment| (experiment, plan))),
+        ) {
             let promised = Cell::new(u64::MAX);
             let device = Device::for_tests(Precision::F64).on_reserve(move |bytes| {
                 let (used, allowed) =
@@ -150,13 +156,9 @@ fn no_operation_allocates_more_than_it_reserved() {
                 );
                 Ok(())
             });
-            let (experiment, out) = (
-                tiny(&[&ROOMY[..], &[variant, "data.path=synthetic"]].concat()),
-                tempfile::tempdir().unwrap(),
-            );
-            let mut session =
-                start_with_plan(&experiment, out.path(), "32x32-fade", chunk, recompute, &device);
-            while session.prepared_stage.as_deref() != Some("32x32-fade") {
+            let (stage, out) = (experiment.recipe.stage(8, 8).name(), tempfile::tempdir().unwrap());
+            let mut session = start_with_plan(&experiment, out.path(), &stage, plan, &device);
+            while session.prepared_stage.as_ref() != Some(&stage) {
                 session.take_step().unwrap();
             }
             session.draw_samples().unwrap();
@@ -172,7 +174,7 @@ fn a_dry_run_finds_the_real_peaks_and_leaner_plans_lower_them() {
         let device = Device::for_tests(Precision::F32);
         let mut session = start(&experiment, options(out.path(), 2), &device);
         session.train().unwrap();
-        let stage = experiment.recipe.stage(session.progress.schedule_images);
+        let stage = session.stage();
         let images = session.loader.load(stage.request(0), &device).unwrap();
         for update in stage.layout().updates {
             let peaks = |device: &Device, plan: Plan| {
@@ -189,7 +191,7 @@ fn a_dry_run_finds_the_real_peaks_and_leaner_plans_lower_them() {
             };
             let whole = peaks(&device, Plan::default());
             for plan in [(None, 0), (None, 1), (None, 2), (Some(3), 0), (Some(1), 2)]
-                .map(|(chunk, recompute)| Plan { chunk, recompute })
+                .map(|(chunk, recompute)| Plan { chunk, recompute, offload: Offload::Nothing })
             {
                 for ((pass, real), predicted) in peaks(&device, plan)
                     .into_iter()
@@ -251,4 +253,31 @@ fn memory_that_a_neighbour_takes_for_a_while_is_waited_for() {
                 .any(|event| event["event"] == "wait")
         );
     });
+}
+
+#[test]
+fn every_plan_trains_the_same_weights_and_buffers() {
+    for experiment in others(&["train.precision=f64"]) {
+        let device = Device::for_tests(Precision::F64);
+        let train = |plan| {
+            let out = tempfile::tempdir().unwrap();
+            let mut session = start_with_plan(
+                &experiment,
+                out.path(),
+                &experiment.recipe.stage(0, 1).name(),
+                plan,
+                &device,
+            );
+            (0..4).for_each(|_| session.take_step().unwrap());
+            Vec::from_iter(
+                session.state.weights.values().flat_map(|weight| weight.array.to_vec(&device)),
+            )
+        };
+        let whole = train((3, 0, "nothing"));
+        for plan in [(1, 0, "state"), (2, 2, "borders")] {
+            let worst =
+                train(plan).iter().zip(&whole).map(|(a, b)| (a - b).abs()).fold(0.0, f64::max);
+            assert!(worst < 1e-9, "{} with {plan:?}: {worst:e}", experiment.recipe.describe());
+        }
+    }
 }

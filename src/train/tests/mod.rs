@@ -29,6 +29,29 @@ train = { batch_size = 3, sample_count = 3, log_every = 1 }
 const LEAST_SQUARES: [&str; 3] =
     ["model.variant=lsgan", "schedule.steady_kimg=0.003", "schedule.fade_kimg=0.006"];
 
+/// The other recipes, with everything that couples samples or keeps state. An epoch of pairs ends
+/// in a short batch, and the pool is full after two steps.
+const OTHERS: [&str; 3] = [
+    r#"
+recipe = "pix2pix"
+data = { load_size = 40, crop_size = 36, max_images = 8 }
+model = { generator = "unet_64", ngf = 2, ndf = 3, input_channels = 1 }
+loss.gan_mode = "wgangp"
+"#,
+    r#"
+recipe = "cyclegan"
+data = { load_size = 15, crop_size = 14, max_images = 8 }
+model = { generator = "resnet_1blocks", discriminator = "n_layers", discriminator_layers = 2, ngf = 2, ndf = 3, norm = "batch", dropout = true }
+loss.pool_size = 4
+"#,
+    r#"
+recipe = "lofgan"
+data.shots = 2
+model = { resolution = 32, classes = 4, generator_width = 2, discriminator_width = 2, discriminator_blocks = 1 }
+train.sample_variations = 2
+"#,
+];
+
 struct Silent;
 
 impl Display for Silent {
@@ -38,8 +61,22 @@ impl Display for Silent {
 }
 
 fn tiny(changes: &[&str]) -> Experiment {
+    experiment(TINY, changes)
+}
+
+fn others(changes: &[&str]) -> impl Iterator<Item = Experiment> {
+    let shared = [
+        "data.path=builtin:fashion-mnist",
+        "train.batch_size=3",
+        "train.sample_count=3",
+        "train.log_every=1",
+    ];
+    OTHERS.into_iter().map(move |text| experiment(text, &[&shared, changes].concat()))
+}
+
+fn experiment(text: &str, changes: &[&str]) -> Experiment {
     let changes: Vec<_> = changes.iter().map(|change| change.parse().unwrap()).collect();
-    Experiment::read(Document::parse(Path::new("tiny.toml"), TINY, &changes).unwrap()).unwrap()
+    Experiment::read(Document::parse(Path::new("tiny.toml"), text, &changes).unwrap()).unwrap()
 }
 
 fn options(out: &Path, last_step: u64) -> Options {
@@ -55,10 +92,7 @@ fn bits(state: &State, device: &Device) -> Vec<u8> {
         state.moments.values().flat_map(|moments| moments.first.iter().chain([&moments.second]));
     let arrays = state.weights.values().map(|weight| &weight.array).chain(moments);
     let steps = state.moments.values().map(|moments| moments.steps as u8);
-    arrays
-        .flat_map(|array| device.fetch_one(array).unwrap().bytes().to_vec())
-        .chain(steps)
-        .collect()
+    arrays.flat_map(|array| array.fetch(device).unwrap().bytes().to_vec()).chain(steps).collect()
 }
 
 fn json_lines(path: &Path) -> Vec<serde_json::Value> {

@@ -48,14 +48,16 @@ fn ten_steps_and_ten_more_equal_twenty() {
 
 #[test]
 fn a_signal_at_any_moment_loses_no_bit() {
-    for experiment in variants() {
+    for (experiment, patience) in
+        variants().into_iter().zip([1500; 3]).chain(others(&[]).zip([8000; 3]))
+    {
         let (whole, interrupted) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
         train_to(&experiment, whole.path(), 20);
         let mut stopped_before_update = BTreeSet::new();
         for round in 0.. {
             let device = Device::for_tests(Precision::F32);
             let (stop, countdown) =
-                (device.stop_flag(), Rc::new(Cell::new(50 + round * 97 % 1500)));
+                (device.stop_flag(), Rc::new(Cell::new(50 + round * 997 % patience)));
             let device = device.on_reserve(move |_| {
                 stop.fetch_or(
                     countdown.replace(countdown.get().max(1) - 1) == 0,
@@ -110,9 +112,9 @@ fn the_variants_noise_follows_the_fakes_score_and_survives_a_resume() {
     let loss_on_reals = |score: Option<f64>| {
         let mut session = start(&experiment, options(out.path(), 3), &device);
         let buffer = &mut session.state.weights.get_mut("noise.fake_score").unwrap().array;
-        assert_ne!(device.to_vec(buffer), [0.0]);
+        assert_ne!(buffer.to_vec(&device), [0.0]);
         if let Some(score) = score {
-            *buffer = device.full([1; 4], score).unwrap();
+            *buffer = device.full([1; 4], score).unwrap().into();
         }
         session.take_step().unwrap();
         session.unlogged.unwrap().loss["d_adv_real"]

@@ -1,24 +1,48 @@
+mod arrangements;
+mod arrays;
+
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::Write;
+use std::path::Path;
 
 use image::{Rgb, RgbImage};
 
+use super::idx::Idx;
 use super::*;
-use crate::device::{Halt, Precision};
+use crate::config::DataPath;
+use crate::device::{Device, Halt, Precision};
+use crate::random::Key;
 
 fn device() -> Device {
     Device::for_tests(Precision::F32)
 }
 
 fn request(batch_size: usize, channels: usize, side: usize, full_side: usize) -> Request {
-    let shape = Shape { channels, side, resize: Resize::Pyramid { full_side } };
-    Request { images_seen: 0, batch_size, shape, order: Order::Epochs, mirror: false }
+    Request::new(
+        batch_size,
+        Shape { channels, size: [side; 2], resize: Resize::Pyramid { full_side } },
+        Order::Epochs,
+    )
+}
+
+fn arranged(path: &Path, arrangement: Arrangement, request: Request) -> anyhow::Result<Loader> {
+    let dataset = Dataset::open(&DataPath::Path(path.into()), arrangement, &device())?;
+    Loader::start(dataset, Key::new(1), request.shape, &device())
 }
 
 fn loader(path: &Path, request: Request) -> Loader {
-    let dataset = Dataset::open(&DataPath::Path(path.into()), &device()).unwrap();
-    Loader::start(dataset, Key::new(1), request.shape, &device()).unwrap()
+    arranged(path, Arrangement::Single, request).unwrap()
+}
+
+impl Images {
+    fn pixels(&self) -> Vec<u8> {
+        self.samples
+            .iter()
+            .flat_map(|sample| &sample.parts)
+            .flat_map(|part| part.pixels.clone())
+            .collect()
+    }
 }
 
 fn idx_bytes(dims: &[u32], values: &[u8]) -> Vec<u8> {
@@ -39,11 +63,16 @@ fn an_epoch_shows_each_image_once_whatever_the_batch_size() {
     let picks = |batch_size: usize| -> Vec<_> {
         let batches = std::iter::successors(
             Some(Request { mirror: true, ..request(batch_size, 1, 4, 4) }),
-            |last| Some(last.next()),
+            |last| Some(last.next(10)),
         );
         batches
             .flat_map(|batch| {
-                (0..batch_size).map(move |sample| batch.pick(Key::new(1), sample, 10))
+                (0..batch_size).map(move |sample| {
+                    (
+                        batch.item(Key::new(1), sample, 10),
+                        batch.augmentation(Key::new(1), sample).flipped,
+                    )
+                })
             })
             .take(20)
             .collect()
@@ -56,12 +85,33 @@ fn an_epoch_shows_each_image_once_whatever_the_batch_size() {
 }
 
 #[test]
+fn an_epochs_last_batch_is_short_or_left_out() {
+    let batches = |order| {
+        let requests =
+            std::iter::successors(Some(Request { order, ..request(4, 1, 4, 4) }), |last| {
+                Some(last.next(10))
+            });
+        Vec::from_iter(requests.take(4).map(|batch| {
+            Vec::from_iter((0..batch.samples(10)).map(|sample| batch.item(Key::new(1), sample, 10)))
+        }))
+    };
+    assert_eq!(
+        batches(Order::KeepingLast { shuffled: false }),
+        [&[0, 1, 2, 3][..], &[4, 5, 6, 7], &[8, 9], &[0, 1, 2, 3]]
+    );
+    let (kept, dropped) =
+        (batches(Order::KeepingLast { shuffled: true }), batches(Order::DroppingLast));
+    assert_eq!(BTreeSet::from_iter(kept[..3].concat()).len(), 10);
+    assert_eq!(dropped[..3], [&kept[..2], &kept[3..]].concat());
+}
+
+#[test]
 fn a_subset_repeats_no_image() {
     for images_seen in [0, 7, 14] {
         let request = Request { images_seen, order: Order::Subsets, ..request(7, 1, 4, 4) };
         assert_eq!(
             (0..7)
-                .map(|sample| request.pick(Key::new(1), sample, 10).0)
+                .map(|sample| request.item(Key::new(1), sample, 10))
                 .collect::<BTreeSet<_>>()
                 .len(),
             7
@@ -80,7 +130,7 @@ fn idx_files_load_plain_or_gzipped_and_lower_resolutions_are_averages() {
     for path in [folder.path().join("plain"), folder.path().into()] {
         let request = request(1, 3, 2, 4);
         assert_eq!(
-            loader(&path, request).load(request, &device()).unwrap().pixels,
+            loader(&path, request).load(request, &device()).unwrap().pixels(),
             [25, 45, 105, 125].repeat(3)
         );
     }
@@ -117,7 +167,7 @@ fn a_wide_picture_is_cropped_to_its_centre_and_split_into_planes() {
         let request = request(1, channels, 4, 8);
         let expected: Vec<u8> = expected.into_iter().flat_map(|value| [value; 16]).collect();
         assert_eq!(
-            loader(folder.path(), request).load(request, &device()).unwrap().pixels,
+            loader(folder.path(), request).load(request, &device()).unwrap().pixels(),
             expected
         );
     }
@@ -134,7 +184,7 @@ fn a_picture_beyond_the_readers_allowance_is_read_only_with_the_budgets_leave() 
     }
     let request = request(40, 1, 4, 4);
     let images = loader(folder.path(), request).load(request, &device()).unwrap();
-    assert_eq!(BTreeSet::from_iter(images.pixels), (1..=40).collect());
+    assert_eq!(BTreeSet::from_iter(images.pixels()), (1..=40).collect());
 
     let limit = device().limit();
     let tight = device().on_reserve(move |needed| {
@@ -147,7 +197,7 @@ fn a_picture_beyond_the_readers_allowance_is_read_only_with_the_budgets_leave() 
 fn reading_ahead_never_changes_a_batch() {
     let open = || {
         Loader::start(
-            Dataset::open(&DataPath::Builtin, &device()).unwrap(),
+            Dataset::open(&DataPath::Builtin, Arrangement::Single, &device()).unwrap(),
             Key::new(1),
             request(1, 1, 32, 32).shape,
             &device(),
@@ -155,12 +205,12 @@ fn reading_ahead_never_changes_a_batch() {
         .unwrap()
     };
     let first = Request { mirror: true, ..request(8, 1, 16, 32) };
-    let grown = Request { shape: request(1, 1, 32, 32).shape, ..first.next().next() };
+    let grown = Request { shape: request(1, 1, 32, 32).shape, ..first.next(10).next(10) };
     let mut running = open();
-    for request in [first, first.next(), grown, first] {
+    for request in [first, first.next(10), grown, first] {
         assert_eq!(
-            running.load(request, &device()).unwrap().pixels,
-            open().load(request, &device()).unwrap().pixels
+            running.load(request, &device()).unwrap().pixels(),
+            open().load(request, &device()).unwrap().pixels()
         );
     }
 }

@@ -1,0 +1,68 @@
+//! The arguments that name an experiment and a device, which several commands take.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::signals;
+use super::terminal::say;
+use crate::config::Override;
+use crate::device::{Choice, Device, Limit, Request, Source};
+use crate::models::Experiment;
+use crate::size::Size;
+
+#[derive(clap::Args)]
+pub struct Setup {
+    /// The experiment, as a TOML file
+    #[arg(required = true)]
+    config: Option<PathBuf>,
+
+    /// auto, cpu, cuda[:N] or wgpu[:N]
+    #[arg(long, default_value = "auto")]
+    device: Choice,
+
+    /// The device's budget, such as 900M or 1.5GiB; on the CPU, for the whole process [default: what is available]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Size>,
+
+    /// The host's budget in a GPU run; on the CPU, the lower of this and --memory applies
+    #[arg(long, value_name = "SIZE")]
+    host_memory: Option<Size>,
+
+    /// An image folder, an IDX or .npy file, or `synthetic` for random images
+    #[arg(long, value_name = "PATH")]
+    data: Option<String>,
+
+    /// Set any config key, such as train.batch_size=8; repeatable
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<Override>,
+}
+
+impl Setup {
+    /// It is optional only so that a subcommand can take its place.
+    pub fn config(&self) -> PathBuf {
+        self.config.clone().unwrap_or_default()
+    }
+
+    pub fn experiment(&self) -> Result<Experiment> {
+        let data = self.data.iter().map(|path| Override::from_flag("--data", "data.path", path));
+        Experiment::open(&self.config(), &Vec::from_iter(self.set.iter().cloned().chain(data)))
+    }
+
+    /// Signals stop its computations.
+    pub fn open(&self) -> Result<(Experiment, Device)> {
+        let (stop, experiment) = (signals::stop_flag()?, self.experiment()?);
+        let (fit, limit) = (&experiment.config.fit, |size: Option<Size>, source| {
+            size.map(|Size(bytes)| Limit::on_host(bytes, source))
+        });
+        let request = Request {
+            choice: self.device,
+            precision: experiment.config.train.precision,
+            budget: limit(self.memory, Source::Flag).or(limit(fit.memory, Source::Config)),
+            host_budget: limit(self.host_memory, Source::HostFlag),
+        };
+        let device = Device::open(request, stop, &mut |note| say(&note))?
+            .with_scratch(fit.scratch_dir.as_deref())?;
+        Ok((experiment, device))
+    }
+}

@@ -1,0 +1,274 @@
+//! Finds pairs, domains or classes in what the user pointed at.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::collection::Collection;
+use super::dataset::{Dataset, Group};
+use super::folder::Folder;
+use super::idx::{self, Idx};
+use super::npy::{self, Npy};
+use super::outline::Outlines;
+use super::source::{Selection, Source};
+use crate::config::DataPath;
+use crate::device::Device;
+use crate::error::bad_input;
+
+const SYNTHETIC_IMAGES: usize = 1 << 20;
+/// Schedules that count epochs should stay near their real length.
+const SYNTHETIC_PAIRS: usize = 1000;
+const SYNTHETIC_PER_CLASS: usize = 40;
+const HELD_OUT: [&str; 2] = ["val", "test"];
+
+/// What a recipe's samples are.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Arrangement {
+    Single,
+    /// `swapped` puts B first. At most `most` items of a folder are used.
+    Paired {
+        swapped: bool,
+        most: Option<usize>,
+    },
+    Unpaired {
+        swapped: bool,
+        most: Option<usize>,
+    },
+    /// Episodes of `shots` images of one class. The first `training` classes train.
+    Classes {
+        training: usize,
+        shots: usize,
+    },
+}
+
+/// Classes by name, each a stretch of one source.
+type Classes = (Arc<dyn Source>, Vec<(String, Range<usize>)>);
+
+enum Found<'p> {
+    Synthetic,
+    Idx(Idx),
+    Npy(Npy),
+    Folder(&'p Path),
+}
+
+impl Dataset {
+    pub fn open(path: &DataPath, arrangement: Arrangement, device: &Device) -> Result<Self> {
+        let found = find(path, device)?;
+        let (training, held_out) = match arrangement {
+            Arrangement::Single => (vec![found.single(device)?], Vec::new()),
+            Arrangement::Paired { swapped, most } | Arrangement::Unpaired { swapped, most } => {
+                let paired = matches!(arrangement, Arrangement::Paired { .. });
+                let (mut training, held_out) = found.two_sided(paired, swapped, device)?;
+                training.iter_mut().for_each(|group| {
+                    group.members.end = group.members.end.min(most.unwrap_or(usize::MAX))
+                });
+                (training, held_out)
+            }
+            Arrangement::Classes { training, shots } => found.classes(training, shots, device)?,
+        };
+        Ok(Self { arrangement, training, held_out })
+    }
+}
+
+fn find<'p>(path: &'p DataPath, device: &Device) -> Result<Found<'p>> {
+    match path {
+        DataPath::Synthetic => Ok(Found::Synthetic),
+        DataPath::Builtin => Idx::built_in(device).map(Found::Idx),
+        DataPath::Path(path) if path.is_dir() => match idx::find_in(path) {
+            Some(file) => Idx::open(&file, device).map(Found::Idx),
+            None => Ok(Found::Folder(path)),
+        },
+        DataPath::Path(path) if npy::is_one(path) => Npy::open(path, device).map(Found::Npy),
+        DataPath::Path(path) if path.exists() => Idx::open(path, device).map(Found::Idx),
+        DataPath::Path(path) => Err(bad_input!(
+            "there is no data at {}; set `data.path` or --data to an image folder, an IDX or .npy file, or `synthetic`",
+            path.display()
+        )),
+        DataPath::Missing => Err(bad_input!("`data.path` is not set")),
+    }
+}
+
+impl Found<'_> {
+    fn single(self, device: &Device) -> Result<Group> {
+        Ok(whole(Collection::Single(match self {
+            Self::Synthetic => return Ok(synthetic(1, 0..SYNTHETIC_IMAGES)),
+            Self::Idx(idx) => Arc::new(idx),
+            Self::Npy(npy) => Arc::new(npy),
+            Self::Folder(root) => Arc::new(Folder::scan(root, device)?),
+        })))
+    }
+
+    fn two_sided(
+        self,
+        paired: bool,
+        swapped: bool,
+        device: &Device,
+    ) -> Result<(Vec<Group>, Vec<Group>)> {
+        let groups = |mut sides: [Arc<dyn Source>; 2]| {
+            sides.rotate_left(swapped.into());
+            if paired {
+                vec![whole(Collection::Aligned(sides))]
+            } else {
+                sides.map(|side| whole(Collection::Single(side))).into()
+            }
+        };
+        let side_by_side = |source| vec![whole(Collection::SideBySide { source, swapped })];
+        let root = match self {
+            Self::Folder(root) => root,
+            Self::Synthetic if paired => {
+                return Ok((vec![synthetic(2, 0..SYNTHETIC_PAIRS)], Vec::new()));
+            }
+            Self::Synthetic => {
+                return Ok((
+                    [0, SYNTHETIC_PAIRS]
+                        .map(|start| synthetic(1, start..start + SYNTHETIC_PAIRS))
+                        .into(),
+                    Vec::new(),
+                ));
+            }
+            Self::Npy(npy) if paired => return Ok((side_by_side(Arc::new(npy)), Vec::new())),
+            Self::Npy(npy) => return Err(no_domains(npy.path())),
+            Self::Idx(idx) => {
+                let photos = Arc::new(idx);
+                return Ok((groups([Arc::new(Outlines(photos.clone())), photos]), Vec::new()));
+            }
+        };
+        let phase = |phase: &str| -> Result<Option<Vec<Group>>> {
+            let Some([a, b]) = two_folders(root, phase) else {
+                let folder = Some(root.join(phase)).filter(|folder| paired && folder.is_dir());
+                return folder
+                    .map(|folder| Ok(side_by_side(Arc::new(Folder::scan(&folder, device)?))))
+                    .transpose();
+            };
+            let (a, b) = (Arc::new(Folder::scan(&a, device)?), Arc::new(Folder::scan(&b, device)?));
+            Ok(Some(groups(if paired { match_names([a, b])? } else { [a, b] })))
+        };
+        let Some(training) = phase("train")? else {
+            return Ok((phase("")?.ok_or_else(|| no_domains(root))?, Vec::new()));
+        };
+        let held_out = HELD_OUT.into_iter().find_map(|name| phase(name).transpose()).transpose()?;
+        Ok((training, held_out.unwrap_or_default()))
+    }
+
+    fn classes(
+        self,
+        training: usize,
+        shots: usize,
+        device: &Device,
+    ) -> Result<(Vec<Group>, Vec<Group>)> {
+        let (path, (source, mut classes)): (PathBuf, Classes) = match self {
+            Self::Synthetic => {
+                let size = SYNTHETIC_PER_CLASS.max(shots);
+                return Ok((
+                    (0..training)
+                        .map(|class| synthetic(1, class * size..(class + 1) * size))
+                        .collect(),
+                    Vec::new(),
+                ));
+            }
+            Self::Idx(idx) => (idx.path().to_owned(), by_label(&idx.labels()?, Arc::new(idx))),
+            Self::Npy(npy) => {
+                let classes = npy.classes()?;
+                (npy.path().to_owned(), (Arc::new(npy), classes))
+            }
+            Self::Folder(root) => {
+                let folder = Folder::scan(root, device)?;
+                let classes = folder.subfolders();
+                (root.to_owned(), (Arc::new(folder), classes))
+            }
+        };
+        let path = path.display();
+        if classes.len() < training {
+            return Err(bad_input!(
+                "{path} has {} classes, and `model.classes` is {training}. Lower that, or give data with a folder for each class",
+                classes.len()
+            ));
+        }
+        let mut unseen = classes.split_off(training);
+        if let Some((name, members)) = classes.iter().find(|(_, members)| members.len() < shots) {
+            return Err(bad_input!(
+                "the class {name} in {path} has {} of the {shots} images that an episode takes. Add some, remove the class, or lower `data.shots`",
+                members.len()
+            ));
+        }
+        unseen.retain(|(_, members)| members.len() >= shots);
+        let groups = |classes: Vec<_>| {
+            classes
+                .into_iter()
+                .map(|(_, members)| Group {
+                    collection: Collection::Single(source.clone()),
+                    members,
+                })
+                .collect()
+        };
+        Ok((groups(classes), groups(unseen)))
+    }
+}
+
+fn whole(collection: Collection) -> Group {
+    Group { members: 0..collection.sources()[0].len(), collection }
+}
+
+fn synthetic(parts: usize, members: Range<usize>) -> Group {
+    Group { collection: Collection::Synthetic(parts), members }
+}
+
+/// `trainA`, `train_A`, `train/A` or `A/train`, and the same for B.
+fn two_folders(root: &Path, phase: &str) -> Option<[PathBuf; 2]> {
+    let namings = ["A", "B"].map(|side| {
+        [
+            format!("{phase}{side}").into(),
+            format!("{phase}_{side}").into(),
+            Path::new(phase).join(side),
+            Path::new(side).join(phase),
+        ]
+    });
+    let [a, b] = namings.map(|names: [PathBuf; 4]| names.map(|name| root.join(name)));
+    a.into_iter()
+        .zip(b)
+        .map(<[PathBuf; 2]>::from)
+        .find(|folders| folders.iter().all(|folder| folder.is_dir()))
+}
+
+fn no_domains(path: &Path) -> anyhow::Error {
+    bad_input!("{} needs the folders trainA and trainB, one for each domain", path.display())
+}
+
+/// Pairs files by their names without the extension.
+fn match_names(sides: [Arc<Folder>; 2]) -> Result<[Arc<dyn Source>; 2]> {
+    let orders = sides.each_ref().map(|side| side.ordered_by_stem());
+    for place in 0..orders[0].len().max(orders[1].len()) {
+        let stems = [0, 1]
+            .map(|side| orders[side].get(place).map(|&index| sides[side].stem(index as usize)));
+        if stems[0] != stems[1] {
+            let lone =
+                usize::from(stems[0].is_none() || (stems[1].is_some() && stems[1] < stems[0]));
+            return Err(bad_input!(
+                "{} has no other half of that name in {}; add it, or remove this one",
+                sides[lone].name(orders[lone][place] as usize),
+                sides[1 - lone].root().display()
+            ));
+        }
+    }
+    let ([a, b], [first, second]) = (sides, orders);
+    Ok([
+        Arc::new(Selection { source: a, indices: first }),
+        Arc::new(Selection { source: b, indices: second }),
+    ])
+}
+
+fn by_label(labels: &[u8], source: Arc<dyn Source>) -> Classes {
+    let mut members = BTreeMap::<u8, Vec<u32>>::new();
+    labels
+        .iter()
+        .zip(0..)
+        .for_each(|(&label, index)| members.entry(label).or_default().push(index));
+    let stretch = |end: &mut usize, (label, members): (&u8, &Vec<u32>)| {
+        Some((label.to_string(), std::mem::replace(end, *end + members.len())..*end))
+    };
+    let classes = members.iter().scan(0, stretch).collect();
+    (Arc::new(Selection { source, indices: members.into_values().flatten().collect() }), classes)
+}

@@ -1,0 +1,133 @@
+//! A data set as its recipe sees it: groups of items, and the rule that makes a sample of them.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::collection::Collection;
+use super::transform::Augmentation;
+use super::{Arrangement, Order, Request, Shape};
+use crate::random::Key;
+
+pub struct Dataset {
+    pub(super) arrangement: Arrangement,
+    /// The one group, the two domains, or the classes.
+    pub(super) training: Vec<Group>,
+    /// Likewise, or empty.
+    pub(super) held_out: Vec<Group>,
+}
+
+#[derive(Clone)]
+pub(super) struct Group {
+    pub collection: Collection,
+    pub members: Range<usize>,
+}
+
+/// One item of a sample.
+pub(super) struct Draw<'d> {
+    pub group: &'d Group,
+    pub index: usize,
+    pub choices: Augmentation,
+}
+
+/// Recognises a data set wherever it has been moved.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fingerprint {
+    pub synthetic: bool,
+    /// The samples in an epoch.
+    pub images: usize,
+    /// CRC-32 of an IDX file's pixels, or of a folder's file names and sizes.
+    pub checksum: u32,
+}
+
+impl Draw<'_> {
+    /// A damaged item always gives way to the one after it, so the run stays reproducible.
+    pub fn move_on(&mut self) {
+        let members = &self.group.members;
+        self.index = if self.index + 1 < members.end { self.index + 1 } else { members.start };
+    }
+}
+
+impl Dataset {
+    pub fn fingerprint(&self) -> Fingerprint {
+        // Classes share one source.
+        let own_sources = if let Arrangement::Classes { .. } = self.arrangement {
+            1
+        } else {
+            self.training.len()
+        };
+        let sources =
+            self.training[..own_sources].iter().flat_map(|group| group.collection.sources());
+        Fingerprint {
+            synthetic: matches!(self.training[0].collection, Collection::Synthetic(_)),
+            images: self.epoch_len(false),
+            checksum: sources.fold(0, |sum: u32, source| sum.rotate_left(1) ^ source.checksum()),
+        }
+    }
+
+    pub(super) fn epoch_len(&self, held_out: bool) -> usize {
+        let sizes = self.groups(held_out).iter().map(|group| group.members.len());
+        match self.arrangement {
+            Arrangement::Unpaired { .. } => sizes.max().unwrap_or(0),
+            _ => sizes.sum(),
+        }
+    }
+
+    pub(super) fn parts(&self) -> usize {
+        match self.arrangement {
+            Arrangement::Single => 1,
+            Arrangement::Paired { .. } | Arrangement::Unpaired { .. } => 2,
+            Arrangement::Classes { shots, .. } => shots,
+        }
+    }
+
+    pub(super) fn usual_need(&self, shape: Shape, most: u64) -> u64 {
+        self.training
+            .iter()
+            .take(2)
+            .map(|group| group.collection.usual_need(shape, most))
+            .max()
+            .unwrap_or(0)
+    }
+
+    /// A sample's label and items.
+    pub(super) fn pick(&self, request: Request, key: Key, sample: usize) -> (usize, Vec<Draw<'_>>) {
+        let (groups, item) = (
+            self.groups(request.held_out),
+            request.item(key, sample, self.epoch_len(request.held_out)),
+        );
+        let draw = |group: usize, place: usize, key| {
+            let group = &groups[group];
+            Draw {
+                group,
+                index: group.members.start + place % group.members.len(),
+                choices: request.augmentation(key, sample),
+            }
+        };
+        match self.arrangement {
+            Arrangement::Single | Arrangement::Paired { .. } => (0, vec![draw(0, item, key)]),
+            Arrangement::Unpaired { .. } => {
+                let other = key.named("second domain");
+                let partner = match request.order {
+                    Order::KeepingLast { shuffled: false } => item,
+                    _ => other.with(request.position(sample)).below(groups[1].members.len() as u64)
+                        as usize,
+                };
+                (0, vec![draw(0, item, key), draw(1, partner, other)])
+            }
+            // As in the reference, every epoch replays the same episodes.
+            Arrangement::Classes { shots, .. } => {
+                let episode = key.named("episode").at(item);
+                let class = episode.below(groups.len() as u64) as usize;
+                let shot = |shot| {
+                    episode.shuffle(shot as u64, groups[class].members.len() as u64) as usize
+                };
+                (class, (0..shots).map(|place| draw(class, shot(place), key.at(place))).collect())
+            }
+        }
+    }
+
+    fn groups(&self, held_out: bool) -> &[Group] {
+        if held_out && !self.held_out.is_empty() { &self.held_out } else { &self.training }
+    }
+}

@@ -1,0 +1,88 @@
+//! Numbered pictures, wherever they are kept.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+/// Rows of interleaved 8-bit channels.
+#[derive(Clone, Copy)]
+pub struct Picture<'a> {
+    pub width: u32,
+    pub height: u32,
+    /// 1 or 3.
+    pub channels: usize,
+    pub values: &'a [u8],
+}
+
+/// The outcome of reading a picture within an allowance of memory.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Read {
+    Done,
+    Needs(u64),
+    /// The result takes this many bytes, which is more than was set aside for it.
+    Outgrows(usize),
+    /// The picture of this name can be read but not decoded, for this reason.
+    Damaged(String, String),
+}
+
+/// What a visitor allocates for a picture of this width and height.
+pub type Workspace<'w> = &'w dyn Fn(u32, u32) -> u64;
+pub type Visitor<'v> = &'v mut dyn FnMut(Picture) -> Result<Read>;
+
+pub trait Source: Send + Sync {
+    fn len(&self) -> usize;
+
+    /// The same wherever the source is moved.
+    fn checksum(&self) -> u32;
+
+    /// For messages.
+    fn name(&self, index: usize) -> String;
+
+    /// The memory that reading most of the pictures takes, leaving out those that take over `most`.
+    fn usual_need(&self, workspace: Workspace, most: u64) -> u64;
+
+    /// Shows a picture to `visit`, unless that takes more memory than `allowance`.
+    fn read(
+        &self,
+        index: usize,
+        workspace: Workspace,
+        allowance: u64,
+        visit: Visitor,
+    ) -> Result<Read>;
+}
+
+/// Some of a source's pictures, in another order.
+pub struct Selection {
+    pub source: Arc<dyn Source>,
+    pub indices: Vec<u32>,
+}
+
+impl Source for Selection {
+    fn len(&self) -> usize {
+        self.indices.len()
+    }
+
+    fn checksum(&self) -> u32 {
+        let mut crc = flate2::Crc::new();
+        self.indices.iter().for_each(|index| crc.update(&index.to_le_bytes()));
+        crc.sum() ^ self.source.checksum()
+    }
+
+    fn name(&self, index: usize) -> String {
+        self.source.name(self.indices[index] as usize)
+    }
+
+    fn usual_need(&self, workspace: Workspace, most: u64) -> u64 {
+        self.source.usual_need(workspace, most)
+    }
+
+    fn read(
+        &self,
+        index: usize,
+        workspace: Workspace,
+        allowance: u64,
+        visit: Visitor,
+    ) -> Result<Read> {
+        self.source.read(self.indices[index] as usize, workspace, allowance, visit)
+    }
+}

@@ -1,0 +1,89 @@
+//! Kernels that have a number for each plane: one channel of one sample. Norms are made of these.
+
+use rayon::prelude::*;
+
+use super::Real;
+use super::pointwise::{GRAIN, rewrite};
+use crate::device::backend::Centred;
+use crate::device::{Affine, Array};
+
+/// So many terms are summed in the elements' own precision, and those sums in f64.
+const BLOCK: usize = 512;
+const LANES: usize = 16;
+
+/// Numbers that all samples share repeat, and absent ones are `neutral`.
+fn numbers<T: Real>(array: Option<&Array>, neutral: T) -> impl Fn(usize) -> T + Sync {
+    let values = array.map(Array::slice::<T>);
+    move |plane| values.map_or(neutral, |values| values[plane % values.len()])
+}
+
+fn pixels(x: &Array) -> usize {
+    x.dims()[2] * x.dims()[3]
+}
+
+pub fn sums<T: Real>(a: Centred, b: Option<Centred>, factor: f64) -> Vec<T> {
+    let (pixels, a_centre) = (pixels(a.0), numbers(a.1, T::zero()));
+    let b = b.map(|(b, centre)| (b.slice::<T>(), numbers(centre, T::zero())));
+    let sum = |(plane, a): (usize, &[T])| {
+        let a_centre = a_centre(plane);
+        let sum = match &b {
+            None => sum_pairs(a, a, |a, _| a - a_centre),
+            Some((b, centre)) => {
+                let b_centre = centre(plane);
+                sum_pairs(a, &b[plane * pixels..][..pixels], |a, b| (a - a_centre) * (b - b_centre))
+            }
+        };
+        T::of(factor * sum)
+    };
+    a.0.slice()
+        .par_chunks_exact(pixels)
+        .enumerate()
+        .with_min_len(GRAIN.div_ceil(pixels))
+        .map(sum)
+        .collect()
+}
+
+fn sum_pairs<T: Real>(a: &[T], b: &[T], term: impl Fn(T, T) -> T) -> f64 {
+    let block_sum = |(a, b): (&[T], &[T])| {
+        let ((a_runs, a_rest), (b_runs, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+        let mut sums = [T::zero(); LANES];
+        for (a, b) in a_runs.iter().zip(b_runs) {
+            (0..LANES).for_each(|lane| sums[lane] += term(a[lane], b[lane]));
+        }
+        let rest = a_rest.iter().zip(b_rest).map(|(&a, &b)| term(a, b));
+        sums.into_iter().chain(rest).map(T::widen).sum::<f64>()
+    };
+    a.chunks(BLOCK).zip(b.chunks(BLOCK)).map(block_sum).sum()
+}
+
+pub fn affine<T: Real>(x: Array, Affine { centre, scale, shift }: Affine<&Array>) -> Array {
+    let (centre, scale, shift) =
+        (numbers(centre, T::zero()), numbers(scale, T::one()), numbers(shift, T::zero()));
+    rewrite_planes(x, |plane, _, part: &mut [T]| {
+        let (centre, scale, shift) = (centre(plane), scale(plane), shift(plane));
+        part.iter_mut().for_each(|x| *x = (*x - centre) * scale + shift);
+    })
+}
+
+pub fn add_scaled<T: Real>(total: Array, (x, centre): Centred, scale: &Array) -> Array {
+    let (x, centre, scale) =
+        (x.slice::<T>(), numbers(centre, T::zero()), numbers(Some(scale), T::one()));
+    rewrite_planes(total, |plane, start, part: &mut [T]| {
+        let (centre, scale) = (centre(plane), scale(plane));
+        part.iter_mut().zip(&x[start..]).for_each(|(total, &x)| *total += (x - centre) * scale);
+    })
+}
+
+/// `change` gets a part of one plane, with that plane's number and the index where the part starts.
+fn rewrite_planes<T: Real>(x: Array, change: impl Fn(usize, usize, &mut [T]) + Sync) -> Array {
+    let pixels = pixels(&x);
+    rewrite(x, |mut start, mut run: &mut [T]| {
+        while let Some(part) = run
+            .split_off_mut(..run.len().min(pixels - start % pixels))
+            .filter(|part| !part.is_empty())
+        {
+            change(start / pixels, start, part);
+            start += part.len();
+        }
+    })
+}

@@ -1,0 +1,70 @@
+//! A value for every sample, held as separate chunks so that none pins the rest and each can be parked.
+
+use std::ops::Range;
+
+use super::tape::{Tape, Value, Var};
+use crate::device::{Dims, Result, Stored};
+
+/// A value at the border of a region.
+pub(super) type Kept = Value<Stored>;
+
+#[derive(Clone, Default)]
+pub struct Batch {
+    pub(super) chunks: Vec<Kept>,
+}
+
+impl Batch {
+    /// Constants, in order.
+    pub fn of(chunks: impl IntoIterator<Item = Stored>) -> Self {
+        let constant = |array| Value { primal: Var { array, slot: None }, tangent: None };
+        Self { chunks: chunks.into_iter().map(constant).collect() }
+    }
+
+    /// Those of its first chunk.
+    pub fn dims(&self) -> Dims {
+        self.chunks[0].primal.array.dims()
+    }
+
+    /// The length of the first axis, over all chunks.
+    pub fn rows(&self) -> usize {
+        self.arrays().map(|array| array.dims()[0]).sum()
+    }
+
+    pub(super) fn arrays(&self) -> impl Iterator<Item = Stored> {
+        self.chunks.iter().map(|chunk| chunk.primal.array.clone())
+    }
+
+    /// The samples in each chunk, counted from 0.
+    pub(super) fn ranges(&self) -> Vec<Range<usize>> {
+        let next = |end: &mut usize, array: Stored| {
+            Some(std::mem::replace(end, *end + array.dims()[0])..*end)
+        };
+        self.arrays().scan(0, next).collect()
+    }
+}
+
+impl Tape<'_> {
+    /// Parks the value, if the plan says so.
+    pub(super) fn keep(&self, value: Value) -> Result<Kept> {
+        value.convert(|array| {
+            let stored = Stored::from(array);
+            if self.parks_borders {
+                stored.park(self.device)?
+            }
+            Ok(stored)
+        })
+    }
+
+    pub(super) fn restore(&self, kept: Kept) -> Result<Value> {
+        kept.convert(|stored| stored.load(self.device))
+    }
+}
+
+/// `array::try_map`, which is not stable.
+pub(super) fn try_map<A, B, const N: usize>(
+    items: [A; N],
+    change: impl FnMut(A) -> Result<B>,
+) -> Result<[B; N]> {
+    let mut changed = items.into_iter().map(change).collect::<Result<Vec<_>>>()?.into_iter();
+    Ok(std::array::from_fn(|_| changed.next().expect("there is one for each item")))
+}

@@ -1,0 +1,266 @@
+//! Computes one step under two different plans, and compares the gradients.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::start::import_record;
+use super::step::{Step, prepare};
+use crate::data::{Dataset, Loader};
+use crate::device::{Device, Halt, Precision, Stored};
+use crate::engine::{Commit, Outcome, Plans, State};
+use crate::error::bad_input;
+use crate::fit::{Chore, Executor, Listener, Policy, Record, Task};
+use crate::models::Experiment;
+use crate::random::Key;
+
+const F64_BOUND: f64 = 1e-9;
+const TIMES_JITTER: f64 = 10.0;
+/// In a small network, rounding flips a ReLU only now and then. One jitter may not.
+const MOST_JITTERS: u64 = 4;
+
+pub struct Comparison {
+    pub update: &'static str,
+    pub stage: String,
+    pub fitted: Plans,
+    pub other: Plans,
+    /// The length of the difference between the gradients, over that of the fitted plan's.
+    pub difference: f64,
+    /// The same for inputs that differ in their last digit. It is not measured in f64.
+    pub jitter: Option<f64>,
+}
+
+impl Comparison {
+    pub fn bound(&self) -> f64 {
+        self.jitter.map_or(F64_BOUND, |jitter| TIMES_JITTER * jitter)
+    }
+
+    pub fn agrees(&self) -> bool {
+        self.difference <= self.bound()
+    }
+}
+
+/// Takes a step of the run's last stage from fresh weights, and reports on each update.
+pub fn verify(
+    experiment: &Experiment,
+    fit_file: Option<&Path>,
+    device: &Device,
+    listener: &mut dyn Listener,
+    report: &mut dyn FnMut(&Comparison),
+) -> Result<()> {
+    let Experiment { config, recipe, .. } = experiment;
+    let imported = import_record(fit_file, &config.fit)?;
+    if let Some((file, deviation)) = fit_file.zip(imported.deviations.first()) {
+        return Err(bad_input!(
+            "{} is not exact ({deviation}), so there is nothing to prove. Leave out --fit to check an exact plan",
+            file.display()
+        ));
+    }
+    let dataset = Dataset::open(&config.data, recipe.arrangement(), device)?;
+    let (epoch, key) = (dataset.fingerprint().images as u64, Key::new(config.train.seed));
+    let stage = recipe.stage(last_planned(experiment, epoch, fit_file, &imported)?, epoch);
+    let (name, layout, request) = (stage.name(), stage.layout(), stage.request(0));
+
+    let (mut policy, mut record) =
+        (Policy::new(fit_file.is_none(), &config.fit, device), Record::default());
+    policy.remedies.retain(|remedy| remedy.is_exact());
+    record.import_plans(imported.passes, device.limit().bytes);
+    let mut executor = Executor::new(device.clone(), policy, record, Vec::new());
+    let (mut loader, mut state) = (
+        Loader::start(dataset, key.named("data"), recipe.largest_shape(), device)?,
+        State::default(),
+    );
+    let chore = |what| Chore { name: "state", what, stage: &name, step: 1, must_finish: false };
+    executor.persist(chore("holding the weights and optimiser state"), listener, || {
+        prepare(&mut state, device, &layout, key, executor.room_for_state())
+    })?;
+    let images =
+        executor.persist(chore("loading a batch"), listener, || loader.load(request, device))?;
+
+    let step = Step {
+        number: 1,
+        stage: &*stage,
+        name: &name,
+        images,
+        batch_size: request.batch_size,
+        key,
+    };
+    for update in &layout.updates {
+        let outcome = step.with_task(update, &state, |task| {
+            compare(&mut executor, task, update.name, device, listener, report)
+        })?;
+        let mut commit = Commit::new(*update, outcome, &state);
+        executor.persist(chore("applying an update"), listener, || {
+            Ok(commit.apply(device, &mut state)?)
+        })?;
+    }
+    Ok(())
+}
+
+/// Well inside the last stage, or the last one that the file has plans for. At its very start, a
+/// layer that is fading in has no gradient.
+fn last_planned(
+    experiment: &Experiment,
+    epoch: u64,
+    file: Option<&Path>,
+    record: &Record,
+) -> Result<u64> {
+    let recipe = &experiment.recipe;
+    let borders = [recipe.stage_starts(epoch), vec![recipe.total_images(epoch)]].concat();
+    let mut middles = borders.windows(2).map(|ends| ends[0].midpoint(ends[1])).rev();
+    let found = middles.find(|&images| {
+        file.is_none() || !record.plans(&recipe.stage(images, epoch).name()).is_empty()
+    });
+    found.ok_or_else(|| {
+        bad_input!(
+            "{} has no plan for any stage of this config; give the fit.toml of one of its runs",
+            file.unwrap_or(Path::new("")).display()
+        )
+    })
+}
+
+/// Gives the last outcome under either plan.
+fn compare(
+    executor: &mut Executor,
+    task: &Task,
+    update: &'static str,
+    device: &Device,
+    listener: &mut dyn Listener,
+    report: &mut dyn FnMut(&Comparison),
+) -> Result<Outcome> {
+    let outcome = executor.run(task, listener)?.expect("no inexact remedy is allowed");
+    let reference = Reference::set_aside(outcome, device)?;
+    let [fitted, other] = executor.contrast(task);
+    if fitted == other {
+        return Err(bad_input!(
+            "the {update} update has only one plan that can run, and two identical plans prove nothing. Allow more memory, or more of split, recompute and offload in `fit.remedies`"
+        ));
+    }
+    let compute = |plans: &Plans, jitter| {
+        let plans = executor.plans(task).into_iter().chain(plans.clone()).collect();
+        let outcome = device.despite_doubts(|| Ok(executor.attempt(task, &plans, jitter).1?))?;
+        anyhow::Ok((reference.distance_to(&outcome, device)?, outcome))
+    };
+    let (difference, mut outcome) = compute(&other, None)?;
+    let mut comparison = Comparison {
+        update,
+        stage: task.stage.to_owned(),
+        fitted,
+        other,
+        difference,
+        jitter: None,
+    };
+    for round in (0..MOST_JITTERS).filter(|_| device.precision() != Precision::F64) {
+        drop(outcome);
+        let jitter;
+        (jitter, outcome) = compute(&comparison.fitted, Some(Key::new(round)))?;
+        comparison.jitter = Some(comparison.jitter.unwrap_or(0.0).max(jitter));
+        if comparison.agrees() {
+            break;
+        }
+    }
+    report(&comparison);
+    Ok(outcome)
+}
+
+/// The fitted plan's gradients, parked if they can be, to leave the other plan the same room.
+struct Reference {
+    gradients: BTreeMap<String, Stored>,
+    norm: f64,
+}
+
+impl Reference {
+    fn set_aside(outcome: Outcome, device: &Device) -> Result<Self, Halt> {
+        let (norm, gradients) =
+            (outcome.gradient_norm, BTreeMap::from_iter(outcome.into_gradients()));
+        gradients
+            .values()
+            .filter(|_| device.parking_place().is_some())
+            .try_for_each(|gradient| gradient.park(device))?;
+        Ok(Self { gradients, norm })
+    }
+
+    fn distance_to(&self, outcome: &Outcome, device: &Device) -> Result<f64, Halt> {
+        if !outcome.gradients().map(|(name, _)| name).eq(self.gradients.keys()) {
+            return Ok(f64::INFINITY);
+        }
+        let mut squares = 0.0;
+        for ((_, theirs), ours) in outcome.gradients().zip(self.gradients.values()) {
+            let difference = device.add(ours.load(device)?, theirs, -1.0)?;
+            squares += device.fetch_one(&device.sum_of_squares(&difference)?)?.sum();
+        }
+        Ok(squares.sqrt() / self.norm)
+    }
+}
+
+#[test]
+fn work_that_depends_on_the_plan_is_caught() {
+    use crate::engine::{Attempt, Init, Layout, Param, Role};
+    struct Deaf;
+    impl Listener for Deaf {
+        fn notify(&mut self, _: u64, _: crate::fit::Event) -> Result<()> {
+            Ok(())
+        }
+    }
+    for (precision, error, agrees) in [
+        (Precision::F64, 0.0, true),
+        (Precision::F64, 1e-7, false),
+        (Precision::F32, 0.0, true),
+        (Precision::F32, 1e-3, false),
+    ] {
+        let (device, weight, mut state) = (
+            Device::for_tests(precision),
+            Param::new("w".into(), [1, 8, 1, 1], Init::Constant(1.0)),
+            State::default(),
+        );
+        state
+            .prepare(
+                &device,
+                &Layout { params: vec![weight.clone()], updates: Vec::new(), optimiser_era: 0 },
+                Key::new(0),
+            )
+            .unwrap();
+        let work = |attempt: &mut Attempt| {
+            attempt.pass("pass", |pass| {
+                let input = pass
+                    .input([8, 1, 1], |sample, index| Key::new(1).at(sample).at(index).normal())?;
+                pass.minimise([input], |tape, [x]| {
+                    let scale = 1.0 + error * x.dims()[0] as f64;
+                    Ok([(
+                        "loss",
+                        tape.conv(
+                            x.primal,
+                            tape.param(&weight)?,
+                            None,
+                            crate::device::Window::zeros(1, 0),
+                            scale,
+                        )?,
+                    )])
+                })
+            })
+        };
+        let task = Task {
+            step: 1,
+            stage: "",
+            role: Role::Training { network: "w" },
+            batch_size: 6,
+            samples: 6,
+            accepts_batch: None,
+            state: &state,
+            work: &work,
+        };
+        let mut executor = Executor::new(
+            device.clone(),
+            Policy::new(true, &Default::default(), &device),
+            Record::default(),
+            Vec::new(),
+        );
+        let mut verdict = None;
+        compare(&mut executor, &task, "w", &device, &mut Deaf, &mut |comparison| {
+            verdict = Some(comparison.agrees())
+        })
+        .unwrap();
+        assert_eq!(verdict, Some(agrees), "{precision:?} with an error of {error}");
+    }
+}
