@@ -11,10 +11,15 @@ fn project(model: &str, batch_size: usize) -> Project {
     ))
 }
 
-/// The peaks under the leanest plan there is.
-fn least_peaks(project: &Project, out: &str, arguments: &str) -> BTreeMap<String, u64> {
+/// The peaks under the leanest plan that offloads this much.
+fn least_peaks(
+    project: &Project,
+    out: &str,
+    offload: &str,
+    arguments: &str,
+) -> BTreeMap<String, u64> {
     let passes = ["discriminator", "penalty", "generator"].map(|pass| {
-        format!("[[pass]]\nname = '{pass}'\nstage = '64x64'\nchunk = 1\nrecompute = 2\n")
+        format!("[[pass]]\nname = '{pass}'\nstage = '64x64'\nchunk = 1\nrecompute = 2\noffload = '{offload}'\n")
     });
     project.write("lean.toml", format!("format = 1\n{}", passes.concat()));
     project.run(&format!("run.toml --steps 1 --fit lean.toml --out {out} {arguments}")).exits(0);
@@ -48,8 +53,10 @@ fn running_out_is_recovered_from_exactly_and_the_plan_is_reused() {
     let train = "run.toml --set train.precision=f64 --set train.sample_count=36";
     project.run(&format!("{train} --steps 2 --out roomy")).exits(0);
     let lowest_whole = project.peaks("roomy").into_values().min().unwrap();
-    let budget =
-        between(highest(&least_peaks(&project, "lean", "--set train.precision=f64")), lowest_whole);
+    let budget = between(
+        highest(&least_peaks(&project, "lean", "nothing", "--set train.precision=f64")),
+        lowest_whole,
+    );
     let train = format!("{train} --memory {budget}");
 
     let refused = project.run(&format!("{train} --steps 2")).exits(3);
@@ -88,8 +95,10 @@ fn running_out_is_recovered_from_exactly_and_the_plan_is_reused() {
 fn recomputation_rescues_a_batch_of_one() {
     let project = project("fmap_base = 2048, fmap_max = 48", 1);
     project.run("run.toml --steps 1 --out roomy").exits(0);
-    let budget =
-        between(highest(&least_peaks(&project, "lean", "")), highest(&project.peaks("roomy")));
+    let budget = between(
+        highest(&least_peaks(&project, "lean", "nothing", "")),
+        highest(&project.peaks("roomy")),
+    );
     project
         .run(&format!("run.toml --steps 1 --auto-fit --memory {budget}"))
         .exits(0)
@@ -106,12 +115,15 @@ fn recomputation_rescues_a_batch_of_one() {
 
 /// Checks everything that follows from an inexact remedy, at a budget where nothing else helps.
 fn assert_rescued_inexactly(project: &Project, remedy: &str, budget: u64) {
-    let train = format!("run.toml --memory {budget} --auto-fit");
-    let exact_only = "--set fit.remedies=['split','recompute','offload']";
+    // Offloading would come first, and is left out.
+    let train = format!(
+        "run.toml --memory {budget} --auto-fit --set fit.remedies=['split','recompute','shrink-batch','drop-penalty']"
+    );
+    let exact_only = "--set fit.remedies=['split','recompute']";
     project
         .run(&format!("{train} --steps 1 {exact_only} --out refused"))
         .exits(3)
-        .says(&format!("add \"{remedy}\" to `fit.remedies`"));
+        .says("to `fit.remedies`");
     assert_eq!(project.fit("refused")["exact"].as_bool(), Some(true));
 
     project
@@ -144,8 +156,8 @@ fn assert_rescued_inexactly(project: &Project, remedy: &str, budget: u64) {
 fn shrinking_the_batch_is_a_last_resort_and_is_marked() {
     let project = project("fmap_base = 64, fmap_max = 4", 48);
     let budget = between(
-        highest(&least_peaks(&project, "half", "--set train.batch_size=24")),
-        highest(&least_peaks(&project, "lean", "")),
+        highest(&least_peaks(&project, "half", "nothing", "--set train.batch_size=24")),
+        highest(&least_peaks(&project, "lean", "nothing", "")),
     );
     assert_rescued_inexactly(&project, "shrink-batch", budget);
     let metrics = project.json_lines("runs/run/metrics.jsonl");
@@ -160,7 +172,7 @@ fn dropping_the_penalty_is_a_last_resort_and_is_marked() {
         "fmap_base = 64, fmap_max = 4, discriminator_fmap_base = 4096, discriminator_fmap_max = 64",
         1,
     );
-    let mut peaks = least_peaks(&project, "lean", "");
+    let mut peaks = least_peaks(&project, "lean", "nothing", "");
     let penalty = peaks.remove("penalty").unwrap();
     assert_rescued_inexactly(&project, "drop-penalty", between(highest(&peaks), penalty));
     assert!(
@@ -228,4 +240,41 @@ fn limits_are_found_without_being_told() {
     run("export SLURM_MEM_PER_NODE=128", "slurm")
         .says("(from the Slurm allocation)")
         .stays_within(128 * MIB);
+}
+
+#[test]
+fn offloading_is_exact_resumes_in_the_same_budget_and_leaves_no_file() {
+    let project = project("fmap_base = 2048, fmap_max = 256", 1);
+    let train = "run.toml --set schedule.start_resolution=8 --set optimizer.beta1=0.5 --set fit.scratch_dir=scratch";
+    let train = format!("{train} --set fit.remedies=['split','recompute','offload']");
+    project.run(&format!("{train} --steps 2 --out roomy")).exits(0);
+    let size = |file: &str| {
+        project.path("roomy/checkpoints/step-00000002").join(file).metadata().unwrap().len()
+    };
+    let budget = highest(&project.peaks("roomy")) - size("optimizer.safetensors");
+    let train = format!("{train} --auto-fit --memory {budget}");
+
+    project
+        .run(&format!("{train} --steps 1 --set fit.remedies=['split'] --out refused"))
+        .exits(3)
+        .says("add \"offload\"");
+    project
+        .run(&format!("{train} --steps 1"))
+        .exits(0)
+        .says("offloading the optimiser state")
+        .says("scratch at each step; still exact")
+        .stays_within(budget);
+    project.run(&format!("{train} --steps 2")).exits(0).stays_within(budget);
+    assert!(project.weights("runs/run", 2) == project.weights("roomy", 2));
+
+    let mut killed = project.spawn(&format!("{train} --steps 1000 --set train.log_every=1"));
+    project.wait_until(|| project.read("runs/run/metrics.jsonl").lines().count() > 2);
+    killed.kill().and_then(|()| killed.wait()).unwrap();
+    assert!(project.snapshot("scratch").is_empty());
+
+    // A limit on the size of files stands in for a full disk.
+    let full = project
+        .spawn_after("trap '' XFSZ; ulimit -f 1000", &format!("{train} --steps 1 --out full"));
+    Ran::of(full).exits(1).says("cannot offload to").says("fit.scratch_dir");
+    project.run(&format!("{train} --set fit.scratch_dir=/dev/shm")).exits(2).says("tmpfs");
 }

@@ -4,6 +4,7 @@ mod config;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod fitting;
+mod recipes;
 mod runs;
 #[cfg(feature = "cuda")]
 #[expect(dead_code, reason = "the unit tests use the rest")]

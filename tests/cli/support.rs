@@ -68,6 +68,7 @@ impl Project {
         command
             .current_dir(self.0.path())
             .env("RAYON_NUM_THREADS", "2")
+            .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn()
             .unwrap()
@@ -137,7 +138,7 @@ impl Ran {
         let output = child.wait_with_output().unwrap();
         Self {
             code: output.status.code().unwrap_or(-1),
-            output: String::from_utf8_lossy(&output.stderr).into_owned(),
+            output: String::from_utf8_lossy(&[output.stderr, output.stdout].concat()).into_owned(),
         }
     }
 

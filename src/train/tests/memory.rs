@@ -58,7 +58,7 @@ fn refuse_each_check_of_a_step(experiment: &Experiment, plan: Choice, stride: us
         )
     };
     let undisturbed = step_refusing(0);
-    assert!(step_refusing(0) == undisturbed && undisturbed.0 != bits(&before.0, &device));
+    assert!(undisturbed.0 != bits(&before.0, &device) && step_refusing(0) == undisturbed);
     let (total, baseline) = (checks.get(), meter::live());
     for check in (1..=total).step_by(stride) {
         assert!(
@@ -139,7 +139,8 @@ fn no_operation_allocates_more_than_it_reserved() {
             (pggan("model.variant=wgangp"), (3, 2, "nothing")),
             (pggan("model.variant=lsgan"), (8, 0, "nothing")),
         ];
-        let larger = ["data.path=synthetic", "train.batch_size=16"];
+        // Without `shrink-batch` there is no dry run, whose bookkeeping the hook would see all at once.
+        let larger = ["data.path=synthetic", "train.batch_size=16", "fit.remedies=[]"];
         for (experiment, plan) in pggans.into_iter().chain(
             [(16, 0, "nothing"), (9, 2, "borders")]
                 .into_iter()
