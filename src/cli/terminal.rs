@@ -1,7 +1,8 @@
 //! Shows a run: a progress bar on a terminal, and plain lines anywhere else.
 
+use std::cell::Cell;
 use std::io::Write;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -11,6 +12,8 @@ use crate::size::Size;
 use crate::train::{Display, Metrics, Status, Summary};
 
 const BAR_LENGTH: u64 = 1000;
+/// Of long work, in a log.
+const BETWEEN_LINES: Duration = Duration::from_secs(60);
 /// The rate is an average over about this long.
 const SMOOTHING_SECONDS: f64 = 5.0;
 
@@ -117,6 +120,21 @@ impl Display for Terminal {
                 metrics.stage
             ));
         }
+    }
+
+    fn gauge(&self, label: String) -> Box<dyn Fn(f64)> {
+        let (bar, started, said_at) = (self.bar.clone(), Instant::now(), Cell::new(Instant::now()));
+        Box::new(move |share| {
+            let left = started.elapsed().as_secs_f64() * (1.0 - share) / share.max(1e-9);
+            let text = format!("{label}, {:.0}%, {} left", 100.0 * share, duration(left));
+            if !bar.is_hidden() {
+                bar.set_position((share * BAR_LENGTH as f64) as u64);
+                bar.set_message(text);
+            } else if said_at.get().elapsed() >= BETWEEN_LINES {
+                said_at.set(Instant::now());
+                say(&text);
+            }
+        })
     }
 
     fn logged(&mut self, metrics: &Metrics) {

@@ -101,6 +101,11 @@ impl Document {
         Ok(section)
     }
 
+    /// Whether the data is made up, in which case nobody waits for good pictures.
+    pub fn has_synthetic_data(&self) -> bool {
+        self.table.get("data").and_then(|data| data.get("path")?.as_str()) == Some(super::SYNTHETIC)
+    }
+
     /// Sets what the resolved config says for a key.
     fn record(&mut self, section: &str, key: &str, value: Value) {
         if section.is_empty() {
@@ -143,10 +148,7 @@ impl Document {
     pub fn locate(&self, key: &str, path: &Path) -> Result<PathBuf> {
         let folder =
             self.path.parent().filter(|_| self.flag_for(key).is_none()).unwrap_or(Path::new(""));
-        let path = match path.strip_prefix("~").ok().zip(std::env::home_dir()) {
-            Some((rest, home)) => home.join(rest),
-            None => folder.join(path),
-        };
+        let path = super::expand_home(folder, path);
         path.canonicalize()
             .or_else(|_| std::path::absolute(&path))
             .map_err(|error| self.invalid(key, format!("is not a path: {error}")))

@@ -172,13 +172,21 @@ impl Config {
             "sample_every",
             "sample_count",
             "checkpoint_every",
-            "sample_variations",
             "checkpoint_minutes",
             "keep_checkpoints",
         ];
-        ["data.path", "model.sample_statistics"].contains(&key)
+        key == "data.path"
+            || key.starts_with("sample.")
             || key.starts_with("fit.")
             || key.strip_prefix("train.").is_some_and(|key| in_train.contains(&key))
+    }
+}
+
+/// Where a path leads from `folder`, or from the home folder if it starts with `~`.
+pub fn expand_home(folder: &Path, path: &Path) -> PathBuf {
+    match path.strip_prefix("~").ok().zip(std::env::home_dir()) {
+        Some((rest, home)) => home.join(rest),
+        None => folder.join(path),
     }
 }
 

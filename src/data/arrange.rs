@@ -11,6 +11,7 @@ use super::collection::Collection;
 use super::dataset::{Dataset, Group};
 use super::folder::Folder;
 use super::idx::{self, Idx};
+use super::lists::{self, Family, Rota};
 use super::npy::{self, Npy};
 use super::outline::Outlines;
 use super::source::{Selection, Source};
@@ -42,6 +43,8 @@ pub enum Arrangement {
         training: usize,
         shots: usize,
     },
+    /// Each batch comes from one list.
+    Lists(Vec<Family>),
 }
 
 /// Classes by name, each a stretch of one source.
@@ -68,8 +71,9 @@ impl Dataset {
                 (training, held_out)
             }
             Arrangement::Classes { training, shots } => found.classes(training, shots, device)?,
+            Arrangement::Lists(ref families) => (found.lists(families, device)?, Vec::new()),
         };
-        Ok(Self { arrangement, training, held_out })
+        Ok(Self { arrangement, training, held_out, rota: Rota::default() })
     }
 }
 
@@ -170,10 +174,7 @@ impl Found<'_> {
                 ));
             }
             Self::Idx(idx) => (idx.path().to_owned(), by_label(&idx.labels()?, Arc::new(idx))),
-            Self::Npy(npy) => {
-                let classes = npy.classes()?;
-                (npy.path().to_owned(), (Arc::new(npy), classes))
-            }
+            Self::Npy(npy) => (npy.path().to_owned(), by_first_axis(npy)?),
             Self::Folder(root) => {
                 let folder = Folder::scan(root, device)?;
                 let classes = folder.subfolders();
@@ -198,22 +199,44 @@ impl Found<'_> {
         let groups = |classes: Vec<_>| {
             classes
                 .into_iter()
-                .map(|(_, members)| Group {
-                    collection: Collection::Single(source.clone()),
-                    members,
-                })
+                .map(|(_, members)| Group::new(Collection::Single(source.clone()), members))
                 .collect()
         };
         Ok((groups(classes), groups(unseen)))
     }
+
+    fn lists(self, families: &[Family], device: &Device) -> Result<Vec<Group>> {
+        let names = families.iter().flat_map(|family| &family.lists);
+        let (path, (source, classes)): (PathBuf, Classes) = match self {
+            Self::Folder(root) => return lists::read_all(root, families, device),
+            Self::Synthetic => {
+                return Ok((0..names.count())
+                    .map(|list| synthetic(1, list * SYNTHETIC_PAIRS..(list + 1) * SYNTHETIC_PAIRS))
+                    .collect());
+            }
+            Self::Idx(idx) => (idx.path().to_owned(), by_label(&idx.labels()?, Arc::new(idx))),
+            Self::Npy(npy) => (npy.path().to_owned(), by_first_axis(npy)?),
+        };
+        let group = |name: &String| match classes.iter().find(|(class, _)| class == name) {
+            Some((_, members)) => {
+                Ok(Group::new(Collection::Single(source.clone()), members.clone()))
+            }
+            None => Err(bad_input!(
+                "{} has no class called \"{name}\". Give an attribute's `images` the number of one, or set `data.path` to the folder of the lists",
+                path.display()
+            )),
+        };
+        names.map(group).collect()
+    }
 }
 
 fn whole(collection: Collection) -> Group {
-    Group { members: 0..collection.sources()[0].len(), collection }
+    let len = collection.sources()[0].len();
+    Group::new(collection, 0..len)
 }
 
 fn synthetic(parts: usize, members: Range<usize>) -> Group {
-    Group { collection: Collection::Synthetic(parts), members }
+    Group::new(Collection::Synthetic(parts), members)
 }
 
 /// `trainA`, `train_A`, `train/A` or `A/train`, and the same for B.
@@ -258,6 +281,11 @@ fn match_names(sides: [Arc<Folder>; 2]) -> Result<[Arc<dyn Source>; 2]> {
         Arc::new(Selection { source: a, indices: first }),
         Arc::new(Selection { source: b, indices: second }),
     ])
+}
+
+fn by_first_axis(npy: Npy) -> Result<Classes> {
+    let classes = npy.classes()?;
+    Ok((Arc::new(npy), classes))
 }
 
 fn by_label(labels: &[u8], source: Arc<dyn Source>) -> Classes {

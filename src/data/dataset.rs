@@ -1,26 +1,31 @@
 //! A data set as its recipe sees it: groups of items, and the rule that makes a sample of them.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::collection::Collection;
+use super::lists::Rota;
 use super::transform::Augmentation;
 use super::{Arrangement, Order, Request, Shape};
 use crate::random::Key;
 
 pub struct Dataset {
     pub(super) arrangement: Arrangement,
-    /// The one group, the two domains, or the classes.
+    /// The one group, the two domains, the classes or the lists.
     pub(super) training: Vec<Group>,
     /// Likewise, or empty.
     pub(super) held_out: Vec<Group>,
+    pub(super) rota: Rota,
 }
 
 #[derive(Clone)]
 pub(super) struct Group {
     pub collection: Collection,
     pub members: Range<usize>,
+    /// The same count of numbers for each member.
+    pub conditions: Arc<[f32]>,
 }
 
 /// One item of a sample.
@@ -38,6 +43,12 @@ pub struct Fingerprint {
     pub images: usize,
     /// CRC-32 of an IDX file's pixels, or of a folder's file names and sizes.
     pub checksum: u32,
+}
+
+impl Group {
+    pub fn new(collection: Collection, members: Range<usize>) -> Self {
+        Self { collection, members, conditions: Arc::default() }
+    }
 }
 
 impl Draw<'_> {
@@ -75,10 +86,19 @@ impl Dataset {
 
     pub(super) fn parts(&self) -> usize {
         match self.arrangement {
-            Arrangement::Single => 1,
+            Arrangement::Single | Arrangement::Lists(_) => 1,
             Arrangement::Paired { .. } | Arrangement::Unpaired { .. } => 2,
             Arrangement::Classes { shots, .. } => shots,
         }
+    }
+
+    /// Those of a member of a list. Lists without any have zeros.
+    pub(super) fn condition(&self, list: usize, member: usize, index: usize) -> f64 {
+        let Group { members, conditions, .. } = &self.training[list];
+        conditions
+            .get(conditions.len() / members.len() * member + index)
+            .copied()
+            .map_or(0.0, f64::from)
     }
 
     pub(super) fn usual_need(&self, shape: Shape, most: u64) -> u64 {
@@ -114,6 +134,30 @@ impl Dataset {
                         as usize,
                 };
                 (0, vec![draw(0, item, key), draw(1, partner, other)])
+            }
+            Arrangement::Lists(ref families) if request.held_out => {
+                let list = Rota::list_of(families, key.named("preview"), request.position(sample));
+                (list, vec![draw(list, item, key)])
+            }
+            // Each list goes through its own epochs.
+            Arrangement::Lists(ref families) => {
+                let (batch, turn) =
+                    (request.batch_size as u64, request.images_seen / request.batch_size as u64);
+                let (list, own) = (
+                    Rota::list_of(families, key, turn),
+                    Request {
+                        images_seen: batch * self.rota.earlier_turns(families, key, turn),
+                        ..request
+                    },
+                );
+                (
+                    list,
+                    vec![draw(
+                        list,
+                        own.item(key.at(list), sample, groups[list].members.len()),
+                        key,
+                    )],
+                )
             }
             // As in the reference, every epoch replays the same episodes.
             Arrangement::Classes { shots, .. } => {

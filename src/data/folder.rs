@@ -62,6 +62,16 @@ impl Folder {
         Ok(Self { root: root.to_owned(), files, checksum: crc.sum() })
     }
 
+    /// These files, in this order. The checksum leaves out their folders, which may be absolute.
+    pub fn of(root: &Path, files: impl Iterator<Item = PathBuf>) -> Result<Self> {
+        let (files, mut crc) = (Vec::from_iter(files), flate2::Crc::new());
+        for file in &files {
+            crc.update(file.file_name().unwrap_or_default().as_encoded_bytes());
+            crc.update(&root.join(file).metadata()?.len().to_le_bytes());
+        }
+        Ok(Self { root: root.to_owned(), files, checksum: crc.sum() })
+    }
+
     pub fn root(&self) -> &Path {
         &self.root
     }
@@ -88,7 +98,7 @@ impl Folder {
         found
     }
 
-    fn path(&self, index: usize) -> PathBuf {
+    pub fn path(&self, index: usize) -> PathBuf {
         self.root.join(&self.files[index])
     }
 }

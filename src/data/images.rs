@@ -1,16 +1,21 @@
 //! A loaded batch.
 
-use super::Request;
+use std::sync::Arc;
+
+use super::{Dataset, Request};
 
 pub struct Images {
+    pub(super) dataset: Arc<Dataset>,
     pub(super) request: Request,
     pub(super) samples: Vec<Sample>,
 }
 
 pub(super) struct Sample {
     pub parts: Vec<Part>,
-    /// Its class, where there are classes.
+    /// Its class or list, where there are any.
     pub label: usize,
+    /// The index of its last item.
+    pub member: usize,
     pub is_read: bool,
 }
 
@@ -62,6 +67,12 @@ impl Images {
     /// In [−1, 1]. `index` runs over channels, rows and columns.
     pub fn value(&self, sample: usize, part: usize, index: usize) -> f64 {
         f64::from(self.samples[sample].parts[part].pixels[index]) / 127.5 - 1.0
+    }
+
+    /// One of the numbers that its list gives a sample.
+    pub fn condition(&self, sample: usize, index: usize) -> f64 {
+        let Sample { label, member, .. } = self.samples[sample];
+        self.dataset.condition(label, member, index)
     }
 
     pub fn label(&self, sample: usize) -> usize {

@@ -28,7 +28,7 @@ const DAMAGED_SHARE: usize = 20;
 const READER_STACK: u64 = 128 * KIB;
 
 struct Reader {
-    dataset: Dataset,
+    dataset: Arc<Dataset>,
     key: Key,
 }
 
@@ -55,7 +55,7 @@ impl Loader {
             .min((share / (allowance + READER_STACK)).max(1) as usize);
         device.set_aside(threads as u64 * (allowance + READER_STACK))?;
 
-        let reader = Arc::new(Reader { dataset, key });
+        let reader = Arc::new(Reader { dataset: dataset.into(), key });
         let pool = rayon::ThreadPoolBuilder::new()
             .num_threads(threads)
             .start_handler(|_| meter::count_thread_as_background());
@@ -124,14 +124,14 @@ impl Loader {
     /// Reads what the readers left.
     fn complete(
         &mut self,
-        Images { request, samples }: &mut Images,
+        Images { request, samples, .. }: &mut Images,
         device: &Device,
     ) -> Result<()> {
         let reader = self.reader.clone();
         for (place, sample) in samples.iter_mut().enumerate().filter(|(_, sample)| !sample.is_read)
         {
             reader.read(*request, place, sample, |draw, shapes, parts| {
-                self.read_here(draw, shapes, parts, device).map(|()| true)
+                self.read_here(draw, shapes, parts, device).map(Some)
             })?;
         }
         let sizes = |place: usize| samples[place].parts.iter().map(|part| part.size);
@@ -158,11 +158,11 @@ impl Loader {
         shapes: [Shape; 2],
         parts: &mut [Part],
         device: &Device,
-    ) -> Result<()> {
+    ) -> Result<usize> {
         let (collection, mut allowance, first) = (&draw.group.collection, 0, draw.index);
         loop {
             match collection.read(draw.index, shapes, draw.choices, allowance, parts)? {
-                Read::Done => return Ok(()),
+                Read::Done => return Ok(draw.index),
                 Read::Needs(bytes) => {
                     device
                         .reserve_on_host(bytes)
@@ -206,9 +206,13 @@ impl Loader {
             .sum();
         device.reserve_on_host(each * count as u64)?;
         let part = |part| Part { pixels: Vec::with_capacity(bytes(part)), ..Part::default() };
-        let sample =
-            |_| Sample { parts: parts.clone().map(part).collect(), label: 0, is_read: false };
-        Ok(Images { request, samples: (0..count).map(sample).collect() })
+        let sample = |_| Sample {
+            parts: parts.clone().map(part).collect(),
+            label: 0,
+            member: 0,
+            is_read: false,
+        };
+        Ok(Images { dataset: dataset.clone(), request, samples: (0..count).map(sample).collect() })
     }
 
     fn submit(&mut self, request: Request, device: &Device) -> Result<()> {
@@ -223,40 +227,37 @@ impl Loader {
 
 impl Reader {
     /// A failure is left undone too: the training thread meets it again, and reports it.
-    fn read_what_fits(&self, Images { request, samples }: &mut Images, allowance: u64) {
+    fn read_what_fits(&self, Images { request, samples, .. }: &mut Images, allowance: u64) {
         samples.par_iter_mut().enumerate().for_each(|(place, sample)| {
             let _ = self.read(*request, place, sample, |draw, shapes, parts| {
-                Ok(draw.group.collection.read(
+                let read = draw.group.collection.read(
                     draw.index,
                     shapes,
                     draw.choices,
                     allowance,
                     parts,
-                )? == Read::Done)
+                )?;
+                Ok((read == Read::Done).then_some(draw.index))
             });
         });
     }
 
-    /// Hands each of a sample's items to `read`, with its parts, for as long as that succeeds.
+    /// Hands each of a sample's items to `read`, with its parts, for as long as that gives the index that it read.
     fn read(
         &self,
         request: Request,
         place: usize,
         sample: &mut Sample,
-        mut read: impl FnMut(Draw, [Shape; 2], &mut [Part]) -> Result<bool>,
+        mut read: impl FnMut(Draw, [Shape; 2], &mut [Part]) -> Result<Option<usize>>,
     ) -> Result<()> {
         let (label, draws) = self.dataset.pick(request, self.key, place);
         let mut next = 0;
         for draw in draws {
             let parts = next..next + draw.group.collection.parts();
             next = parts.end;
-            if !read(
-                draw,
-                [0, 1].map(|offset| request.shape_of(parts.start + offset)),
-                &mut sample.parts[parts],
-            )? {
-                return Ok(());
-            }
+            let shapes = [0, 1].map(|offset| request.shape_of(parts.start + offset));
+            let Some(member) = read(draw, shapes, &mut sample.parts[parts])? else { return Ok(()) };
+            sample.member = member;
         }
         (sample.label, sample.is_read) = (label, true);
         Ok(())

@@ -16,7 +16,7 @@ pub enum Order {
     Subsets,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Request {
     pub images_seen: u64,
     pub batch_size: usize,
@@ -26,6 +26,8 @@ pub struct Request {
     pub order: Order,
     /// Flips half of the images left to right.
     pub mirror: bool,
+    /// How far brightness, contrast, saturation and hue vary.
+    pub jitter: f64,
     /// Takes images that training does not see, if the data set has any.
     pub held_out: bool,
 }
@@ -40,6 +42,7 @@ impl Request {
             second_channels: None,
             order,
             mirror: false,
+            jitter: 0.0,
             held_out: false,
         }
     }
@@ -86,6 +89,7 @@ impl Request {
     pub(super) fn augmentation(self, key: Key, sample: usize) -> Augmentation {
         let position = self.position(sample);
         Augmentation {
+            jitter: self.jitter,
             key: key.named("crop").with(position),
             flipped: self.mirror && key.named("mirror").with(position).below(2) == 1,
         }

@@ -9,6 +9,7 @@ use fast_image_resize::pixels::{U8, U8x3};
 use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
 
 use super::images::Part;
+use super::jitter::jitter;
 use super::source::{Picture, Read};
 use crate::random::Key;
 use crate::size::KIB;
@@ -42,7 +43,7 @@ pub enum Resize {
     Whole(Canvas),
 }
 
-/// The size that a picture is resized to, with a bicubic filter.
+/// The size that a picture is resized to, with a bicubic filter unless it says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Canvas {
     Original,
@@ -54,20 +55,26 @@ pub enum Canvas {
         least_height: usize,
     },
     MultipleOfFour,
+    /// Like `Fixed`, but bilinear.
+    Stretched([usize; 2]),
+    /// Bilinear, and in proportion.
+    ShortSide(usize),
 }
 
 /// The random choices for one image. The halves of a pair share them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub struct Augmentation {
     pub key: Key,
     pub flipped: bool,
+    pub jitter: f64,
 }
 
 impl Canvas {
     fn size_for(self, size @ [height, width]: [usize; 2]) -> [usize; 2] {
         match self {
             Self::Original => size,
-            Self::Fixed(size) => size,
+            Self::Fixed(size) | Self::Stretched(size) => size,
+            Self::ShortSide(short) => size.map(|side| side * short / height.min(width)),
             Self::Width { width: target, least_height } => {
                 [(target * height / width).max(least_height), target]
             }
@@ -150,6 +157,7 @@ impl Shape {
             }
         }
         part.flip_if(choices.flipped);
+        jitter(&mut part.pixels, self.channels, choices.jitter, choices.key.named("colours"));
         Ok(Read::Done)
     }
 
@@ -181,6 +189,9 @@ impl Shape {
         let options = match self.resize {
             Resize::Pyramid { .. } => filtered(FilterType::Lanczos3).fit_into_destination(None),
             Resize::Nearest => ResizeOptions::new().resize_alg(ResizeAlg::Nearest),
+            Resize::Crop(Canvas::ShortSide(_)) | Resize::Whole(Canvas::Stretched(_)) => {
+                filtered(FilterType::Bilinear)
+            }
             Resize::Crop(_) | Resize::Whole(_) => filtered(FilterType::CatmullRom),
         };
         let resize = if picture.channels == 1 { resize::<U8> } else { resize::<U8x3> };

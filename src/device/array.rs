@@ -17,6 +17,8 @@ pub type Dims = [usize; 4];
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Precision {
+    /// Activations and the operands of convolutions are bf16. The rest is f32.
+    Bf16,
     F32,
     F64,
 }
@@ -24,7 +26,7 @@ pub enum Precision {
 impl Precision {
     pub fn bytes(self, dims: Dims) -> usize {
         let element = match self {
-            Self::F32 => 4,
+            Self::Bf16 | Self::F32 => 4,
             Self::F64 => 8,
         };
         dims.iter().fold(element, |bytes: usize, &dim| bytes.saturating_mul(dim))
@@ -35,7 +37,7 @@ impl Precision {
 macro_rules! with_element {
     ($precision:expr, $T:ident => $body:expr) => {
         match $precision {
-            $crate::device::Precision::F32 => {
+            $crate::device::Precision::Bf16 | $crate::device::Precision::F32 => {
                 type $T = f32;
                 $body
             }
@@ -60,6 +62,10 @@ pub(super) struct Contents {
     charge: OnceCell<Charge>,
     /// A copy off the device, so that parking the array again is free.
     pub parked: OnceCell<Rc<Parked>>,
+    /// Likewise, a copy of half the size.
+    pub packed: OnceCell<Rc<Parked>>,
+    /// Whether bf16 holds every element exactly.
+    pub is_rounded: Cell<bool>,
 }
 
 enum Storage {
@@ -120,7 +126,13 @@ impl Array {
     }
 
     fn new(dims: Dims, storage: Storage) -> Self {
-        let contents = Contents { storage, charge: OnceCell::new(), parked: OnceCell::new() };
+        let contents = Contents {
+            storage,
+            charge: OnceCell::new(),
+            parked: OnceCell::new(),
+            packed: OnceCell::new(),
+            is_rounded: Cell::new(false),
+        };
         Self { dims, contents: Rc::new(contents) }
     }
 
@@ -136,9 +148,13 @@ impl Array {
         matches!(self.contents.storage, Storage::Nothing)
     }
 
-    /// Whether nothing else holds the array, so that it may be overwritten. If so, it forgets its parked copy.
+    /// Whether nothing else holds the array, so that it may be overwritten. If so, it forgets its copies.
     pub(super) fn claim(&mut self) -> bool {
-        Rc::get_mut(&mut self.contents).map(|contents| contents.parked.take()).is_some()
+        Rc::get_mut(&mut self.contents)
+            .map(|contents| {
+                (contents.parked.take(), contents.packed.take(), contents.is_rounded.take())
+            })
+            .is_some()
     }
 
     pub(super) fn from_vec<T: Real>(values: Vec<T>, dims: Dims) -> Self {
@@ -152,6 +168,20 @@ impl Array {
     #[cfg(feature = "gpu")]
     pub(super) fn on_card(tensor: Tensor<4>) -> Self {
         Self::new(tensor.dims(), Storage::Card(Box::new(tensor)))
+    }
+
+    /// A bf16 tensor counts as an array of half as many elements.
+    #[cfg(feature = "gpu")]
+    pub(super) fn packed_on_card(tensor: Tensor<4>, dims: Dims) -> Self {
+        Self::new(dims, Storage::Card(Box::new(tensor)))
+    }
+
+    #[cfg(feature = "gpu")]
+    pub(super) fn as_stored_on_card(&self) -> Tensor<4> {
+        match &self.contents.storage {
+            Storage::Card(tensor) => Tensor::clone(tensor),
+            _ => unreachable!("the array is not on a card"),
+        }
     }
 
     pub(super) fn to_burn(&self) -> Tensor<4> {

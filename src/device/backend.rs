@@ -14,15 +14,17 @@ pub struct Window {
     pub padding: usize,
     /// Pads by reflection instead of with zeros.
     pub reflects: bool,
+    /// Multiplies in bf16.
+    pub in_half: bool,
 }
 
 impl Window {
     pub const fn zeros(stride: usize, padding: usize) -> Self {
-        Self { stride, padding, reflects: false }
+        Self { stride, padding, reflects: false, in_half: false }
     }
 
     pub const fn reflecting(stride: usize, padding: usize) -> Self {
-        Self { stride, padding, reflects: true }
+        Self { stride, padding, reflects: true, in_half: false }
     }
 }
 
@@ -65,14 +67,17 @@ impl Resampling {
 #[derive(Clone, Copy, Debug)]
 pub enum Curve {
     Abs,
+    Silu,
+    Square,
     Tanh,
 }
 
-/// What arrays are joined along.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Axis {
     Samples = 0,
     Channels = 1,
+    Rows = 2,
+    Columns = 3,
 }
 
 /// An array less an optional number for each plane. A plane is one channel of one sample, and such
@@ -121,6 +126,34 @@ impl ConvShape {
     }
 }
 
+/// Each plane of an array as a matrix.
+#[derive(Clone, Copy)]
+pub struct Factor<T> {
+    pub planes: T,
+    pub transposed: bool,
+}
+
+impl<T> Factor<T> {
+    pub fn plain(planes: T) -> Self {
+        Self { planes, transposed: false }
+    }
+
+    pub fn transposed(planes: T) -> Self {
+        Self { planes, transposed: true }
+    }
+}
+
+impl Factor<&Array> {
+    pub fn dims(&self) -> Dims {
+        let [samples, channels, rows, columns] = self.planes.dims();
+        if self.transposed {
+            [samples, channels, columns, rows]
+        } else {
+            [samples, channels, rows, columns]
+        }
+    }
+}
+
 /// The two numbers that an Adam step comes down to, after bias correction.
 #[derive(Clone, Copy, Debug)]
 pub struct AdamStep {
@@ -135,6 +168,8 @@ pub enum Work {
     Conv(ConvShape),
     ConvInputGradient(ConvShape),
     ConvWeightGradient(ConvShape),
+    /// Of factors of these dimensions.
+    Matmul(Dims, Dims),
     /// Of an input of these dimensions, or the adjoint.
     Resample(Resampling, Dims),
     /// Built from whole-array operations, this takes so many temporaries of these dimensions.
@@ -187,6 +222,13 @@ pub trait Kernels {
     fn add(&self, total: Array, x: &Array, factor: f64) -> Array;
     fn resample(&self, x: &Array, resampling: Resampling) -> Array;
     fn resample_gradient(&self, input: Dims, upstream: &Array, resampling: Resampling) -> Array;
+    fn matmul(&self, left: Factor<&Array>, right: Factor<&Array>, scale: f64) -> Array;
+    fn softmax(&self, x: Array, axis: Axis) -> Array;
+    fn softmax_gradient(&self, upstream: Array, y: &Array, axis: Axis) -> Array;
+    fn round(&self, x: Array) -> Array;
+    /// To bf16, as an array of `dims` that only `unpack` can read.
+    fn pack(&self, x: &Array, dims: Dims) -> Array;
+    fn unpack(&self, packed: &Array, dims: Dims) -> Array;
     fn blend(&self, a: (&Array, f64), b: (&Array, f64)) -> Array;
     fn scale(&self, x: Array, factor: f64) -> Array;
     fn spread(&self, x: &Array, factor: f64) -> Array;
@@ -203,6 +245,10 @@ pub trait Backend: Kernels {
     /// As `--device` takes it.
     fn name(&self) -> String;
     fn describe(&self) -> String;
+
+    fn has_bf16(&self) -> bool {
+        true
+    }
 
     fn limit(&self) -> Limit;
     /// The memory that an array of these dimensions occupies.

@@ -71,6 +71,14 @@ impl Device {
     ) -> Result<Self> {
         process::tame_heap();
         let card = find_card(request, note)?;
+        if let Some(card) =
+            card.as_ref().filter(|card| request.precision == Precision::Bf16 && !card.has_bf16())
+        {
+            return Err(bad_input!(
+                "{} cannot compute in bf16. Set `train.precision = \"f32\"`, or use an NVIDIA card from Ampere on with --device cuda",
+                card.describe()
+            ));
+        }
         let for_host =
             request.host_budget.into_iter().chain(request.budget.filter(|_| card.is_none()));
         let limits = HostLimits::of_this_process(for_host.min_by_key(|limit| limit.bytes));

@@ -30,7 +30,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use array::Ledger;
 pub use array::{Array, Dims, Fetched, Precision};
 use backend::Backend;
-pub use backend::{AdamStep, Affine, Axis, Curve, Resampling, Window};
+pub use backend::{AdamStep, Affine, Axis, Curve, Factor, Resampling, Window};
 pub use choice::{Choice, Request};
 pub use formula::Formula;
 use host_budget::HostBudget;
@@ -99,6 +99,12 @@ impl Device {
         Self { stop: Arc::default(), ..self.clone() }
     }
 
+    /// A twin in bf16, if the device has that.
+    pub fn in_bf16(&self) -> Option<Self> {
+        (self.precision != Precision::F64 && self.backend.has_bf16())
+            .then(|| Self { precision: Precision::Bf16, ..self.clone() })
+    }
+
     pub fn is_dry_run(&self) -> bool {
         self.pretended.is_some()
     }
@@ -139,6 +145,10 @@ impl Device {
     /// What counts against [`Self::limit`] now.
     pub fn occupied(&self) -> u64 {
         self.occupied_with(0)
+    }
+
+    pub fn occupied_on_host(&self) -> u64 {
+        self.host.occupied_with(0)
     }
 
     /// The memory that an array of these dimensions occupies.

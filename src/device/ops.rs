@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::backend::{
-    AdamStep, Affine, Axis, Backend, Centred, ConvShape, Curve, Resampling, Window, Work,
+    AdamStep, Affine, Axis, Backend, Centred, ConvShape, Curve, Factor, Resampling, Window, Work,
 };
 use super::{Array, Device, Dims, Result};
 
@@ -24,6 +24,7 @@ impl Device {
         scale: f64,
     ) -> Result<Array> {
         let shape = ConvShape { input: x.dims(), weight: weight.dims(), window };
+        let (x, weight) = (&self.operand(x, window)?, &self.operand(weight, window)?);
         self.run(shape.output(), Work::Conv(shape), |backend| {
             backend.conv(shape, x, weight, bias, scale)
         })
@@ -38,6 +39,7 @@ impl Device {
         scale: f64,
     ) -> Result<Array> {
         let shape = ConvShape { input, weight: weight.dims(), window };
+        let (weight, upstream) = (&self.operand(weight, window)?, &self.operand(upstream, window)?);
         self.run(input, Work::ConvInputGradient(shape), |backend| {
             backend.conv_input_gradient(shape, weight, upstream, scale)
         })
@@ -52,6 +54,7 @@ impl Device {
         scale: f64,
     ) -> Result<Array> {
         let shape = ConvShape { input: x.dims(), weight: total.dims(), window };
+        let (x, upstream) = (&self.operand(x, window)?, &self.operand(upstream, window)?);
         self.overwrite(total, Work::ConvWeightGradient(shape), |backend, total| {
             backend.add_conv_weight_gradient(shape, total, x, upstream, scale)
         })
@@ -128,6 +131,43 @@ impl Device {
         self.run(input, Work::Resample(resampling, input), |backend| {
             backend.resample_gradient(input, upstream, resampling)
         })
+    }
+
+    /// `scale · left · right`, plane by plane.
+    pub fn matmul(&self, left: Factor<&Array>, right: Factor<&Array>, scale: f64) -> Result<Array> {
+        let ([samples, channels, rows, depth], [.., columns]) = (left.dims(), right.dims());
+        assert_eq!(right.dims(), [samples, channels, depth, columns]);
+        self.run(
+            [samples, channels, rows, columns],
+            Work::Matmul(left.dims(), right.dims()),
+            |backend| backend.matmul(left, right, scale),
+        )
+    }
+
+    /// Along the rows or the columns of each plane.
+    pub fn softmax(&self, x: Array, axis: Axis) -> Result<Array> {
+        let work = Work::Passes(2, x.dims());
+        self.overwrite(x, work, |backend, x| backend.softmax(x, axis))
+    }
+
+    /// `y` is the softmax's output.
+    pub fn softmax_gradient(&self, upstream: Array, y: &Array, axis: Axis) -> Result<Array> {
+        self.overwrite(upstream, Work::Passes(2, y.dims()), |backend, upstream| {
+            backend.softmax_gradient(upstream, y, axis)
+        })
+    }
+
+    /// To the nearest values that bf16 has.
+    pub fn round(&self, x: Array) -> Result<Array> {
+        if x.contents.is_rounded.get() {
+            return Ok(x);
+        }
+        self.rewrite(x, |backend, x| backend.round(x)).inspect(|y| y.contents.is_rounded.set(true))
+    }
+
+    /// A card casts the operands of a convolution in bf16 by itself. The CPU needs them rounded.
+    fn operand(&self, x: &Array, window: Window) -> Result<Array> {
+        if window.in_half && !self.is_on_card() { self.round(x.clone()) } else { Ok(x.clone()) }
     }
 
     /// The weighted sum of two arrays of equal dimensions.

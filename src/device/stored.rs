@@ -27,6 +27,8 @@ enum Place {
 pub(super) enum Parked {
     OnHost(Array),
     OnDisk(Block),
+    /// Still on the device, in half the space.
+    Packed(Array),
     Pretended,
 }
 
@@ -70,7 +72,10 @@ impl Stored {
             return Ok(Array::sharing(contents, self.dims));
         }
         let array = device.unpark(&parked, self.dims)?;
-        array.contents.parked.get_or_init(|| parked);
+        let is_packed = matches!(*parked, Parked::Packed(_));
+        array.contents.is_rounded.set(is_packed);
+        if is_packed { &array.contents.packed } else { &array.contents.parked }
+            .get_or_init(|| parked);
         Ok(array)
     }
 
@@ -97,6 +102,27 @@ impl Stored {
             array.contents.parked.get_or_init(|| parked.clone());
         }
         self.place.replace(Place::Parked(parked, Rc::downgrade(&array.contents)));
+        Ok(())
+    }
+
+    /// Halves the memory of an array that has been [rounded](Device::round), which loses nothing.
+    pub fn pack(&self, device: &Device) -> Result<()> {
+        let Some(array) = self.on_device().filter(|array| array.contents.is_rounded.get()) else {
+            return Ok(());
+        };
+        let packed = match array.contents.packed.get() {
+            Some(packed) => packed.clone(),
+            None => {
+                let dims = [1, 1, 1, array.elements().div_ceil(2)];
+                Rc::new(Parked::Packed(
+                    device.produce(dims, 0, |backend| backend.pack(&array, dims))?,
+                ))
+            }
+        };
+        if array.is_pretended() == device.is_dry_run() {
+            array.contents.packed.get_or_init(|| packed.clone());
+        }
+        self.place.replace(Place::Parked(packed, Rc::downgrade(&array.contents)));
         Ok(())
     }
 
@@ -130,6 +156,7 @@ impl Device {
     fn unpark(&self, parked: &Parked, dims: Dims) -> Result<Array> {
         match parked {
             _ if self.is_dry_run() => self.full(dims, 0.0),
+            Parked::Packed(packed) => self.produce(dims, 0, |backend| backend.unpack(packed, dims)),
             Parked::OnHost(array) => {
                 self.reserve_staging(dims)?;
                 self.produce(dims, 0, |backend| backend.upload(array.clone().reshape(dims)))

@@ -6,8 +6,8 @@ use burn::tensor::module::{avg_pool2d, conv2d};
 use burn::tensor::ops::{AvgPoolOptions, ConvOptions, PadMode};
 
 use super::{
-    AdamStep, Affine, Array, Axis, Curve, Device, Dims, Formula, Precision, Resampling, Result,
-    Window,
+    AdamStep, Affine, Array, Axis, Curve, Device, Dims, Factor, Formula, Precision, Resampling,
+    Result, Window,
 };
 use crate::random::Key;
 
@@ -67,7 +67,7 @@ impl Case {
         let bound = match device.precision() {
             Precision::F64 => 1e-13,
             Precision::F32 if device.name().starts_with("cuda") => 2e-3, // TF32
-            Precision::F32 => 1e-5,
+            _ => 1e-5,
         };
         assert!(error < bound, "{name} of {dims:?}: relative error {error:e}");
     }
@@ -93,6 +93,7 @@ fn convolution_and_its_gradients_match_burn() {
             stride: case.pick("stride", &[1, 1, 2]),
             padding,
             reflects: case.pick("reflects", &[0, 1]) == 1,
+            in_half: false,
         };
         let side = |name| {
             case.pick(name, &[1, 2, 4, 7, 23])
@@ -225,9 +226,12 @@ fn pointwise_operations_and_their_gradients_match_burn() {
             &|device, x, upstream| device.pixel_norm_gradient(x, upstream, 0.125),
         );
 
-        for (curve, formula) in
-            [(Curve::Tanh, Tensor::tanh as fn(Tensor<4>) -> Tensor<4>), (Curve::Abs, Tensor::abs)]
-        {
+        for (curve, formula) in [
+            (Curve::Tanh, Tensor::tanh as fn(Tensor<4>) -> Tensor<4>),
+            (Curve::Abs, Tensor::abs),
+            (Curve::Square, |x| x.square()),
+            (Curve::Silu, |x| x.clone() / ((-x).exp() + 1.0)),
+        ] {
             check(
                 "curve",
                 dims,
@@ -236,6 +240,35 @@ fn pointwise_operations_and_their_gradients_match_burn() {
                 &|device, x, upstream| device.curve_gradient(upstream.clone(), x, curve),
             );
         }
+        for axis in [Axis::Rows, Axis::Columns] {
+            let softmax = |[x]: [Tensor<4>; 1]| x.clone().exp() / x.exp().sum_dim(axis as usize);
+            check(
+                "softmax",
+                dims,
+                &softmax,
+                &|device, x| device.softmax(x.clone(), axis),
+                &|device, x, upstream| {
+                    device.softmax_gradient(
+                        upstream.clone(),
+                        &device.softmax(x.clone(), axis)?,
+                        axis,
+                    )
+                },
+            );
+        }
+        let square = [dims[0], dims[1], dims[2], dims[2]];
+        case.compare(
+            "product",
+            [dims; 2],
+            |cpu, inputs| {
+                cpu.evaluate(
+                    &|[a, b]: [Tensor<4>; 2]| a.matmul(b.swap_dims(2, 3)) * 0.5,
+                    inputs,
+                    square,
+                )
+            },
+            |device, [a, b]| device.matmul(Factor::plain(a), Factor::transposed(b), 0.5),
+        );
         let smooth = |[x]: [Tensor<4>; 1]| {
             avg_pool2d(
                 x.pad([(1, 1); 2], PadMode::Reflect),

@@ -27,6 +27,7 @@ pub(super) struct Notes {
     /// New values of buffers.
     pub staged: BTreeMap<String, Weight>,
     pub jitter: Option<Key>,
+    pub is_brief: bool,
     #[cfg(test)]
     pub observed: Option<BTreeMap<&'static str, Vec<Stored>>>,
 }
@@ -89,9 +90,15 @@ impl<'a> Attempt<'a> {
         Self { penalty_dropped, ..self }
     }
 
-    /// Moves every input by the last digit of an f32, to show what rounding alone can do.
+    /// Moves every input by its last digit, to show what rounding alone can do.
     pub fn jittering(mut self, key: Option<Key>) -> Self {
         self.outcome.notes.jitter = key;
+        self
+    }
+
+    /// Cuts long loops short, where only the memory matters.
+    pub fn briefly(mut self, is_brief: bool) -> Self {
+        self.outcome.notes.is_brief = is_brief;
         self
     }
 

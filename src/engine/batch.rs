@@ -20,6 +20,11 @@ impl Batch {
         Self { chunks: chunks.into_iter().map(constant).collect() }
     }
 
+    /// The same values, through which no gradient flows.
+    pub fn detached(&self) -> Self {
+        Self::of(self.arrays())
+    }
+
     /// Those of its first chunk.
     pub fn dims(&self) -> Dims {
         self.chunks[0].primal.array.dims()
@@ -44,12 +49,13 @@ impl Batch {
 }
 
 impl Tape<'_> {
-    /// Parks the value, if the plan says so.
+    /// Parks the value if the plan says so, and packs it if it can.
     pub(super) fn keep(&self, value: Value) -> Result<Kept> {
         value.convert(|array| {
             let stored = Stored::from(array);
-            if self.parks_borders {
-                stored.park(self.device)?
+            match self.parks_borders {
+                true => stored.park(self.device)?,
+                false => stored.pack(self.device)?,
             }
             Ok(stored)
         })

@@ -12,6 +12,9 @@ const COPIES: u64 = 3;
 /// A card's kernels may also hold the reordered gradient and two temporaries.
 const COPIES_ON_CARD: u64 = 6;
 
+/// As in PyTorch.
+const CLIP_EPSILON: f64 = 1e-6;
+
 /// The least that a commit needs, given the size of its largest weight.
 pub(super) fn room_for(device: &Device, largest_weight: u64, offloaded: bool) -> u64 {
     let loaded_moment = u64::from(offloaded);
@@ -26,11 +29,15 @@ pub struct Update {
     pub network: &'static str,
     pub adam: Adam,
     pub average: Option<Average>,
+    /// The gradient is scaled down to this length, if it is longer.
+    pub clip: Option<f64>,
+    /// Weights whose names start so have this learning rate.
+    pub own_rate: Option<(&'static str, f64)>,
 }
 
 impl Update {
     pub fn new(name: &'static str, network: &'static str, adam: Adam) -> Self {
-        Self { name, network, adam, average: None }
+        Self { name, network, adam, average: None, clip: None, own_rate: None }
     }
 }
 
@@ -38,6 +45,7 @@ impl Update {
 #[derive(Clone, Copy, Debug)]
 pub struct Average {
     pub network: &'static str,
+    /// 1 leaves the average as it is.
     pub decay: f64,
 }
 
@@ -90,9 +98,9 @@ impl Adam {
         device: &Device,
         weight: &Array,
         moments: &Moments,
-        gradient: &Array,
+        (gradient, scale): (&Array, f64),
     ) -> Result<(Array, Moments)> {
-        let mut gradient = gradient.clone().reshape(weight.dims());
+        let mut gradient = device.scale(gradient.clone().reshape(weight.dims()), scale)?;
         if self.weight_decay > 0.0 {
             gradient = device.add(gradient, weight, self.weight_decay)?;
         }
@@ -126,7 +134,9 @@ type Pending = BTreeMap<String, (Weight, Option<Moments>)>;
 
 /// The part of an update that has yet to reach the state.
 pub struct Commit {
-    adam: Adam,
+    update: Update,
+    /// From clipping.
+    gradient_scale: f64,
     changes: VecDeque<Change>,
     has_failed: bool,
     has_changed_state: bool,
@@ -136,14 +146,19 @@ impl Commit {
     pub fn new(update: Update, outcome: Outcome, state: &State) -> Self {
         let descents =
             outcome.gradients.into_iter().map(|(name, gradient)| Change::Descend(name, gradient));
-        let averages = update.average.into_iter().flat_map(|Average { network, decay }| {
-            let names = state.weights.keys().filter(move |name| name.starts_with(network));
-            names.map(move |name| Change::Average(name.clone(), decay))
-        });
+        let averages = update.average.into_iter().filter(|average| average.decay < 1.0).flat_map(
+            |Average { network, decay }| {
+                let names = state.weights.keys().filter(move |name| name.starts_with(network));
+                names.map(move |name| Change::Average(name.clone(), decay))
+            },
+        );
         let buffers =
             outcome.notes.staged.into_iter().map(|(name, value)| Change::Replace(name, value));
         Self {
-            adam: update.adam,
+            update,
+            gradient_scale: update
+                .clip
+                .map_or(1.0, |most| (most / (outcome.gradient_norm + CLIP_EPSILON)).min(1.0)),
             changes: descents.chain(averages).chain(buffers).collect(),
             has_failed: false,
             has_changed_state: false,
@@ -213,11 +228,15 @@ impl Commit {
         };
         match change {
             Change::Descend(name, gradient) => {
-                let (weight, moments) = self.adam.advance(
+                let Update { adam, own_rate, .. } = self.update;
+                let rate = own_rate
+                    .filter(|(prefix, _)| name.starts_with(prefix))
+                    .map_or(adam.rate, |(_, rate)| rate);
+                let (weight, moments) = Adam { rate, ..adam }.advance(
                     device,
                     &state.weight(name).load(device)?,
                     &state.moments[&**name],
-                    gradient,
+                    (gradient, self.gradient_scale),
                 )?;
                 Ok((name.to_string(), like(name, weight), Some(moments)))
             }

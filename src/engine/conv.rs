@@ -13,6 +13,7 @@ impl Tape<'_> {
         window: Window,
         scale: f64,
     ) -> Result<Var> {
+        let window = Window { in_half: self.mode.in_half, ..window };
         let y = self.device.conv(
             &x.array,
             &weight.array,
@@ -23,15 +24,21 @@ impl Tape<'_> {
         let bias = bias.and_then(|bias| bias.slot);
         let tracked = x.slot.is_some() || weight.slot.is_some() || bias.is_some();
         let (dims, x_slot) = (x.dims(), x.slot);
-        let for_weight = weight.slot.map(|slot| (slot, x.array));
-        Ok(self.record(y, tracked, move |tape, upstream| {
+        let for_weight = weight.slot.clone().zip(Some(self.save(&x.array, weight.slot.is_some())?));
+        self.record(y, tracked, move |tape, upstream| {
             let device = tape.device;
             if let Some(slot) = bias {
                 tape.add_gradient(&slot, device.channel_sums(&upstream)?)?;
             }
             if let Some((slot, x)) = for_weight {
                 tape.add_to_gradient(&slot, weight.array.dims(), |total| {
-                    device.add_conv_weight_gradient(total, &x, &upstream, window, scale)
+                    device.add_conv_weight_gradient(
+                        total,
+                        &x.load(device)?,
+                        &upstream,
+                        window,
+                        scale,
+                    )
                 })?;
             }
             if let Some(slot) = x_slot {
@@ -41,7 +48,7 @@ impl Tape<'_> {
                 tape.add_gradient(&slot, gradient)?;
             }
             Ok(())
-        }))
+        })
     }
 
     /// The adjoint of a convolution that divides each side by its stride.
@@ -52,16 +59,18 @@ impl Tape<'_> {
         bias: Option<Var>,
         window: Window,
     ) -> Result<Var> {
+        let window = Window { in_half: self.mode.in_half, ..window };
         let [samples, _, height, width] = x.dims();
         let dims = [samples, weight.dims()[1], height * window.stride, width * window.stride];
         let y = self.device.conv_input_gradient(dims, &weight.array, &x.array, window, 1.0)?;
         let tracked = x.slot.is_some() || weight.slot.is_some();
-        let (x_slot, for_weight) = (x.slot, weight.slot.map(|slot| (slot, x.array)));
+        let (x_slot, for_weight) =
+            (x.slot, weight.slot.clone().zip(Some(self.save(&x.array, weight.slot.is_some())?)));
         let y = self.record(y, tracked, move |tape, upstream| {
             let device = tape.device;
             if let Some((slot, x)) = for_weight {
                 tape.add_to_gradient(&slot, weight.array.dims(), |total| {
-                    device.add_conv_weight_gradient(total, &upstream, &x, window, 1.0)
+                    device.add_conv_weight_gradient(total, &upstream, &x.load(device)?, window, 1.0)
                 })?;
             }
             if let Some(slot) = x_slot {
@@ -70,7 +79,7 @@ impl Tape<'_> {
                 tape.add_gradient(&slot, gradient)?;
             }
             Ok(())
-        });
+        })?;
         match bias {
             Some(bias) => self.affine(y, Affine::shift(bias)),
             None => Ok(y),

@@ -6,38 +6,34 @@ use super::tape::{Tape, Var};
 use crate::device::{Array, Axis, Device, Result, Stored};
 
 impl Tape<'_> {
-    /// `a`'s channels, and then `b`'s.
-    pub fn join_channels(&mut self, a: Var, b: Var) -> Result<Var> {
-        let (first, second) = (a.dims()[1], b.dims()[1]);
-        let y = self.device.join(Axis::Channels, &[(&a.array, 0..first), (&b.array, 0..second)])?;
+    pub fn join(&mut self, axis: Axis, a: Var, b: Var) -> Result<Var> {
+        let (first, second) = (a.dims()[axis as usize], b.dims()[axis as usize]);
+        let y = self.device.join(axis, &[(&a.array, 0..first), (&b.array, 0..second)])?;
         let tracked = a.slot.is_some() || b.slot.is_some();
         let parts = [(a.slot, 0..first), (b.slot, first..first + second)];
-        Ok(self.record(y, tracked, move |tape, upstream| {
-            for (slot, channels) in parts {
+        self.record(y, tracked, move |tape, upstream| {
+            for (slot, range) in parts {
                 if let Some(slot) = slot {
-                    tape.add_gradient(
-                        &slot,
-                        tape.device.join(Axis::Channels, &[(&upstream, channels)])?,
-                    )?;
+                    tape.add_gradient(&slot, tape.device.join(axis, &[(&upstream, range)])?)?;
                 }
             }
             Ok(())
-        }))
+        })
     }
 
-    /// A copy of some of `x`'s samples or channels.
+    /// A copy of a part of `x`.
     pub fn narrow(&mut self, x: Var, axis: Axis, range: Range<usize>) -> Result<Var> {
         let (mut dims, y) = (x.dims(), self.device.join(axis, &[(&x.array, range.clone())])?);
         let (before, after) = (range.start, dims[axis as usize] - range.end);
         dims[axis as usize] = before.max(after).max(1);
-        Ok(self.unary(x.slot, y, move |device, upstream| {
+        self.unary(x.slot, y, move |device, upstream| {
             let zeros = device.full(dims, 0.0)?;
             let parts = [(&zeros, 0..before), (&upstream, 0..range.len()), (&zeros, 0..after)];
             device.join(
                 axis,
                 &Vec::from_iter(parts.into_iter().filter(|(_, range)| !range.is_empty())),
             )
-        }))
+        })
     }
 
     /// Deals the samples of `chunks`, which lie in the ranges `from`, out into the ranges `to`.

@@ -1,63 +1,111 @@
 //! Operations on the tape, each with its gradient. Tangents are the layers' business.
 
+use super::batch::try_map;
 use super::tape::{Slot, Tape, Var};
-use crate::device::{Array, Curve, Device, Dims, Formula, Resampling, Result};
+use crate::device::{Array, Axis, Curve, Device, Dims, Factor, Formula, Resampling, Result};
 
 impl<'a> Tape<'a> {
     /// Leaky ReLU. It keeps its output, which the next layer usually keeps anyway.
     pub fn leaky_relu(&mut self, Var { array, slot }: Var, slope: f64) -> Result<Var> {
-        let y = self.device.leaky_relu(array, slope)?;
-        Ok(self.unary(slot, y.clone(), move |device, upstream| device.gate(upstream, &y, slope)))
+        let y = self.activation(self.device.leaky_relu(array, slope)?)?;
+        let gate = self.save(&y, slot.is_some())?;
+        self.unary(slot, y, move |device, upstream| {
+            device.gate(upstream, &gate.load(device)?, slope)
+        })
     }
 
     /// `x` where `gate` is positive, and `slope · x` elsewhere.
     pub fn gate(&mut self, Var { array, slot }: Var, gate: &Var, slope: f64) -> Result<Var> {
-        let gate = gate.array.clone();
-        let y = self.device.gate(array, &gate, slope)?;
-        Ok(self.unary(slot, y, move |device, upstream| device.gate(upstream, &gate, slope)))
+        let (y, gate) =
+            (self.device.gate(array, &gate.array, slope)?, self.save(&gate.array, slot.is_some())?);
+        self.unary(slot, y, move |device, upstream| {
+            device.gate(upstream, &gate.load(device)?, slope)
+        })
     }
 
     pub fn curve(&mut self, Var { array, slot }: Var, curve: Curve) -> Result<Var> {
-        if slot.is_none() {
-            return self.device.curve(array, curve).map(Var::constant);
-        }
-        let y = self.device.curve(array.clone(), curve)?;
-        Ok(self
-            .unary(slot, y, move |device, upstream| device.curve_gradient(upstream, &array, curve)))
+        // Without a copy for backward, the array may be overwritten.
+        let x =
+            (slot.is_some() && self.mode.recording).then(|| self.save(&array, true)).transpose()?;
+        let y = self.device.curve(array, curve)?;
+        self.unary(slot, y, move |device, upstream| {
+            device.curve_gradient(upstream, &x.expect("it is recording").load(device)?, curve)
+        })
+    }
+
+    pub fn softmax(&mut self, Var { array, slot }: Var, axis: Axis) -> Result<Var> {
+        let y = self.activation(self.device.softmax(array, axis)?)?;
+        let output = self.save(&y, slot.is_some())?;
+        self.unary(slot, y, move |device, upstream| {
+            device.softmax_gradient(upstream, &output.load(device)?, axis)
+        })
+    }
+
+    /// `scale · left · right`, plane by plane.
+    pub fn matmul(&mut self, left: Factor<Var>, right: Factor<Var>, scale: f64) -> Result<Var> {
+        let (slots, flips) = (
+            [&left, &right].map(|factor| factor.planes.slot.clone()),
+            [left.transposed, right.transposed],
+        );
+        let [a, b] = [&left, &right].map(|Factor { planes, transposed }| Factor {
+            planes: &planes.array,
+            transposed: *transposed,
+        });
+        let (y, saved) = (
+            self.device.matmul(a, b, scale)?,
+            [self.save(a.planes, slots[1].is_some())?, self.save(b.planes, slots[0].is_some())?],
+        );
+        self.record(y, slots.iter().any(Option::is_some), move |tape, upstream| {
+            for (side, slot) in
+                slots.iter().enumerate().filter_map(|(side, slot)| Some((side, slot.as_ref()?)))
+            {
+                // For the left factor this is u·Bᵀ, and for the right Aᵀ·u; or their transposes.
+                let other = saved[1 - side].load(tape.device)?;
+                let mut factors = [
+                    Factor { planes: &upstream, transposed: flips[side] },
+                    Factor { planes: &other, transposed: flips[0] == flips[1] },
+                ];
+                factors.rotate_left(usize::from((side == 1) != flips[side]));
+                tape.add_gradient(slot, tape.device.matmul(factors[0], factors[1], scale)?)?;
+            }
+            Ok(())
+        })
     }
 
     pub fn scale(&mut self, Var { array, slot }: Var, factor: f64) -> Result<Var> {
         let y = self.device.scale(array, factor)?;
-        Ok(self.unary(slot, y, move |device, upstream| device.scale(upstream, factor)))
+        self.unary(slot, y, move |device, upstream| device.scale(upstream, factor))
     }
 
     pub fn upsample(&mut self, x: Var) -> Result<Var> {
         let y = self.device.spread(&x.array, 1.0)?;
-        Ok(self.unary(x.slot, y, |device, upstream| device.pool(&upstream, 1.0)))
+        self.unary(x.slot, y, |device, upstream| device.pool(&upstream, 1.0))
     }
 
     pub fn average_pool(&mut self, x: Var) -> Result<Var> {
         let y = self.device.pool(&x.array, 0.25)?;
-        Ok(self.unary(x.slot, y, |device, upstream| device.spread(&upstream, 0.25)))
+        self.unary(x.slot, y, |device, upstream| device.spread(&upstream, 0.25))
     }
 
     pub fn resample(&mut self, x: Var, resampling: Resampling) -> Result<Var> {
         let (dims, y) = (x.dims(), self.device.resample(&x.array, resampling)?);
-        Ok(self.unary(x.slot, y, move |device, upstream| {
+        self.unary(x.slot, y, move |device, upstream| {
             device.resample_gradient(dims, &upstream, resampling)
-        }))
+        })
     }
 
     pub fn pixel_norm(&mut self, Var { array, slot }: Var, epsilon: f64) -> Result<Var> {
-        let y = self.device.pixel_norm(&array, epsilon)?;
-        Ok(self.unary(slot, y, move |device, upstream| {
-            device.pixel_norm_gradient(&array, &upstream, epsilon)
-        }))
+        let (y, x) = (self.device.pixel_norm(&array, epsilon)?, self.save(&array, slot.is_some())?);
+        self.unary(slot, y, move |device, upstream| {
+            device.pixel_norm_gradient(&x.load(device)?, &upstream, epsilon)
+        })
     }
 
     pub fn reshape(&mut self, x: Var, dims: Dims) -> Var {
         let original = x.dims();
-        self.unary(x.slot, x.array.reshape(dims), move |_, upstream| Ok(upstream.reshape(original)))
+        self.record_as_it_is(x.array.reshape(dims), x.slot.is_some(), move |tape, upstream| {
+            x.slot.map_or(Ok(()), |slot| tape.add_gradient(&slot, upstream.reshape(original)))
+        })
     }
 
     pub fn add(&mut self, a: Var, b: Var) -> Result<Var> {
@@ -72,14 +120,14 @@ impl<'a> Tape<'a> {
         };
         let tracked = a.slot.is_some() || b.slot.is_some();
         let terms = [(a.slot, a_weight), (b.slot, b_weight)];
-        Ok(self.record(y, tracked, move |tape, upstream| {
+        self.record(y, tracked, move |tape, upstream| {
             for ((slot, weight), upstream) in terms.into_iter().zip([upstream.clone(), upstream]) {
                 if let Some(slot) = slot {
                     tape.add_gradient(&slot, tape.device.scale(upstream, weight)?)?;
                 }
             }
             Ok(())
-        }))
+        })
     }
 
     /// Anything that can be written in burn's tensor operations, with an output of `dims`.
@@ -93,12 +141,14 @@ impl<'a> Tape<'a> {
         let slots = inputs.map(|input| input.slot);
         let wanted = slots.each_ref().map(Option::is_some);
         let y = self.device.evaluate(&formula, &arrays, dims)?;
-        Ok(self.record(y, wanted.contains(&true), move |tape, upstream| {
+        let saved = try_map(arrays, |array| self.save(&array, wanted.contains(&true)))?;
+        self.record(y, wanted.contains(&true), move |tape, upstream| {
+            let arrays = try_map(saved, |saved| saved.load(tape.device))?;
             let gradients = tape.device.differentiate(&formula, &arrays, wanted, &upstream)?;
             let mut pairs =
                 slots.into_iter().zip(gradients).filter_map(|(slot, gradient)| slot.zip(gradient));
             pairs.try_for_each(|(slot, gradient)| tape.add_gradient(&slot, gradient))
-        }))
+        })
     }
 
     pub(super) fn unary(
@@ -106,13 +156,10 @@ impl<'a> Tape<'a> {
         input: Option<Slot>,
         y: Array,
         gradient: impl FnOnce(&Device, Array) -> Result<Array> + 'a,
-    ) -> Var {
-        match input {
-            Some(slot) => self.record(y, true, move |tape, upstream| {
-                let gradient = gradient(tape.device, upstream)?;
-                tape.add_gradient(&slot, gradient)
-            }),
-            None => Var::constant(y),
-        }
+    ) -> Result<Var> {
+        self.record(y, input.is_some(), move |tape, upstream| {
+            let gradient = gradient(tape.device, upstream)?;
+            input.map_or(Ok(()), |slot| tape.add_gradient(&slot, gradient))
+        })
     }
 }

@@ -34,19 +34,23 @@ impl<'a> Pass<'a> {
         self.batch_size
     }
 
+    /// Of a long loop that needs the same memory in each turn, a dry run or a rehearsal takes only the first few.
+    pub fn turns(&self, count: usize) -> usize {
+        if self.notes.is_brief || self.tape.device.is_dry_run() { count.min(2) } else { count }
+    }
+
     /// Constants, from `element(place of the sample in the whole batch, index within the sample)`.
     pub fn input(
         &self,
         [channels, height, width]: [usize; 3],
         element: impl Fn(usize, usize) -> f64,
     ) -> Result<Batch> {
+        let last_digit = if self.tape.mode.in_half { 2f64.powi(-8) } else { f32::EPSILON.into() };
         let element = |sample, index| match self.notes.jitter {
             None => element(sample, index),
             Some(key) => {
                 element(sample, index)
-                    * (1.0
-                        + f64::from(f32::EPSILON)
-                            .copysign(key.at(sample).at(index).uniform() - 0.5))
+                    * (1.0 + last_digit.copysign(key.at(sample).at(index).uniform() - 0.5))
             }
         };
         self.constants(|range| {
@@ -69,6 +73,18 @@ impl<'a> Pass<'a> {
         body: impl Body<'a, I, O> + Clone,
     ) -> Result<[Batch; O]> {
         self.map_chunks(inputs, body, |tape, inputs, body| body(tape, inputs))
+    }
+
+    /// [`Self::per_sample`] from one batch to one.
+    pub fn map(
+        &mut self,
+        input: &Batch,
+        body: impl Fn(&mut Tape<'a>, Value) -> Result<Value> + Clone + 'a,
+    ) -> Result<Batch> {
+        self.per_sample([input.clone()], move |tape: &mut Tape<'a>, [x]: [Value; 1]| {
+            Ok([body(tape, x)?])
+        })
+        .map(|[y]| y)
     }
 
     /// [`Self::per_sample`] as a region of its own.
@@ -94,12 +110,20 @@ impl<'a> Pass<'a> {
             self.ranges = ranges.to_vec();
             let mark = self.tape.mark();
             for (output, part) in outputs.iter_mut().zip(work(self)?) {
-                output.chunks.extend(Batch::of(part.arrays()).chunks);
+                output.chunks.extend(part.detached().chunks);
             }
             self.unwind(mark)?;
         }
         (self.ranges, self.may_couple) = (all, may_couple);
         Ok(outputs)
+    }
+
+    /// Runs `work` and at once goes backward through it, which frees what it kept. Nothing that it
+    /// computes may be used later.
+    pub fn branch(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let mark = self.tape.mark();
+        work(self)?;
+        self.unwind(mark)
     }
 
     /// [`Self::chunk_by_chunk`] without results.
@@ -178,7 +202,7 @@ impl<'a> Pass<'a> {
     ) -> Result<()> {
         for (range, inputs) in self.side_by_side(inputs) {
             let (mark, inputs) = (self.tape.mark(), self.enter(&range, inputs)?);
-            for (name, losses) in body(&mut self.tape, inputs)? {
+            for (name, losses) in self.tape.in_full_precision(|tape| body(tape, inputs))? {
                 assert_eq!(
                     losses.dims(),
                     [range.len(), 1, 1, 1],

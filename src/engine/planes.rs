@@ -14,10 +14,10 @@ impl Tape<'_> {
         let (dims, share) = (x.dims(), pixel_share(x.dims()));
         let means = self.device.plane_sums((&x.array, None), None, share)?;
         let Some(slot) = x.slot else { return Ok(Var::constant(means)) };
-        Ok(self.record(means, true, move |tape, upstream| {
+        self.record(means, true, move |tape, upstream| {
             let (device, shift) = (tape.device, tape.device.scale(upstream, share)?);
             tape.add_to_gradient(&slot, dims, |total| device.affine(total, Affine::shift(&shift)))
-        }))
+        })
     }
 
     /// Each plane's mean of `(a − its mean) · (b − its mean)`. The means may be over several
@@ -36,16 +36,21 @@ impl Tape<'_> {
         )?;
         let tracked = a.slot.is_some() || b.slot.is_some();
         let is_variance = a.slot == b.slot;
-        let sides = [(a.slot, b.array, b_mean), (b.slot.filter(|_| !is_variance), a.array, a_mean)];
-        Ok(self.record(y, tracked, move |tape, upstream| {
+        let sides = [
+            (a.slot, self.save(&b.array, tracked)?, b_mean),
+            (b.slot.filter(|_| !is_variance), self.save(&a.array, tracked)?, a_mean),
+        ];
+        self.record(y, tracked, move |tape, upstream| {
             let device = tape.device;
             let scale = device.scale(upstream, if is_variance { 2.0 * share } else { share })?;
             for (slot, other, mean) in sides {
-                let add = |total| device.add_scaled_planes(total, (&other, Some(&mean)), &scale);
+                let add = |total| {
+                    device.add_scaled_planes(total, (&other.load(device)?, Some(&mean)), &scale)
+                };
                 slot.map_or(Ok(()), |slot| tape.add_to_gradient(&slot, dims, add))?;
             }
             Ok(())
-        }))
+        })
     }
 
     /// `(x − centre) · scale + shift`.
@@ -57,19 +62,24 @@ impl Tape<'_> {
             [&parts.centre, &parts.scale, &parts.shift].map(target);
         let tracked = x.slot.is_some()
             || [&for_centre, &for_scale, &for_shift].iter().any(|part| part.is_some());
-        let for_scale =
-            for_scale.filter(|_| self.mode.recording).map(|target| (target, x.array.clone()));
+        let for_scale = for_scale
+            .filter(|_| self.mode.recording)
+            .map(|target| Ok((target, self.save(&x.array, true)?)))
+            .transpose()?;
         let y = self.device.affine(x.array, parts.map(|part| &part.array))?;
         let Affine { centre, scale, .. } = parts.map(|part| part.array.clone());
-        Ok(self.record(y, tracked, move |tape, upstream| {
+        self.record(y, tracked, move |tape, upstream| {
             let device = tape.device;
             let scaled = |x| match &scale {
                 Some(scale) => device.affine(x, Affine::scale(scale)),
                 None => Ok(x),
             };
             if let Some((target, x)) = for_scale {
-                let sums =
-                    device.plane_sums((&x, centre.as_ref()), Some((&upstream, None)), 1.0)?;
+                let sums = device.plane_sums(
+                    (&x.load(device)?, centre.as_ref()),
+                    Some((&upstream, None)),
+                    1.0,
+                )?;
                 tape.add_plane_gradient(target, sums)?;
             }
             if for_centre.is_some() || for_shift.is_some() {
@@ -80,7 +90,7 @@ impl Tape<'_> {
                 for_shift.map_or(Ok(()), |target| tape.add_plane_gradient(target, sums))?;
             }
             x.slot.map_or(Ok(()), |slot| tape.add_gradient(&slot, scaled(upstream)?))
-        }))
+        })
     }
 
     /// A part that the samples share gathers the gradient of them all.

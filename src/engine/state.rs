@@ -151,6 +151,16 @@ impl State {
         parts.map(|part| device.precision().bytes(part.dims()) as u64).sum()
     }
 
+    /// The memory of everything in it that is on the device.
+    pub fn bytes_on_device(&self, device: &Device) -> u64 {
+        let parts = self
+            .moments
+            .values()
+            .flat_map(Moments::arrays)
+            .chain(self.weights.values().map(|weight| &weight.array));
+        parts.filter_map(Stored::on_device).map(|part| device.footprint(part.dims())).sum()
+    }
+
     pub fn end_step(&mut self) {
         self.weights.retain(|name, _| !name.starts_with(CARRIED_PREFIX));
     }

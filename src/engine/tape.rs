@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
 use super::{Offload, Param, Pass, Plan, Role, State};
-use crate::device::{Array, Device, Dims, Result};
+use crate::device::{Array, Device, Dims, Precision, Result, Stored};
 
 /// Gradients or new values, by the name of their weight.
 pub type NamedArrays = BTreeMap<Rc<str>, Array>;
@@ -94,6 +94,13 @@ impl Value {
         })
     }
 
+    /// For a layer that cannot carry a tangent.
+    #[track_caller]
+    pub fn outside_penalty(self) -> Var {
+        assert!(self.tangent.is_none(), "this layer cannot stand inside a gradient penalty");
+        self.primal
+    }
+
     /// The same value, through which no gradient flows.
     pub fn detached(&self) -> Self {
         Self::constant(self.primal.array.clone())
@@ -111,6 +118,8 @@ pub(super) struct Mode {
     pub repeating: bool,
     /// The place in the whole batch of the chunk's first sample.
     pub first_sample: usize,
+    /// Activations are rounded to bf16. Losses never are.
+    pub in_half: bool,
 }
 
 type Node<'a> = Box<dyn FnOnce(&mut Pass<'a>) -> Result<()> + 'a>;
@@ -143,6 +152,7 @@ impl<'a> Tape<'a> {
                 recompute,
                 repeating: false,
                 first_sample: 0,
+                in_half: device.precision() == Precision::Bf16,
             },
             parks_borders: offload == Offload::Borders,
             state,
@@ -181,9 +191,42 @@ impl<'a> Tape<'a> {
         Slot::Activation(self.slots_made)
     }
 
+    /// Runs `work` in f32 under mixed precision too.
+    pub fn in_full_precision<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        self.in_mode(Mode { in_half: false, ..self.mode }, work)
+    }
+
+    /// Under mixed precision, rounds an activation. Statistics, which have one number for each plane, stay f32.
+    pub(super) fn activation(&self, array: Array) -> Result<Array> {
+        if self.mode.in_half && array.dims()[2..] != [1, 1] {
+            self.device.round(array)
+        } else {
+            Ok(array)
+        }
+    }
+
+    /// Holds an array for backward, if `needed`, in as little memory as loses nothing.
+    pub(super) fn save(&self, array: &Array, needed: bool) -> Result<Stored> {
+        let saved = Stored::from(array.clone());
+        if needed && self.mode.recording {
+            saved.pack(self.device)?
+        }
+        Ok(saved)
+    }
+
     /// Puts an operation's output on the tape. `backward` receives the output's gradient, and is
     /// skipped if there is none. It should capture only the arrays that it needs.
     pub(super) fn record(
+        &mut self,
+        array: Array,
+        tracked: bool,
+        backward: impl FnOnce(&mut Self, Array) -> Result<()> + 'a,
+    ) -> Result<Var> {
+        let array = self.activation(array)?;
+        Ok(self.record_as_it_is(array, tracked, backward))
+    }
+
+    pub(super) fn record_as_it_is(
         &mut self,
         array: Array,
         tracked: bool,

@@ -16,10 +16,8 @@ fn update(placement: EpsilonPlacement) -> Update {
     let adam =
         Adam { rate: 0.1, beta1: 0.5, beta2: 0.9, epsilon: 0.01, placement, weight_decay: 0.125 };
     Update {
-        name: "net",
-        network: "net.",
-        adam,
         average: Some(Average { network: "net.", decay: 0.75 }),
+        ..Update::new("net", "net.", adam)
     }
 }
 

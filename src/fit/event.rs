@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::Leak;
 use crate::config::Remedy;
 use crate::device::{Limit, Memory};
 use crate::size::Size;
@@ -47,6 +48,11 @@ pub enum Event {
         pass: String,
         stage: String,
         seconds: u64,
+    },
+    Leak {
+        memory: Memory,
+        bytes: u64,
+        steps: u64,
     },
 }
 
@@ -97,6 +103,9 @@ impl Event {
                 "{pass} has more memory at {stage} (limit {}); {change}",
                 Size(*limit_bytes)
             )),
+            &Self::Leak { memory, bytes, steps } => {
+                Some(format!("WARNING: {}", Leak { memory, bytes, steps }))
+            }
             Self::Retry { pass, stage } => Some(format!(
                 "{pass} ran out of memory at {stage} but should fit; trying again unchanged"
             )),

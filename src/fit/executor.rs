@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::Record;
 use super::event::{Event, Listener};
+use super::leak::{Leak, LeakWatch};
 use super::record::Deviation;
 use super::recovery::{History, Next};
 use super::remedy::{Change, Search};
@@ -18,6 +19,7 @@ use crate::random::Key;
 /// A plan is reconsidered when the limit is this much above the one that it was chosen for.
 const WORTH_RELAXING: f64 = 1.1;
 
+#[derive(Clone)]
 pub struct Policy {
     /// Without it, plans are fixed.
     pub auto_fit: bool,
@@ -85,6 +87,8 @@ pub struct Executor {
     pub(super) imported: Vec<Deviation>,
     /// By stage and pass.
     pub(super) experience: BTreeMap<(String, &'static str), Experience>,
+    /// Of the device's memory, and of the host's if that is another.
+    watches: [LeakWatch; 2],
 }
 
 impl Executor {
@@ -95,7 +99,14 @@ impl Executor {
         imported: Vec<Deviation>,
     ) -> Self {
         record.move_to(device.name(), device.threads(), device.limit().bytes);
-        Self { device, policy, record, imported, experience: BTreeMap::new() }
+        Self {
+            device,
+            policy,
+            record,
+            imported,
+            experience: BTreeMap::new(),
+            watches: Default::default(),
+        }
     }
 
     pub fn room_for_state(&self) -> u64 {
@@ -104,6 +115,36 @@ impl Executor {
 
     pub fn record(&self) -> &Record {
         &self.record
+    }
+
+    /// Call it after each step. It warns when a leak first shows.
+    pub fn watch_for_leaks(
+        &mut self,
+        step: u64,
+        is_new_stage: bool,
+        state: &State,
+        listener: &mut dyn Listener,
+    ) -> Result<()> {
+        if is_new_stage {
+            self.watches = Default::default();
+        }
+        let known = self.leak().is_some();
+        self.watches[0]
+            .observe(self.device.occupied().saturating_sub(state.bytes_on_device(&self.device)));
+        if self.device.is_on_card() {
+            self.watches[1].observe(self.device.occupied_on_host());
+        }
+        match self.leak() {
+            Some(Leak { memory, bytes, steps }) if !known => {
+                listener.notify(step, Event::Leak { memory, bytes, steps })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn leak(&self) -> Option<Leak> {
+        let memories = [self.device.limit().memory, self.device.host_limit().memory];
+        self.watches.iter().zip(memories).find_map(|(watch, memory)| watch.verdict(memory))
     }
 
     /// Forgets the deviations that no committed update has used.

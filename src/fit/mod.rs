@@ -3,6 +3,7 @@
 mod contrast;
 mod event;
 mod executor;
+mod leak;
 mod record;
 mod recovery;
 mod remedy;
@@ -10,6 +11,7 @@ mod shortage;
 
 pub use event::{Cause, Event, Listener};
 pub use executor::{Executor, Policy, Task};
+pub use leak::Leak;
 pub use record::{Deviation, Record};
 pub use recovery::Chore;
 pub use shortage::DoesNotFit;

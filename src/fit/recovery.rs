@@ -104,12 +104,19 @@ impl Executor {
     ) -> Result<Next> {
         let Some((refused, limit)) = self.clear_up(halt, history)? else { return Ok(Next::Retry) };
         let (step, stage) = (task.step, task.stage);
+        let has_fitted = self.experience_of(stage, latest_pass).fitted.is_some();
+        if let Some(leak) = self.leak().filter(|leak| has_fitted && leak.memory == limit.memory) {
+            listener.notify(step, Event::out_of_memory(latest_pass, stage, refused, limit))?;
+            return Err(leak.into());
+        }
         if limit.memory != self.device.limit().memory {
             listener.notify(step, Event::out_of_memory(latest_pass, stage, refused, limit))?;
             history.surprises += 1;
+            let doing =
+                if Offload::parks_state(&self.plans(task)) { "offloading from" } else { "feeding" };
             let shortage = || {
                 DoesNotFit::outside_passes(
-                    &format!("at {stage}, feeding the {latest_pass} pass"),
+                    &format!("at {stage}, {doing} the {latest_pass} pass"),
                     refused,
                     limit,
                 )

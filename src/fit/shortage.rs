@@ -5,7 +5,7 @@ use std::fmt;
 use super::executor::{Executor, Task};
 use super::remedy::{Change, Search};
 use crate::config::Remedy::{self, DropPenalty, Recompute, ShrinkBatch, Split};
-use crate::device::{Limit, Source};
+use crate::device::{Limit, Precision, Source};
 use crate::engine::{Offload, Plan};
 use crate::size::{MIB, Size};
 
@@ -83,8 +83,21 @@ impl Executor {
                 more_memory(most, limit)
             ));
         }
+        advice.extend(self.precision_advice(task, pass, ceiling));
         advice.push(SMALLER_MODEL.to_owned());
         DoesNotFit { problem, advice }
+    }
+
+    fn precision_advice(&self, task: &Task, pass: &str, ceiling: u64) -> Option<String> {
+        let device = self.device.in_bf16().filter(|_| self.device.precision() == Precision::F32)?;
+        let twin = Executor::new(device, self.policy.clone(), self.record.clone(), Vec::new());
+        let needed = match self.policy.auto_fit {
+            true => twin.search(task, pass, ceiling, |search| {
+                search.leanest(&self.policy.exact_remedies(), task.batch_size).1
+            }),
+            false => *twin.predict(task).get(pass)?,
+        };
+        (needed <= ceiling).then(|| format!("With `train.precision = \"bf16\"` this pass would need {}. That rounds activations, and is another experiment.", Size(needed)))
     }
 
     fn remedy_advice(&self, search: &Search) -> Option<String> {

@@ -1,14 +1,31 @@
-//! The ranges that recipes' settings share.
+//! The keys and ranges that recipes' settings share.
 
 use std::ops::RangeInclusive;
 
 use anyhow::Result;
+use serde::{Deserialize, Serialize};
 
 use crate::config::Document;
 
 pub const LARGEST_COUNT: usize = 1 << 16;
 pub const LARGEST_SIDE: usize = 1 << 14;
 pub const MOST_STEPS: usize = 1_000_000_000;
+
+pub fn read_batch_size(document: &mut Document, batch_size: usize) -> Result<usize> {
+    #[derive(Serialize, Deserialize)]
+    struct Key {
+        batch_size: usize,
+    }
+    Ok(document.section("train", Key { batch_size })?.batch_size)
+}
+
+pub fn read_steps(document: &mut Document, steps: usize) -> Result<usize> {
+    #[derive(Serialize, Deserialize)]
+    struct Key {
+        steps: usize,
+    }
+    Ok(document.section("schedule", Key { steps })?.steps)
+}
 
 pub fn within(
     document: &Document,

@@ -3,8 +3,10 @@
 
 mod checks;
 mod cyclegan;
+mod ddpm;
 #[cfg(test)]
 mod golden;
+mod hisd;
 mod lofgan;
 mod pggan;
 mod pix2pix;
@@ -23,11 +25,13 @@ use crate::random::Key;
 type ReadRecipe = fn(&mut Document) -> Result<Box<dyn Recipe>>;
 
 /// Each with the default of `train.sample_count`.
-const RECIPES: [(&str, ReadRecipe, usize); 4] = [
+const RECIPES: [(&str, ReadRecipe, usize); 6] = [
     ("pggan", pggan::read, 64),
     ("lofgan", lofgan::read, 8),
     ("pix2pix", pix2pix::read, 4),
     ("cyclegan", cyclegan::read, 4),
+    ("hisd", hisd::read, 8),
+    ("ddpm", ddpm::read, 25),
 ];
 
 const DISCRIMINATOR: &str = "discriminator";
@@ -54,7 +58,23 @@ fn normal(key: Key) -> impl Fn(usize, usize) -> f64 + Copy {
     move |sample, index| key.at(sample).at(index).normal()
 }
 
-/// In the schedules, `epoch` is the number of samples in one pass through the data.
+/// Where a run stands in its schedule.
+#[derive(Clone, Copy, Debug)]
+pub struct Position {
+    pub images_seen: u64,
+    pub steps_taken: u64,
+    /// The samples in one pass through the data.
+    pub epoch: u64,
+}
+
+impl Position {
+    pub const START: Self = Self::after(0, 1);
+
+    pub const fn after(images_seen: u64, epoch: u64) -> Self {
+        Self { images_seen, steps_taken: 0, epoch }
+    }
+}
+
 pub trait Recipe {
     fn validate(&self, document: &Document) -> Result<()>;
 
@@ -78,7 +98,7 @@ pub trait Recipe {
         1
     }
 
-    fn stage(&self, images_seen: u64, epoch: u64) -> Box<dyn Stage + '_>;
+    fn stage(&self, at: Position) -> Box<dyn Stage + '_>;
 
     /// The images seen when each stage begins, in order.
     fn stage_starts(&self, _epoch: u64) -> Vec<u64> {
@@ -87,7 +107,7 @@ pub trait Recipe {
 
     /// The largest images that any stage asks for.
     fn largest_shape(&self) -> Shape {
-        self.stage(0, 1).request(0).shape
+        self.stage(Position::START).request(0).shape
     }
 
     /// The arithmetic done by this point, in any unit, for estimating the time left.
@@ -104,8 +124,12 @@ pub struct Preview {
     pub strip: Vec<usize>,
 }
 
-/// Takes a place in the strip, and the next value of its pictures, in [−1, 1].
-pub type Painter<'p> = &'p mut dyn FnMut(usize, f64);
+pub trait Easel {
+    /// Takes the next value, in [−1, 1], of the pictures at a place in the strip.
+    fn paint(&mut self, place: usize, value: f64);
+    /// Hears how much of a long sampling is done, from 0 to 1.
+    fn advance(&mut self, share: f64);
+}
 
 /// A stretch of the run with fixed shapes, as it stands at one point of the schedule.
 pub trait Stage {
@@ -138,7 +162,7 @@ pub trait Stage {
         attempt: &mut Attempt,
         images: Option<&Images>,
         key: Key,
-        paint: Painter,
+        easel: &mut dyn Easel,
     ) -> device::Result<()>;
 }
 
@@ -179,6 +203,11 @@ fn parameter_counts_match_the_references() {
         ("lofgan-flowers", "", "dis.", 38_470_230),
         ("lofgan-animal", "", "dis.", 38_505_080),
         ("lofgan-vggface", "", "dis.", 40_230_155),
+        ("hisd-celebahq", "", "gen.", 48_245_891),
+        ("hisd-celebahq", "", "dis.", 40_543_850),
+        ("hisd-celebahq-256", "", "gen.", 19_043_939),
+        ("hisd-celebahq-256", "", "dis.", 12_500_042),
+        ("ddpm-128", "", "unet.", 35_711_491),
         ("pix2pix-facades", "", "G.", 54_413_955),
         ("pix2pix-facades", "", "D.", 2_768_705),
         ("pix2pix-facades", "model.norm=instance", "G.", 54_409_603),
@@ -199,7 +228,7 @@ fn parameter_counts_match_the_references() {
         let params = Experiment::open(Path::new(&path), &overrides)
             .unwrap()
             .recipe
-            .stage(0, 1)
+            .stage(Position::START)
             .layout()
             .params;
         let own = params.iter().filter(|param| !param.is_buffer && param.name.starts_with(network));

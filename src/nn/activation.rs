@@ -10,13 +10,27 @@ pub fn leaky_relu(tape: &mut Tape, x: Value, slope: f64) -> Result<Value> {
     Ok(Value { primal, tangent })
 }
 
-/// Zeroes half of the elements and doubles the rest. `key` belongs to one layer in one logical forward.
-pub fn dropout(tape: &mut Tape, x: Value, key: Key) -> Result<Value> {
-    let kept = tape.draw(x.dims(), |sample, index| key.at(sample).at(index).below(2) as f64)?;
+/// Zeroes a `share` of the elements and scales up the rest. `key` belongs to one layer in one logical forward.
+pub fn dropout(tape: &mut Tape, x: Value, share: f64, key: Key) -> Result<Value> {
+    if share == 0.0 {
+        return Ok(x);
+    }
+    let kept = tape
+        .draw(x.dims(), |sample, index| f64::from(key.at(sample).at(index).uniform() >= share))?;
     x.map_linear(|x| {
         let x = tape.gate(x, &kept, 0.0)?;
-        tape.scale(x, 2.0)
+        tape.scale(x, (1.0 - share).recip())
     })
+}
+
+pub fn silu(tape: &mut Tape, x: Value) -> Result<Value> {
+    tape.curve(x.outside_penalty(), Curve::Silu).map(Value::from)
+}
+
+/// The exact one, for small arrays.
+pub fn gelu(tape: &mut Tape, x: Value) -> Result<Value> {
+    let dims = x.dims();
+    tape.formula([x.outside_penalty()], dims, |[x]| activation::gelu(x)).map(Value::from)
 }
 
 pub fn tanh(tape: &mut Tape, x: Value) -> Result<Value> {

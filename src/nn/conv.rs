@@ -1,5 +1,7 @@
 //! Convolutions, and dense layers as convolutions that cover their whole input.
 
+use std::ops::Range;
+
 use super::{Initialiser, add, concat_channels, reshape};
 use crate::device::{Affine, Axis, Result, Window};
 use crate::engine::{Init, Param, Tape, Value, Var};
@@ -91,9 +93,8 @@ impl Conv {
 
     /// A dense layer on a flattened image of this `side`.
     pub fn dense(name: &str, [inputs, outputs]: [usize; 2], side: usize, scaling: Scaling) -> Self {
-        let mut layer = Self::scaled(name, [inputs, outputs], side, 0, scaling);
-        layer.weight.shape = vec![outputs, inputs * side * side];
-        layer
+        Self::scaled(name, [inputs, outputs], side, 0, scaling)
+            .stored_as(vec![outputs, inputs * side * side])
     }
 
     /// A dense layer from a vector to an image of this `side`.
@@ -105,6 +106,27 @@ impl Conv {
     ) -> Self {
         let layer = Self::dense(name, [inputs, channels * side * side], 1, scaling);
         Self { bias: Some(bias(name, channels)), form: Form::ToImage(side), ..layer }
+    }
+
+    /// A dense layer on a vector.
+    pub fn linear(name: &str, widths @ [inputs, outputs]: [usize; 2], init: Initialiser) -> Self {
+        Self::new(name, widths, 1, Window::zeros(1, 0), init).stored_as(vec![outputs, inputs])
+    }
+
+    /// For a weight that the reference holds in another shape.
+    pub fn stored_as(mut self, shape: Vec<usize>) -> Self {
+        self.weight.shape = shape;
+        self
+    }
+
+    pub fn with_bias_init(self, init: Init) -> Self {
+        Self { bias: self.bias.map(|bias| Param { init, ..bias }), ..self }
+    }
+
+    /// Draws the bias like the weight, as PyTorch does unless it is told otherwise.
+    pub fn with_drawn_bias(self) -> Self {
+        let init = self.weight.init;
+        self.with_bias_init(init)
     }
 
     pub fn with_bias(self, has_bias: bool) -> Self {
@@ -150,6 +172,13 @@ impl Conv {
         };
         let (first, second) = (half(first, 0..split, true)?, half(second, split..channels, false)?);
         add(tape, first, second)
+    }
+
+    /// Only some of the output channels, of a layer without a bias.
+    pub fn forward_part(&self, tape: &mut Tape, x: Value, outputs: Range<usize>) -> Result<Value> {
+        assert!(self.bias.is_none() && self.form == Form::Plain);
+        let weight = tape.narrow(tape.param(&self.weight)?, Axis::Samples, outputs)?;
+        self.apply(tape, x, weight, None, 1.0)
     }
 
     fn bias(&self, tape: &Tape) -> Result<Option<Var>> {

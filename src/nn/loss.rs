@@ -28,10 +28,15 @@ pub fn term<'a>(
 
 /// `weight` times each sample's mean absolute difference.
 pub fn mean_absolute_error(tape: &mut Tape, a: Value, b: Value, weight: f64) -> Result<Var> {
-    let difference = tape.blend((a.primal, 1.0), (b.primal, -1.0))?;
-    let distance = tape.curve(difference, Curve::Abs)?;
-    let means = sample_means(tape, distance)?;
+    let means = mean_error(tape, a, b, Curve::Abs)?;
     tape.scale(means, weight)
+}
+
+/// Each sample's mean of a curve of the differences.
+pub fn mean_error(tape: &mut Tape, a: Value, b: Value, curve: Curve) -> Result<Var> {
+    let difference = tape.blend((a.primal, 1.0), (b.primal, -1.0))?;
+    let errors = tape.curve(difference, curve)?;
+    sample_means(tape, errors)
 }
 
 /// Each sample's squared length, once `offset` is added to every element.

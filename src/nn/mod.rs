@@ -12,13 +12,13 @@ mod resample;
 mod spectral;
 mod stddev;
 
-pub use activation::{dropout, leaky_relu, sigmoid, tanh};
+pub use activation::{dropout, gelu, leaky_relu, sigmoid, silu, tanh};
 pub use chain::Chain;
 pub use conv::{Conv, Scaling};
 pub use init::{InitName, Initialiser};
-pub use loss::{cross_entropy, mean_absolute_error, sample_means, squared_norms, term};
-pub use math::{add, concat_channels, global_mean, mix, reshape, sqrt};
-pub use norm::{Norm, NormKind, SamplingStatistics, pixel_norm};
+pub use loss::{cross_entropy, mean_absolute_error, mean_error, sample_means, squared_norms, term};
+pub use math::{add, channels, concat_channels, global_mean, mix, reshape, scale_samples, sqrt};
+pub use norm::{Norm, NormKind, SamplingStatistics, pixel_norm, restyle};
 pub use resample::{downsample, fade, resize_canvas, smooth_downsample, subsample, upsample};
 pub use spectral::{SpectralNorms, Spectrum};
 pub use stddev::MinibatchStddev;

@@ -13,13 +13,29 @@ use crate::engine::{Batch, Init, Param, Pass, Tape, Value, Var};
 
 const PIXEL_EPSILON: f64 = 1e-8;
 const EPSILON: f64 = 1e-5;
+/// Keeps the gradient of a flat plane finite.
+const LEAST_VARIANCE: f64 = 1e-24;
 /// The share of a running statistic that one forward leaves.
 const DECAY: f64 = 0.9;
 
-/// Scales each pixel to unit mean square over its channels. It is for generators: it has no tangent.
+/// Scales each pixel to unit mean square over its channels.
 pub fn pixel_norm(tape: &mut Tape, x: Value) -> Result<Value> {
-    assert!(x.tangent.is_none(), "pixel norm cannot stand inside a gradient penalty");
-    Ok(tape.pixel_norm(x.primal, PIXEL_EPSILON)?.into())
+    Ok(tape.pixel_norm(x.outside_penalty(), PIXEL_EPSILON)?.into())
+}
+
+/// Gives each plane the deviation `scale` and the mean `shift`. Unlike instance norm it divides by
+/// the unbiased deviation, with epsilon outside the root.
+pub fn restyle(tape: &mut Tape, x: Value, scale: Var, shift: Var) -> Result<Value> {
+    let ([.., height, width], mean) = (x.dims(), global_mean(tape, x.clone())?);
+    let (count, variance) = ((height * width) as f64, plane_variances(tape, x.clone(), &mean)?);
+    let scale = tape.formula([variance.primal, scale], mean.dims(), move |[variance, scale]| {
+        scale / (sqrt(variance * (count / (count - 1.0).max(1.0)) + LEAST_VARIANCE) + EPSILON)
+    })?;
+    tape.affine(
+        x.outside_penalty(),
+        Affine { centre: Some(mean.primal), scale: Some(scale), shift: Some(shift) },
+    )
+    .map(Value::from)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -22,6 +22,10 @@ pub trait Display {
     fn status(&mut self, status: &Status, metrics: &Metrics);
     /// Called for each step that goes into `metrics.jsonl`.
     fn logged(&mut self, metrics: &Metrics);
+    /// Takes the share of some long work that is done.
+    fn gauge(&self, _label: String) -> Box<dyn Fn(f64)> {
+        Box::new(drop)
+    }
 }
 
 #[derive(Clone, Copy)]

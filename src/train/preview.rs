@@ -12,7 +12,22 @@ use super::journal::Event;
 use super::session::Session;
 use crate::engine::{Attempt, Role};
 use crate::fit::{Chore, Task};
-use crate::models::Preview;
+use crate::models::{Easel, Preview};
+
+struct Drawing<'d> {
+    grid: &'d mut Grid,
+    gauge: &'d dyn Fn(f64),
+}
+
+impl Easel for Drawing<'_> {
+    fn paint(&mut self, place: usize, value: f64) {
+        self.grid.paint(place, value)
+    }
+
+    fn advance(&mut self, share: f64) {
+        (self.gauge)(share)
+    }
+}
 
 impl Session<'_> {
     /// The same draws and images every time, so that the grids can be compared.
@@ -49,6 +64,7 @@ impl Session<'_> {
         };
         let allocate = || Ok(Grid::new(samples, size, &strip, &self.device)?);
         let grid = RefCell::new(self.executor.persist(chore, &mut self.journal, allocate)?);
+        let gauge = self.journal.display.gauge(format!("step {step}: sampling"));
         let work = |attempt: &mut Attempt| {
             let mut grid = grid.borrow_mut();
             grid.clear();
@@ -56,7 +72,7 @@ impl Session<'_> {
                 attempt,
                 images.as_ref(),
                 self.key.named("samples"),
-                &mut |place, value| grid.paint(place, value),
+                &mut Drawing { grid: &mut grid, gauge: &gauge },
             )
         };
         let task = Task {

@@ -14,7 +14,7 @@ use crate::data::{Fingerprint, Loader};
 use crate::device::{Device, Halt, Limit};
 use crate::engine::{Plan, State};
 use crate::fit::{Chore, Deviation, Executor};
-use crate::models::{Experiment, Stage};
+use crate::models::{Experiment, Position, Stage};
 use crate::random::Key;
 
 pub struct Session<'s> {
@@ -68,7 +68,11 @@ pub struct Summary {
 
 impl<'s> Session<'s> {
     pub(super) fn stage(&self) -> Box<dyn Stage + 's> {
-        self.experiment.recipe.stage(self.progress.schedule_images, self.data.images as u64)
+        self.experiment.recipe.stage(Position {
+            images_seen: self.progress.schedule_images,
+            steps_taken: self.progress.step,
+            epoch: self.data.images as u64,
+        })
     }
     pub(super) fn reads_schedule_now(&self) -> bool {
         self.progress.next_update == 0

@@ -152,6 +152,7 @@ fn introduce(
         _ if data.synthetic => "synthetic images".to_owned(),
         Arrangement::Paired { .. } => format!("{} pairs", data.images),
         Arrangement::Unpaired { .. } => format!("two domains of up to {} images", data.images),
+        Arrangement::Lists(_) => format!("{} listed images", data.images),
         _ => format!("{} images", data.images),
     };
     display.line(&format!(

@@ -114,6 +114,7 @@ impl Session<'_> {
         };
 
         self.state.end_step();
+        self.executor.watch_for_leaks(number, is_new_stage, &self.state, &mut self.journal)?;
         let progress = &mut self.progress;
         (progress.step, progress.next_update) = (number, 0);
         progress.images += batch_size as u64;

@@ -12,7 +12,7 @@ use crate::device::{Device, Halt, Precision, Stored};
 use crate::engine::{Commit, Outcome, Plans, State};
 use crate::error::bad_input;
 use crate::fit::{Chore, Executor, Listener, Policy, Record, Task};
-use crate::models::Experiment;
+use crate::models::{Experiment, Position};
 use crate::random::Key;
 
 const F64_BOUND: f64 = 1e-9;
@@ -59,7 +59,8 @@ pub fn verify(
     }
     let dataset = Dataset::open(&config.data, recipe.arrangement(), device)?;
     let (epoch, key) = (dataset.fingerprint().images as u64, Key::new(config.train.seed));
-    let stage = recipe.stage(last_planned(experiment, epoch, fit_file, &imported)?, epoch);
+    let stage =
+        recipe.stage(Position::after(last_planned(experiment, epoch, fit_file, &imported)?, epoch));
     let (name, layout, request) = (stage.name(), stage.layout(), stage.request(0));
 
     let (mut policy, mut record) =
@@ -110,7 +111,8 @@ fn last_planned(
     let borders = [recipe.stage_starts(epoch), vec![recipe.total_images(epoch)]].concat();
     let mut middles = borders.windows(2).map(|ends| ends[0].midpoint(ends[1])).rev();
     let found = middles.find(|&images| {
-        file.is_none() || !record.plans(&recipe.stage(images, epoch).name()).is_empty()
+        file.is_none()
+            || !record.plans(&recipe.stage(Position::after(images, epoch)).name()).is_empty()
     });
     found.ok_or_else(|| {
         bad_input!(

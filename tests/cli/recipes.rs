@@ -22,6 +22,8 @@ fn each_small_preset_trains_previews_and_resumes() {
         ("lofgan-small", "g_recon", 13),
         ("pix2pix-small", "G_L1", 3),
         ("cyclegan-small", "cycle_B", 6),
+        ("hisd-small", "g_sty", 8),
+        ("ddpm-small", "loss", 1),
     ] {
         let (project, train) =
             (preset(name), "run.toml --set train.sample_count=1 --set train.batch_size=2");

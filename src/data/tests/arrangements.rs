@@ -171,3 +171,54 @@ fn episodes_are_distinct_images_of_one_class_and_recur_in_every_epoch() {
     fails(load(root.path(), classes(4), request), &["class c3", "1 of the 3"]);
     fails(load(root.path(), classes(5), request), &["4 classes", "model.classes"]);
 }
+
+#[test]
+fn lists_give_each_batch_one_attribute_with_its_conditions_and_go_through_their_own_epochs() {
+    let root = tempfile::tempdir().unwrap();
+    let root = root.path();
+    (0..8).for_each(|shade| {
+        save(
+            root,
+            &format!("my photos/{} {shade}.png", if shade < 6 { "a" } else { "b/" }),
+            [4; 2],
+            |_, _| [shade; 3],
+        )
+    });
+    let lines = String::from_iter(
+        (0..6).map(|shade| format!("my photos/a {shade}.png\t{shade}  -1\r\n\r\n")),
+    );
+    fs::write(root.join("a.txt"), format!("\u{feff}{lines}")).unwrap();
+    let lists = |conditions, names: [&str; 2]| {
+        Arrangement::Lists(vec![Family { conditions, lists: names.map(String::from).into() }])
+    };
+    let first = Request { order: Order::DroppingLast, ..shaped(2, 4, Resize::Nearest) };
+    let (mut loader, mut seen) = (
+        arranged(root, lists(2, ["a.txt", "my photos/b"]), first).unwrap(),
+        [Vec::new(), Vec::new()],
+    );
+    for turn in 0..40 {
+        let request = Request { images_seen: 2 * turn, ..first };
+        let images = loader.load(request, &device()).unwrap();
+        assert_eq!(
+            images.pixels(),
+            load(root, lists(2, ["a.txt", "my photos/b"]), request).unwrap().pixels()
+        );
+        for (sample, [shade, ..]) in corners(&images, 0).into_iter().enumerate() {
+            assert_eq!(
+                [0, 1].map(|index| images.condition(sample, index)),
+                if shade < 6 { [shade.into(), -1.0] } else { [0.0; 2] }
+            );
+            seen[images.label(0)].push(shade);
+        }
+    }
+    assert!(
+        seen[0]
+            .chunks_exact(6)
+            .all(|epoch| BTreeSet::from_iter(epoch).into_iter().copied().eq(0..6))
+            && seen[0].len() > 18
+    );
+    assert_eq!(BTreeSet::from_iter(seen[1].clone()), BTreeSet::from([6, 7]));
+    fails(load(root, lists(3, ["a.txt"; 2]), first), &["a.txt:1", "3 numbers"]);
+    fails(load(root, lists(1, ["a.txt"; 2]), first), &["a.txt:1", "no image called"]);
+    fails(load(root, lists(2, ["a.txt", "b.txt"]), first), &["b.txt"]);
+}

@@ -45,7 +45,8 @@ fn every_usual_type_and_layout_gives_the_same_pixels() {
     let expected = Vec::from_iter(
         (0..6 * 75).map(|flat| shade(flat / 75, flat / 25 % 3, flat / 5 % 5, flat % 5)),
     );
-    let types: [(&str, fn(u8) -> Vec<u8>); 7] = [
+    type Encoder = fn(u8) -> Vec<u8>;
+    let types: [(&str, Encoder); 7] = [
         ("|u1", |value| vec![value]),
         ("<u2", |value| (257 * u16::from(value)).to_le_bytes().into()),
         ("<i8", |value| i64::from(value).to_le_bytes().into()),

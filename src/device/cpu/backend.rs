@@ -9,11 +9,13 @@ use burn::tensor::Tensor;
 use super::pointwise::{
     self, channel_sums, descend, map, map_with, pixel_norm, pool, rewrite, spread, sum_by, zip,
 };
-use super::{Convolution, Real, matmul, planes, resample};
+use super::{Convolution, Real, attention, half, matmul, planes, resample};
 use crate::device::array::with_element;
 use crate::device::backend::{AdamStep, Backend, Centred, ConvShape, Kernels, Work};
 use crate::device::host_budget::HostBudget;
-use crate::device::{Affine, Array, Axis, Curve, Dims, Limit, Precision, Resampling, meter};
+use crate::device::{
+    Affine, Array, Axis, Curve, Dims, Factor, Limit, Precision, Resampling, meter,
+};
 
 pub struct Cpu {
     precision: Precision,
@@ -66,6 +68,7 @@ impl Kernels for Cpu {
             Work::Conv(shape) => Convolution::new(shape).forward_workspace(),
             Work::ConvInputGradient(shape) => Convolution::new(shape).input_gradient_workspace(),
             Work::ConvWeightGradient(shape) => Convolution::new(shape).weight_gradient_workspace(),
+            Work::Matmul(left, right) => attention::matmul_workspace(left, right),
             Work::Resample(resampling, input) => resample::workspace(resampling, input),
             Work::Passes(..) => 0,
         };
@@ -186,6 +189,31 @@ impl Kernels for Cpu {
 
     fn resample_gradient(&self, input: Dims, upstream: &Array, resampling: Resampling) -> Array {
         array!(self, input, T => resample::gradient(upstream.slice(), input, resampling))
+    }
+
+    fn matmul(&self, left: Factor<&Array>, right: Factor<&Array>, scale: f64) -> Array {
+        let [samples, channels, rows, _] = left.dims();
+        array!(self, [samples, channels, rows, right.dims()[3]], T => attention::matmul(left, right, T::of(scale)))
+    }
+
+    fn softmax(&self, x: Array, axis: Axis) -> Array {
+        with_element!(self.precision, T => attention::softmax::<T>(x, axis))
+    }
+
+    fn softmax_gradient(&self, upstream: Array, y: &Array, axis: Axis) -> Array {
+        with_element!(self.precision, T => attention::softmax_gradient::<T>(upstream, y.slice(), axis))
+    }
+
+    fn round(&self, x: Array) -> Array {
+        map(x, half::round)
+    }
+
+    fn pack(&self, x: &Array, dims: Dims) -> Array {
+        Array::from_vec(half::pack(x.slice()), dims)
+    }
+
+    fn unpack(&self, packed: &Array, dims: Dims) -> Array {
+        Array::from_vec(half::unpack(packed.slice(), dims.iter().product()), dims)
     }
 
     fn blend(&self, (a, a_weight): (&Array, f64), (b, b_weight): (&Array, f64)) -> Array {

@@ -181,7 +181,7 @@ impl Convolution {
 
     /// Whether each tap sees the whole image shifted, with zeros coming in.
     pub(super) fn only_shifts(&self) -> bool {
-        let Window { stride, padding, reflects } = self.window;
+        let Window { stride, padding, reflects, .. } = self.window;
         stride == 1 && self.kernel == 2 * padding + 1 && !reflects
     }
 

@@ -2,9 +2,11 @@
 //!
 //! No sum is split between threads, so the same shapes and thread count give the same bits.
 
+mod attention;
 mod backend;
 mod columns;
 mod conv;
+mod half;
 mod matmul;
 mod planes;
 mod pointwise;
@@ -21,6 +23,8 @@ pub trait Real:
 {
     fn of(value: f64) -> Self;
     fn widen(self) -> f64;
+    /// `exp`, in a form that the compiler can vectorise.
+    fn quick_exp(self) -> Self;
 }
 
 impl Real for f32 {
@@ -31,6 +35,27 @@ impl Real for f32 {
     fn widen(self) -> f64 {
         self.into()
     }
+
+    /// With x = n·ln 2 + r, this is 2ⁿ times a series in r. It is good to two units in the last place.
+    #[inline(always)]
+    fn quick_exp(self) -> Self {
+        // Adding this leaves the nearest integer in the lowest bits.
+        const SHIFTER: f32 = 12_582_912.0;
+        // ln 2 in two parts, the first of which multiplies exactly.
+        const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+        let x = self.clamp(-87.0, 88.0);
+        let shifted = x * std::f32::consts::LOG2_E + SHIFTER;
+        let n = shifted - SHIFTER;
+        let r = x - n * LN_2[0] - n * LN_2[1];
+        let terms = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+        let series = terms.into_iter().fold(1.0 / 5040.0, |sum, term| sum * r + term);
+        // Much smaller results would turn subnormal in the next product, which is very slow.
+        if self < -70.0 {
+            0.0
+        } else {
+            series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
+        }
+    }
 }
 
 impl Real for f64 {
@@ -40,5 +65,9 @@ impl Real for f64 {
 
     fn widen(self) -> f64 {
         self
+    }
+
+    fn quick_exp(self) -> Self {
+        self.exp()
     }
 }

@@ -3,13 +3,9 @@
 use rayon::prelude::*;
 
 use super::Real;
-use super::pointwise::{GRAIN, rewrite};
+use super::pointwise::{GRAIN, rewrite, sum_pairs};
 use crate::device::backend::Centred;
 use crate::device::{Affine, Array};
-
-/// So many terms are summed in the elements' own precision, and those sums in f64.
-const BLOCK: usize = 512;
-const LANES: usize = 16;
 
 /// Numbers that all samples share repeat, and absent ones are `neutral`.
 fn numbers<T: Real>(array: Option<&Array>, neutral: T) -> impl Fn(usize) -> T + Sync {
@@ -41,19 +37,6 @@ pub fn sums<T: Real>(a: Centred, b: Option<Centred>, factor: f64) -> Vec<T> {
         .with_min_len(GRAIN.div_ceil(pixels))
         .map(sum)
         .collect()
-}
-
-fn sum_pairs<T: Real>(a: &[T], b: &[T], term: impl Fn(T, T) -> T) -> f64 {
-    let block_sum = |(a, b): (&[T], &[T])| {
-        let ((a_runs, a_rest), (b_runs, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
-        let mut sums = [T::zero(); LANES];
-        for (a, b) in a_runs.iter().zip(b_runs) {
-            (0..LANES).for_each(|lane| sums[lane] += term(a[lane], b[lane]));
-        }
-        let rest = a_rest.iter().zip(b_rest).map(|(&a, &b)| term(a, b));
-        sums.into_iter().chain(rest).map(T::widen).sum::<f64>()
-    };
-    a.chunks(BLOCK).zip(b.chunks(BLOCK)).map(block_sum).sum()
 }
 
 pub fn affine<T: Real>(x: Array, Affine { centre, scale, shift }: Affine<&Array>) -> Array {

@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::Real;
-use super::threads::{SharedOutput, block};
+use super::threads::{SharedOutput, block, vectorised};
 use crate::device::{AdamStep, Array, Curve, Dims};
 
 /// Fewer elements than this are not worth another thread's attention.
@@ -40,8 +40,10 @@ pub fn rewrite<T: Real>(mut x: Array, change: impl Fn(usize, &mut [T]) + Sync) -
 
 pub fn map<T: Real>(x: Array, change: impl Fn(T) -> T + Sync + Copy) -> Array {
     rewrite(x, move |_, run: &mut [T]| {
-        let change = change;
-        run.iter_mut().for_each(|x| *x = change(*x));
+        vectorised(
+            #[inline(always)]
+            move || run.iter_mut().for_each(|x| *x = change(*x)),
+        )
     })
 }
 
@@ -52,14 +54,20 @@ pub fn map_with<T: Real>(
 ) -> Array {
     assert_eq!(x.elements(), other.len());
     rewrite(x, move |start, run: &mut [T]| {
-        let combine = combine;
-        run.iter_mut().zip(&other[start..]).for_each(|(x, &other)| *x = combine(*x, other));
+        vectorised(
+            #[inline(always)]
+            move || {
+                run.iter_mut().zip(&other[start..]).for_each(|(x, &other)| *x = combine(*x, other))
+            },
+        )
     })
 }
 
 pub fn curve<T: Real>(x: Array, curve: Curve) -> Array {
     match curve {
         Curve::Abs => map(x, T::abs),
+        Curve::Silu => map(x, |x: T| x * logistic(x)),
+        Curve::Square => map(x, |x: T| x * x),
         Curve::Tanh => map(x, T::tanh),
     }
 }
@@ -76,8 +84,18 @@ pub fn curve_gradient<T: Real>(upstream: Array, x: &[T], curve: Curve) -> Array 
                 zero
             }
         }),
+        Curve::Silu => map_with(upstream, x, move |u, x| {
+            let share = logistic(x);
+            u * share * (one + x * (one - share))
+        }),
+        Curve::Square => map_with(upstream, x, |u, x| u * (x + x)),
         Curve::Tanh => map_with(upstream, x, move |u, x| u * (one - x.tanh().powi(2))),
     }
+}
+
+#[inline(always)]
+fn logistic<T: Real>(x: T) -> T {
+    T::one() / (T::one() + (-x).quick_exp())
 }
 
 pub fn descend<T: Real>(weight: &[T], first: &[T], second: &[T], step: AdamStep) -> Vec<T> {
@@ -116,6 +134,22 @@ pub fn sum_by<T: Real>(values: &[T], term: impl Fn(f64) -> f64) -> f64 {
         sums.iter_mut().zip(run).for_each(|(sum, value)| *sum += term(value.widen()));
     }
     sums.into_iter().chain(rest.iter().map(|value| term(value.widen()))).sum()
+}
+
+/// Sums blocks in the elements' own precision, and those sums in f64.
+pub fn sum_pairs<T: Real>(a: &[T], b: &[T], term: impl Fn(T, T) -> T) -> f64 {
+    const BLOCK: usize = 512;
+    const LANES: usize = 16;
+    let block_sum = |(a, b): (&[T], &[T])| {
+        let ((a_runs, a_rest), (b_runs, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+        let mut sums = [T::zero(); LANES];
+        for (a, b) in a_runs.iter().zip(b_runs) {
+            (0..LANES).for_each(|lane| sums[lane] += term(a[lane], b[lane]));
+        }
+        let rest = a_rest.iter().zip(b_rest).map(|(&a, &b)| term(a, b));
+        sums.into_iter().chain(rest).map(T::widen).sum::<f64>()
+    };
+    a.chunks(BLOCK).zip(b.chunks(BLOCK)).map(block_sum).sum()
 }
 
 pub fn channel_sums<T: Real>(x: &[T], [samples, channels, height, width]: Dims) -> Vec<T> {

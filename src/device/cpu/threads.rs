@@ -16,6 +16,12 @@ pub fn start_threads(at_most: usize) {
     let _ = rayon::ThreadPoolBuilder::new().num_threads(count).use_current_thread().build_global();
 }
 
+/// Compiles `work`, and what is inlined into it, for the widest vectors that this processor has.
+#[inline(always)]
+pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
+    pulp::Arch::new().dispatch(work)
+}
+
 /// How many threads [`share`] puts on this many tasks.
 pub fn workers_for(tasks: usize) -> usize {
     tasks.min(rayon::current_num_threads())

@@ -179,6 +179,10 @@ impl Backend for Card {
         format!("{} ({})", self.name, client(&self.device).properties().identity.name)
     }
 
+    fn has_bf16(&self) -> bool {
+        self.device.supports_dtype(tensor::DType::BF16)
+    }
+
     fn limit(&self) -> Limit {
         self.limit.get()
     }

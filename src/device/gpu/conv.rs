@@ -6,9 +6,9 @@
 
 use std::ops::Range;
 
-use burn::tensor::Tensor;
 use burn::tensor::module::{conv_transpose2d, conv2d, conv2d_weight_backward};
 use burn::tensor::ops::{ConvOptions, ConvTransposeOptions};
+use burn::tensor::{DType, Tensor};
 
 use super::card::Card;
 use super::resample;
@@ -24,9 +24,23 @@ fn options(Window { stride, padding, .. }: Window) -> ConvOptions<2> {
     ConvOptions::new([stride; 2], [padding; 2], [1; 2], 1)
 }
 
+/// Runs `convolve` in bf16 if the window says so.
+fn in_precision(
+    window: Window,
+    operands: [Tensor<4>; 2],
+    convolve: impl FnOnce([Tensor<4>; 2]) -> Tensor<4>,
+) -> Tensor<4> {
+    if window.in_half {
+        convolve(operands.map(|operand| operand.cast(DType::BF16))).cast(DType::F32)
+    } else {
+        convolve(operands)
+    }
+}
+
 /// burn pads only with zeros, so a reflecting convolution is this padding and then a plain one.
 fn reflection(shape: ConvShape) -> Option<(Resampling, ConvShape)> {
-    let ([.., height, width], Window { stride, padding, reflects }) = (shape.input, shape.window);
+    let ([.., height, width], Window { stride, padding, reflects, .. }) =
+        (shape.input, shape.window);
     let size = [height, width].map(|side| side + 2 * padding);
     let padding = Resampling { size, stride: 1, taps: 1, margin: padding };
     reflects.then(|| {
@@ -34,7 +48,7 @@ fn reflection(shape: ConvShape) -> Option<(Resampling, ConvShape)> {
             padding,
             ConvShape {
                 input: padding.output(shape.input),
-                window: Window::zeros(stride, 0),
+                window: Window { stride, padding: 0, reflects: false, ..shape.window },
                 ..shape
             },
         )
@@ -51,12 +65,10 @@ pub fn forward(
     if let Some((padding, plain)) = reflection(shape) {
         return forward(plain, resample::forward(x, padding), weight, bias, scale);
     }
-    conv2d(
-        x,
-        weight * scale,
-        bias.map(|bias| bias.reshape([shape.weight[0]])),
-        options(shape.window),
-    )
+    in_precision(shape.window, [x, weight * scale], |[x, weight]| {
+        let bias = bias.map(|bias| bias.reshape([shape.weight[0]]).cast(x.dtype()));
+        conv2d(x, weight, bias, options(shape.window))
+    })
 }
 
 /// The convolution that gives the input's gradient, if there is one.
@@ -67,7 +79,7 @@ fn mirrored(shape: ConvShape) -> Option<ConvShape> {
     Some(ConvShape {
         input: shape.output(),
         weight: [inputs, outputs, kernel, kernel],
-        window: Window::zeros(1, padding),
+        window: Window { padding, ..shape.window },
     })
 }
 
@@ -90,12 +102,10 @@ pub fn input_gradient(
     let Window { stride, padding, .. } = shape.window;
     let uncovered =
         [2, 3].map(|axis| (shape.input[axis] + 2 * padding - shape.weight[axis]) % stride);
-    conv_transpose2d(
-        upstream,
-        weight * scale,
-        None,
-        ConvTransposeOptions::new([stride; 2], [padding; 2], uncovered, [1; 2], 1),
-    )
+    let options = ConvTransposeOptions::new([stride; 2], [padding; 2], uncovered, [1; 2], 1);
+    in_precision(shape.window, [upstream, weight * scale], |[upstream, weight]| {
+        conv_transpose2d(upstream, weight, None, options)
+    })
 }
 
 impl Card {
@@ -105,10 +115,15 @@ impl Card {
         shape: ConvShape,
         workspace: fn(&Self, ConvShape) -> u64,
     ) -> u64 {
-        match reflection(shape) {
-            Some((_, plain)) => workspace(self, plain) + 2 * self.footprint(plain.input),
-            None => workspace(self, shape),
-        }
+        // The bf16 copies of the operands and the result come on top, though the kernel's own shrink.
+        let casts = u64::from(shape.window.in_half)
+            * (self.footprint(shape.input) + self.footprint(shape.output()))
+            / 2;
+        casts
+            + match reflection(shape) {
+                Some((_, plain)) => workspace(self, plain) + 2 * self.footprint(plain.input),
+                None => workspace(self, shape),
+            }
     }
 
     pub(super) fn forward_workspace(&self, shape: ConvShape) -> u64 {
@@ -173,7 +188,15 @@ impl Card {
                 let (x, upstream) =
                     (part(&x, &samples, &input_rows), part(&upstream, &samples, &rows));
                 // The weight is passed only for its shape.
-                total = total.clone() + conv2d_weight_backward(x, total, upstream, options) * scale;
+                let piece = in_precision(shape.window, [x, upstream], |[x, upstream]| {
+                    conv2d_weight_backward(
+                        x.clone(),
+                        total.clone().cast(x.dtype()),
+                        upstream,
+                        options,
+                    )
+                });
+                total = total + piece * scale;
             }
         }
         total

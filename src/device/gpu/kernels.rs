@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use burn::tensor::Tensor;
 use burn::tensor::module::{avg_pool2d, interpolate};
 use burn::tensor::ops::{AvgPoolOptions, InterpolateMode, InterpolateOptions};
+use burn::tensor::{DType, Tensor, activation};
 
 use super::card::{Card, inspect};
 use super::{conv, resample};
 use crate::device::backend::{AdamStep, Backend, Centred, ConvShape, Kernels, Work};
-use crate::device::{Affine, Array, Axis, Curve, Dims, Resampling};
+use crate::device::{Affine, Array, Axis, Curve, Dims, Factor, Resampling};
 
 /// Convolution and resampling leave the channels innermost. With one channel, or one pixel, that is
 /// the plain order under other strides, and burn 0.22's fused kernels silently give wrong values
@@ -35,6 +35,11 @@ impl Kernels for Card {
             }
             Work::ConvWeightGradient(shape) => {
                 self.with_padding(shape, Self::weight_gradient_workspace)
+            }
+            Work::Matmul(left, right) => {
+                self.footprint(left)
+                    + self.footprint(right)
+                    + self.footprint([left[0], left[1], left[2], right[3]])
             }
             Work::Resample(resampling, input) => {
                 2 * (self.footprint(input) + self.footprint(resampling.output(input)))
@@ -136,6 +141,8 @@ impl Kernels for Card {
     fn curve(&self, x: Array, curve: Curve) -> Array {
         Array::on_card(match curve {
             Curve::Abs => x.to_burn().abs(),
+            Curve::Silu => x.to_burn() * activation::sigmoid(x.to_burn()),
+            Curve::Square => x.to_burn().square(),
             Curve::Tanh => x.to_burn().tanh(),
         })
     }
@@ -143,6 +150,11 @@ impl Kernels for Card {
     fn curve_gradient(&self, upstream: Array, x: &Array, curve: Curve) -> Array {
         let slope = match curve {
             Curve::Abs => x.to_burn().sign(),
+            Curve::Silu => {
+                let share = activation::sigmoid(x.to_burn());
+                share.clone() * (x.to_burn() * (-share + 1.0) + 1.0)
+            }
+            Curve::Square => x.to_burn() * 2.0,
             Curve::Tanh => 1.0 - x.to_burn().tanh().square(),
         };
         Array::on_card(upstream.to_burn() * slope)
@@ -158,6 +170,35 @@ impl Kernels for Card {
 
     fn resample_gradient(&self, input: Dims, upstream: &Array, resampling: Resampling) -> Array {
         with_plain_strides(resample::gradient(input, upstream.to_burn(), resampling))
+    }
+
+    fn matmul(&self, left: Factor<&Array>, right: Factor<&Array>, scale: f64) -> Array {
+        let [left, right] = [left, right].map(|Factor { planes, transposed }| {
+            if transposed { planes.to_burn().swap_dims(2, 3) } else { planes.to_burn() }
+        });
+        with_plain_strides(left.matmul(right) * scale)
+    }
+
+    fn softmax(&self, x: Array, axis: Axis) -> Array {
+        let powers = (x.to_burn() - x.to_burn().max_dim(axis as usize)).exp();
+        Array::on_card(powers.clone() / powers.sum_dim(axis as usize))
+    }
+
+    fn softmax_gradient(&self, upstream: Array, y: &Array, axis: Axis) -> Array {
+        let mean = (upstream.to_burn() * y.to_burn()).sum_dim(axis as usize);
+        Array::on_card((upstream.to_burn() - mean) * y.to_burn())
+    }
+
+    fn round(&self, x: Array) -> Array {
+        Array::on_card(x.to_burn().cast(DType::BF16).cast(DType::F32))
+    }
+
+    fn pack(&self, x: &Array, dims: Dims) -> Array {
+        Array::packed_on_card(x.to_burn().cast(DType::BF16), dims)
+    }
+
+    fn unpack(&self, packed: &Array, dims: Dims) -> Array {
+        Array::on_card(packed.as_stored_on_card().cast(DType::F32).reshape(dims))
     }
 
     fn blend(&self, (a, a_weight): (&Array, f64), (b, b_weight): (&Array, f64)) -> Array {

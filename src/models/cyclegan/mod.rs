@@ -9,7 +9,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::translation::{Architecture, GanMode, Settings};
-use super::{Recipe, Stage, checks};
+use super::{Position, Recipe, Stage, checks};
 use crate::config::Document;
 use crate::data::Arrangement;
 use crate::nn::NormKind;
@@ -89,7 +89,7 @@ impl Recipe for CycleGan {
         self.settings.total_images(epoch)
     }
 
-    fn stage(&self, images_seen: u64, epoch: u64) -> Box<dyn Stage + '_> {
-        Box::new(Networks::new(self, images_seen / epoch))
+    fn stage(&self, at: Position) -> Box<dyn Stage + '_> {
+        Box::new(Networks::new(self, at.images_seen / at.epoch))
     }
 }

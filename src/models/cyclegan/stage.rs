@@ -6,7 +6,7 @@ use crate::data::{Images, Request};
 use crate::device::Result;
 use crate::engine::{Attempt, Batch, Layout, Pass, SAMPLE, Update};
 use crate::models::translation::{Discriminator, Generator, Settings, with_sides};
-use crate::models::{DISCRIMINATOR, GENERATOR, Painter, Planes, Preview, Stage};
+use crate::models::{DISCRIMINATOR, Easel, GENERATOR, Planes, Preview, Stage};
 use crate::nn;
 use crate::random::Key;
 
@@ -66,13 +66,13 @@ pub struct Networks<'s> {
 
 impl<'s> Networks<'s> {
     pub(super) fn new(CycleGan { settings, loss }: &'s CycleGan, finished_epochs: u64) -> Self {
-        let (model, channels) = (&settings.model, channels(settings));
+        let channels = channels(settings);
         let direction = |from: usize| {
             let (names, outputs) = (&NAMES[from], channels[1 - from]);
             Direction {
                 names,
-                generator: Generator::new(model, names.generator, [channels[from], outputs]),
-                discriminator: Discriminator::new(model, names.discriminator, outputs),
+                generator: Generator::new(settings, names.generator, [channels[from], outputs]),
+                discriminator: Discriminator::new(settings, names.discriminator, outputs),
                 pool: Pool { domain: names.target, capacity: loss.pool_size },
                 cycle_weight: [loss.cycle_weight_a, loss.cycle_weight_b][from],
             }
@@ -246,7 +246,7 @@ impl Stage for Networks<'_> {
         attempt: &mut Attempt,
         images: Option<&Images>,
         key: Key,
-        paint: Painter,
+        easel: &mut dyn Easel,
     ) -> Result<()> {
         with_sides(images.expect("the preview asks for images"), |reals| {
             attempt.pass(SAMPLE, |pass| {
@@ -255,7 +255,7 @@ impl Stage for Networks<'_> {
                         let real = reals[from].input(pass)?;
                         let [fake, back] = self.there_and_back(pass, from, real.clone(), key)?;
                         [real, fake, back].iter().zip(3 * from..).try_for_each(|(batch, place)| {
-                            pass.show(batch, |value| paint(place, value))
+                            pass.show(batch, |value| easel.paint(place, value))
                         })
                     })
                 })

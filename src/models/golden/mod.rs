@@ -56,7 +56,7 @@ impl Computed {
 }
 
 pub fn plans_of(plan_for: PlanFor) -> Plans {
-    [super::DISCRIMINATOR, PENALTY, super::GENERATOR, SAMPLE]
+    [super::DISCRIMINATOR, PENALTY, super::GENERATOR, super::ddpm::DENOISER, SAMPLE]
         .map(|pass| (pass.to_owned(), plan_for(pass)))
         .into()
 }
@@ -88,7 +88,7 @@ fn tolerance(device: &Device) -> Tolerance {
     match device.precision() {
         Precision::F64 => F64,
         Precision::F32 if device.name().starts_with("cuda") => TF32,
-        Precision::F32 => F32,
+        _ => F32,
     }
 }
 
@@ -99,6 +99,8 @@ fn subject(case: &Case) -> Result<Option<Box<dyn Subject>>> {
         "lofgan" => super::lofgan::golden::subject(case)?,
         "pix2pix" => super::pix2pix::golden::subject(case)?,
         "cyclegan" => super::cyclegan::golden::subject(case)?,
+        "hisd" => super::hisd::golden::subject(case)?,
+        "ddpm" => super::ddpm::golden::subject(case)?,
         other => bail!("there is no recipe called `{other}`"),
     }))
 }

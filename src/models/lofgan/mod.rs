@@ -11,7 +11,7 @@ mod stage;
 
 use anyhow::Result;
 
-use super::{Recipe, Stage};
+use super::{Position, Recipe, Stage};
 use crate::config::Document;
 use crate::data::Arrangement;
 use settings::Settings;
@@ -37,12 +37,12 @@ impl Recipe for Settings {
     }
 
     fn total_images(&self, _epoch: u64) -> u64 {
-        self.steps as u64 * self.train.batch_size as u64
+        self.steps as u64 * self.batch_size as u64
     }
 
     /// The rate holds for half of the run, and then falls in a line to zero.
-    fn stage(&self, images_seen: u64, epoch: u64) -> Box<dyn Stage + '_> {
-        let left = 1.0 - images_seen as f64 / self.total_images(epoch) as f64;
+    fn stage(&self, at: Position) -> Box<dyn Stage + '_> {
+        let left = 1.0 - at.images_seen as f64 / self.total_images(at.epoch) as f64;
         Box::new(Networks::new(self, (2.0 * left).clamp(0.0, 1.0)))
     }
 }

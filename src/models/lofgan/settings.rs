@@ -41,10 +41,9 @@ pub struct Optimizer {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Train {
-    pub batch_size: usize,
+pub struct Sample {
     /// Pictures generated from each episode of a preview.
-    pub sample_variations: usize,
+    pub variations: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,16 +51,12 @@ struct ShotsKey {
     shots: usize,
 }
 
-#[derive(Serialize, Deserialize)]
-struct StepsKey {
-    steps: usize,
-}
-
 pub struct Settings {
     pub model: Model,
     pub loss: Loss,
     pub optimizer: Optimizer,
-    pub train: Train,
+    pub sample: Sample,
+    pub batch_size: usize,
     pub shots: usize,
     pub steps: usize,
 }
@@ -96,14 +91,15 @@ impl Settings {
             model: document.section("model", model)?,
             loss: document.section("loss", loss)?,
             optimizer: document.section("optimizer", optimizer)?,
-            train: document.section("train", Train { batch_size: 8, sample_variations: 10 })?,
+            sample: document.section("sample", Sample { variations: 10 })?,
+            batch_size: checks::read_batch_size(document, 8)?,
             shots: document.section("data", ShotsKey { shots: 3 })?.shots,
-            steps: document.section("schedule", StepsKey { steps: 100_000 })?.steps,
+            steps: checks::read_steps(document, 100_000)?,
         })
     }
 
     pub fn validate(&self, document: &Document) -> Result<()> {
-        let Self { model, loss, optimizer, train, .. } = self;
+        let Self { model, loss, optimizer, .. } = self;
         document.require(
             "model.resolution",
             model.resolution.is_multiple_of(CELL_SIDE)
@@ -113,7 +109,7 @@ impl Settings {
         checks::channels(document, "model.channels", model.channels)?;
         checks::counts(
             document,
-            &[("model.classes", model.classes), ("train.batch_size", train.batch_size)],
+            &[("model.classes", model.classes), ("train.batch_size", self.batch_size)],
         )?;
         checks::within(
             document,
@@ -131,7 +127,7 @@ impl Settings {
         checks::within(
             document,
             1..=64,
-            &[("data.shots", self.shots), ("train.sample_variations", train.sample_variations)],
+            &[("data.shots", self.shots), ("sample.variations", self.sample.variations)],
         )?;
         checks::within(document, 1..=MOST_STEPS, &[("schedule.steps", self.steps)])?;
         document.require(

@@ -7,7 +7,7 @@ use super::settings::Settings;
 use crate::data::{Images, Order, Request, Resize, Shape};
 use crate::device::Result;
 use crate::engine::{Adam, Attempt, Batch, Layout, Pass, SAMPLE, Tape, Update, Value, Var};
-use crate::models::{DISCRIMINATOR, Elements, GENERATOR, Painter, Preview, Stage};
+use crate::models::{DISCRIMINATOR, Easel, Elements, GENERATOR, Preview, Stage};
 use crate::nn::{self, Chain, Spectrum};
 use crate::random::Key;
 
@@ -301,7 +301,7 @@ impl Stage for Networks<'_> {
     fn request(&self, images_seen: u64) -> Request {
         Request {
             images_seen,
-            ..Request::new(self.settings.train.batch_size, self.shape(), Order::DroppingLast)
+            ..Request::new(self.settings.batch_size, self.shape(), Order::DroppingLast)
         }
     }
 
@@ -321,13 +321,13 @@ impl Stage for Networks<'_> {
 
     /// An episode of an unseen class, and then what is made of it.
     fn preview(&self, count: usize) -> Preview {
-        let Settings { model, train, shots, .. } = self.settings;
+        let Settings { model, sample, shots, .. } = self.settings;
         Preview {
             request: Some(Request {
                 held_out: true,
                 ..Request::new(count, self.shape(), Order::Epochs)
             }),
-            strip: vec![model.channels; shots + train.sample_variations],
+            strip: vec![model.channels; shots + sample.variations],
         }
     }
 
@@ -336,11 +336,11 @@ impl Stage for Networks<'_> {
         attempt: &mut Attempt,
         images: Option<&Images>,
         key: Key,
-        paint: Painter,
+        easel: &mut dyn Easel,
     ) -> Result<()> {
         let (images, shots) = (images.expect("the preview asks for images"), self.settings.shots);
         let fusions = Vec::from_iter(
-            (0..self.settings.train.sample_variations)
+            (0..self.settings.sample.variations)
                 .map(|variation| self.draw_fusion(key.at(variation), images.len())),
         );
         attempt.pass(SAMPLE, |pass| {
@@ -349,11 +349,11 @@ impl Stage for Networks<'_> {
                     self.reals(pass, &self.episodes(images))?,
                     (0..).map(|index| index / self.shape().bytes() % shots),
                 );
-                pass.show(&reals, |value| paint(places.next().unwrap_or_default(), value))?;
+                pass.show(&reals, |value| easel.paint(places.next().unwrap_or_default(), value))?;
                 let encoded = self.generator.encode(pass, reals)?;
                 fusions.iter().zip(shots..).try_for_each(|(fusion, place)| {
                     let [fake, _] = self.fuse_and_decode(pass, encoded.clone(), fusion)?;
-                    pass.show(&fake, |value| paint(place, value))
+                    pass.show(&fake, |value| easel.paint(place, value))
                 })
             })
         })

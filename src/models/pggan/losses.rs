@@ -6,7 +6,7 @@ use super::schedule::Growth;
 use super::settings::{Loss, Settings, Wasserstein};
 use crate::device::{Array, Result};
 use crate::engine::{Attempt, Batch, Param, Pass, SAMPLE, Value};
-use crate::models::{DISCRIMINATOR, Elements, GENERATOR, Painter};
+use crate::models::{DISCRIMINATOR, Easel, Elements, GENERATOR};
 use crate::nn::{self, term};
 
 pub struct Networks<'s> {
@@ -142,11 +142,16 @@ impl<'s> Networks<'s> {
         })
     }
 
-    pub fn sample(&self, attempt: &mut Attempt, latents: Elements, paint: Painter) -> Result<()> {
+    pub fn sample(
+        &self,
+        attempt: &mut Attempt,
+        latents: Elements,
+        easel: &mut dyn Easel,
+    ) -> Result<()> {
         attempt.pass(SAMPLE, |pass| {
             pass.each_chunk(true, |pass| {
                 let fake = self.fakes(pass, latents)?;
-                pass.show(&fake, |value| paint(0, value))
+                pass.show(&fake, |value| easel.paint(0, value))
             })
         })
     }

@@ -13,7 +13,7 @@ mod tests;
 
 use anyhow::Result;
 
-use super::{Recipe, Stage};
+use super::{Position, Recipe, Stage};
 use crate::config::Document;
 use crate::data::{Resize, Shape};
 use crate::nn::Scaling;
@@ -67,8 +67,8 @@ impl Recipe for Settings {
         self.schedule.read_every
     }
 
-    fn stage(&self, images_seen: u64, _epoch: u64) -> Box<dyn Stage + '_> {
-        Box::new(GrowthStage::new(self, self.growth(images_seen)))
+    fn stage(&self, at: Position) -> Box<dyn Stage + '_> {
+        Box::new(GrowthStage::new(self, self.growth(at.images_seen)))
     }
 
     fn stage_starts(&self, epoch: u64) -> Vec<u64> {

@@ -8,7 +8,7 @@ use super::settings::{Loss, Settings, Variant};
 use crate::data::{Images, Order, Request};
 use crate::device::{Array, Result};
 use crate::engine::{Adam, Attempt, Average, EpsilonPlacement, Init, Layout, Param, Update};
-use crate::models::{DISCRIMINATOR, Elements, GENERATOR, Painter, Preview, Stage, normal};
+use crate::models::{DISCRIMINATOR, Easel, Elements, GENERATOR, Preview, Stage, normal};
 use crate::random::Key;
 
 /// What the discriminator's update is computed from.
@@ -121,8 +121,8 @@ impl Stage for GrowthStage<'_> {
                 .chain(self.adds_noise().then(fake_score))
                 .collect(),
             updates: vec![
-                Update { name: DISCRIMINATOR, network: DIS, adam, average },
-                Update { name: GENERATOR, network: GEN, adam, average: None },
+                Update { average, ..Update::new(DISCRIMINATOR, DIS, adam) },
+                Update::new(GENERATOR, GEN, adam),
             ],
             optimiser_era: self.settings.optimiser_era(self.growth),
         }
@@ -161,8 +161,8 @@ impl Stage for GrowthStage<'_> {
         attempt: &mut Attempt,
         _: Option<&Images>,
         key: Key,
-        paint: Painter,
+        easel: &mut dyn Easel,
     ) -> Result<()> {
-        self.networks.sample(attempt, &normal(key), paint)
+        self.networks.sample(attempt, &normal(key), easel)
     }
 }

@@ -42,7 +42,7 @@ fn the_paper_fades_both_networks_and_resets_adam_at_both_ends() {
         (12_600_000, "1024x1024-fade", Some(0.75), 15, 3),
         (18_999_999, "1024x1024", None, 16, 3),
     ] {
-        let (growth, stage) = (paper.growth(images), paper.stage(images, 1));
+        let (growth, stage) = (paper.growth(images), paper.stage(Position::after(images, 1)));
         assert_eq!((growth.generator_fade, growth.discriminator_fade), (alpha, alpha), "{images}");
         assert_eq!(
             (stage.name().as_str(), stage.layout().optimiser_era, stage.request(0).batch_size),
@@ -73,7 +73,9 @@ fn the_variant_fades_one_network_after_the_other_and_lowers_its_rate() {
         variant.optimiser_era(variant.growth(1_100_000))
     );
     assert!(
-        (variant.stage(1_200_000, 1).layout().updates[1].adam.rate - 0.001 * 0.87 * 0.87).abs()
+        (variant.stage(Position::after(1_200_000, 1)).layout().updates[1].adam.rate
+            - 0.001 * 0.87 * 0.87)
+            .abs()
             < 1e-15
     );
 }

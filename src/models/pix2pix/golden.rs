@@ -22,7 +22,7 @@ pub fn subject(case: &Case) -> Result<Box<dyn Subject>> {
     let own = [("lambda_L1", "loss.l1_weight"), ("lambda_gp", "loss.penalty_weight")];
     let mut recipe = case.settings(|key, value| translate(&own, key, value), Pix2pix::read)?;
     recipe.loss.penalty_weight = case.option::<Option<f64>>("lambda_gp")?.unwrap_or(0.0);
-    recipe.settings.model.sample_statistics = SamplingStatistics::Running;
+    recipe.settings.sample.statistics = SamplingStatistics::Running;
     Ok(Box::new(Golden {
         recipe,
         inputs: [case.input("real_A")?, case.input("real_B")?],

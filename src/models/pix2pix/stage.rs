@@ -5,7 +5,7 @@ use crate::data::{Images, Request};
 use crate::device::Result;
 use crate::engine::{Attempt, Batch, Layout, Pass, SAMPLE, Update};
 use crate::models::translation::{Discriminator, Generator, Settings, with_sides};
-use crate::models::{DISCRIMINATOR, GENERATOR, Painter, Planes, Preview, Stage};
+use crate::models::{DISCRIMINATOR, Easel, GENERATOR, Planes, Preview, Stage};
 use crate::nn::{self, Chain};
 use crate::random::Key;
 
@@ -33,9 +33,10 @@ pub struct Networks<'s> {
 impl<'s> Networks<'s> {
     pub(super) fn new(Pix2pix { settings, loss }: &'s Pix2pix, finished_epochs: u64) -> Self {
         let model = &settings.model;
-        let generator = Generator::new(model, "G", [model.input_channels, model.output_channels]);
+        let generator =
+            Generator::new(settings, "G", [model.input_channels, model.output_channels]);
         let discriminator =
-            Discriminator::new(model, "D", model.input_channels + model.output_channels);
+            Discriminator::new(settings, "D", model.input_channels + model.output_channels);
         Self { settings, loss, finished_epochs, generator, discriminator }
     }
 
@@ -192,7 +193,7 @@ impl Stage for Networks<'_> {
         attempt: &mut Attempt,
         images: Option<&Images>,
         key: Key,
-        paint: Painter,
+        easel: &mut dyn Easel,
     ) -> Result<()> {
         with_sides(images.expect("the preview asks for images"), |[condition, target]| {
             attempt.pass(SAMPLE, |pass| {
@@ -204,7 +205,7 @@ impl Stage for Networks<'_> {
                         target.input(pass)?,
                     ];
                     strip.iter().enumerate().try_for_each(|(place, batch)| {
-                        pass.show(batch, |value| paint(place, value))
+                        pass.show(batch, |value| easel.paint(place, value))
                     })
                 })
             })

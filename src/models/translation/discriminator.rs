@@ -1,7 +1,7 @@
 //! PatchGAN: a score for each patch of the image, or for each pixel.
 
 use super::layers::{Builder, Kind, Normed, SLOPE};
-use super::settings::{Critic, Model};
+use super::settings::{Critic, Settings};
 use crate::device::{Result, Window};
 use crate::engine::{Batch, Param, Pass};
 use crate::nn::{self, Chain, Conv};
@@ -20,8 +20,8 @@ pub struct Discriminator {
 }
 
 impl Discriminator {
-    pub fn new(model: &Model, name: &str, channels: usize) -> Self {
-        let mut builder = Builder { model, params: Vec::new() };
+    pub fn new(settings: &Settings, name: &str, channels: usize) -> Self {
+        let (model, mut builder) = (&settings.model, Builder::new(settings));
         let is_pixel = model.discriminator == Critic::Pixel;
         let (sequence, count, down, level) = if is_pixel {
             ("net", 1, POINT, POINT)

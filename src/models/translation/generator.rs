@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::layers::Builder;
 use super::resnet::Resnet;
-use super::settings::Model;
+use super::settings::Settings;
 use super::unet::Unet;
 use crate::device::Result;
 use crate::engine::{Batch, Param, Pass};
@@ -43,8 +43,8 @@ impl From<Architecture> for String {
 }
 
 enum Network {
-    Unet(Unet),
-    Resnet(Resnet),
+    Unet(Box<Unet>),
+    Resnet(Box<Resnet>),
 }
 
 pub struct Generator {
@@ -55,14 +55,14 @@ pub struct Generator {
 }
 
 impl Generator {
-    pub fn new(model: &Model, name: &str, channels: [usize; 2]) -> Self {
-        let mut builder = Builder { model, params: Vec::new() };
-        let (network, grain) = match model.generator {
+    pub fn new(settings: &Settings, name: &str, channels: [usize; 2]) -> Self {
+        let mut builder = Builder::new(settings);
+        let (network, grain) = match settings.model.generator {
             Architecture::Unet { levels } => {
-                (Network::Unet(Unet::new(&mut builder, name, channels, levels)), 1 << levels)
+                (Network::Unet(Unet::new(&mut builder, name, channels, levels).into()), 1 << levels)
             }
             Architecture::Resnet { blocks } => {
-                (Network::Resnet(Resnet::new(&mut builder, name, channels, blocks)), 4)
+                (Network::Resnet(Resnet::new(&mut builder, name, channels, blocks).into()), 4)
             }
         };
         Self { network, grain, params: builder.params }

@@ -1,14 +1,16 @@
 //! Makes a network's layers as its settings say, and lists their parameters.
 
-use super::settings::{InitType, Model};
+use super::settings::{InitType, Model, Settings};
 use crate::device::Window;
 use crate::engine::{Init, Param};
-use crate::nn::{Conv, Initialiser, Norm, NormKind};
+use crate::nn::{Conv, Initialiser, Norm, NormKind, SamplingStatistics};
 
 pub const SLOPE: f64 = 0.2;
+pub const DROPOUT: f64 = 0.5;
 
 pub struct Builder<'m> {
     pub model: &'m Model,
+    statistics: SamplingStatistics,
     pub params: Vec<Param>,
 }
 
@@ -36,7 +38,10 @@ impl Kind {
     }
 }
 
-impl Builder<'_> {
+impl<'m> Builder<'m> {
+    pub fn new(settings: &'m Settings) -> Self {
+        Self { model: &settings.model, statistics: settings.sample.statistics, params: Vec::new() }
+    }
     /// Most layers have a bias only under instance norm.
     pub fn has_optional_bias(&self) -> bool {
         self.model.norm == NormKind::Instance
@@ -77,7 +82,7 @@ impl Builder<'_> {
             &format!("{prefix}.{}", index + 1),
             widths[1],
             scale,
-            self.model.sample_statistics,
+            self.statistics,
         );
         self.params.extend(norm.params());
         Normed { conv, norm }

@@ -1,6 +1,6 @@
 //! CycleGAN's generator: residual blocks at a quarter of the size.
 
-use super::layers::{Builder, Kind, Normed};
+use super::layers::{Builder, DROPOUT, Kind, Normed};
 use crate::device::{Result, Window};
 use crate::engine::{Batch, Pass};
 use crate::nn::{self, Chain, Conv};
@@ -72,7 +72,7 @@ impl Resnet {
         let [first, second] = &self.blocks[index];
         let mut x = Chain::from(input.clone()).conv(&first.conv).norm(pass, &first.norm)?.relu();
         if self.dropout {
-            x = x.then(move |tape, x| nn::dropout(tape, x, dropout));
+            x = x.then(move |tape, x| nn::dropout(tape, x, DROPOUT, dropout));
         }
         x.conv(&second.conv).norm(pass, &second.norm)?.merge(pass, input.into(), nn::add)?.run(pass)
     }

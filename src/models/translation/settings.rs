@@ -43,7 +43,6 @@ pub struct Model {
     pub dropout: bool,
     pub init: InitType,
     pub init_gain: f64,
-    pub sample_statistics: SamplingStatistics,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,12 +81,13 @@ struct Optimizer {
 }
 
 #[derive(Serialize, Deserialize)]
-struct BatchKey {
-    batch_size: usize,
+pub struct Sample {
+    pub statistics: SamplingStatistics,
 }
 
 pub struct Settings {
     pub model: Model,
+    pub sample: Sample,
     data: Data,
     optimizer: Optimizer,
     schedule: Schedule,
@@ -114,7 +114,6 @@ impl Settings {
             dropout,
             init: InitType::Normal,
             init_gain: 0.02,
-            sample_statistics: SamplingStatistics::OfEachImage,
         };
         let data = Data {
             direction: Direction::AtoB,
@@ -141,7 +140,9 @@ impl Settings {
                     step_epochs: 50,
                 },
             )?,
-            batch_size: document.section("train", BatchKey { batch_size: 1 })?.batch_size,
+            sample: document
+                .section("sample", Sample { statistics: SamplingStatistics::OfEachImage })?,
+            batch_size: checks::read_batch_size(document, 1)?,
         })
     }
 

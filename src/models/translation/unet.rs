@@ -1,6 +1,6 @@
 //! pix2pix's generator: each level halves the image, and hands it across to the level that doubles it.
 
-use super::layers::{Builder, Kind, Normed, SLOPE};
+use super::layers::{Builder, DROPOUT, Kind, Normed, SLOPE};
 use crate::device::{Result, Window};
 use crate::engine::Pass;
 use crate::nn::{self, Chain, Conv};
@@ -67,7 +67,7 @@ impl Unet {
         for (index, ([_, up], skip)) in self.middle.iter().zip(skips).enumerate().rev() {
             x = rise(pass, skip, x, &up.conv)?.norm(pass, &up.norm)?;
             if self.dropout && index + 2 >= FIRST_DROPOUT_LEVEL {
-                x = x.then(move |tape, x| nn::dropout(tape, x, dropout.at(index)));
+                x = x.then(move |tape, x| nn::dropout(tape, x, DROPOUT, dropout.at(index)));
             }
         }
         rise(pass, first, x, &self.outermost[1])

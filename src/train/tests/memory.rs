@@ -6,9 +6,10 @@ use std::time::Duration;
 use super::*;
 use crate::device::{Halt, HostLimits, Precision, meter};
 use crate::engine::{Attempt, Offload, Plan, Plans, Role};
+use crate::models::Position;
 use crate::size::KIB;
 
-const PASSES: [&str; 4] = ["discriminator", "penalty", "generator", "sample"];
+const PASSES: [&str; 5] = ["denoiser", "discriminator", "penalty", "generator", "sample"];
 
 /// The chunk, the recomputation and the offloading.
 type Choice = (usize, u8, &'static str);
@@ -36,7 +37,7 @@ fn refuse_each_check_of_a_step(experiment: &Experiment, plan: Choice, stride: us
         if count.get() == refuse.get() { Err(Halt::OutOfMemory { needed, limit }) } else { Ok(()) }
     });
     let out = tempfile::tempdir().unwrap();
-    let stage = experiment.recipe.stage(18, 8).name();
+    let stage = experiment.recipe.stage(Position::after(18, 8)).name();
     let mut session = start_with_plan(experiment, out.path(), &stage, plan, &device);
     while session.progress.step < 7 {
         session.take_step().unwrap();
@@ -80,7 +81,8 @@ fn refuse_each_check_of_a_step(experiment: &Experiment, plan: Choice, stride: us
         .map(|event| event["pass"].as_str().unwrap())
         .collect();
     assert!(
-        ["generator", "commit", "sample"].iter().all(|pass| failed.contains(pass)),
+        ["commit", "sample"].iter().all(|pass| failed.contains(pass))
+            && (failed.contains("generator") || failed.contains("denoiser")),
         "{failed:?}"
     );
 }
@@ -157,7 +159,10 @@ fn no_operation_allocates_more_than_it_reserved() {
                 );
                 Ok(())
             });
-            let (stage, out) = (experiment.recipe.stage(8, 8).name(), tempfile::tempdir().unwrap());
+            let (stage, out) = (
+                experiment.recipe.stage(Position::after(8, 8)).name(),
+                tempfile::tempdir().unwrap(),
+            );
             let mut session = start_with_plan(&experiment, out.path(), &stage, plan, &device);
             while session.prepared_stage.as_ref() != Some(&stage) {
                 session.take_step().unwrap();
@@ -265,7 +270,7 @@ fn every_plan_trains_the_same_weights_and_buffers() {
             let mut session = start_with_plan(
                 &experiment,
                 out.path(),
-                &experiment.recipe.stage(0, 1).name(),
+                &experiment.recipe.stage(Position::after(0, 1)).name(),
                 plan,
                 &device,
             );
@@ -281,4 +286,61 @@ fn every_plan_trains_the_same_weights_and_buffers() {
             assert!(worst < 1e-9, "{} with {plan:?}: {worst:e}", experiment.recipe.describe());
         }
     }
+}
+
+#[test]
+fn bf16_is_close_to_f32_and_the_same_under_every_plan() {
+    for experiment in others(&[]).chain([tiny(&[])]) {
+        let (full, out) = (Device::for_tests(Precision::F32), tempfile::tempdir().unwrap());
+        let mut session = start(&experiment, options(out.path(), 1), &full);
+        session.take_step().unwrap();
+        let (stage, half) = (session.stage(), full.in_bf16().unwrap());
+        let images = session.loader.load(stage.request(0), &full).unwrap();
+        let update = stage.layout().updates[0];
+        let gradient = |device: &Device, plan: Plan| {
+            let plans = Plans::from(PASSES.map(|pass| (pass.to_owned(), plan)));
+            let mut attempt = Attempt::new(
+                device,
+                &session.state,
+                &plans,
+                Role::Training { network: update.network },
+                3,
+            );
+            stage.update(update.name, &mut attempt, &images, session.key).unwrap();
+            Vec::from_iter(
+                attempt.finish().unwrap().gradient_values(device).into_values().flatten(),
+            )
+        };
+        let (exact, rounded) = (gradient(&full, Plan::default()), gradient(&half, Plan::default()));
+        let squares =
+            |values: &mut dyn Iterator<Item = f64>| values.map(|value| value * value).sum::<f64>();
+        let error = (squares(&mut exact.iter().zip(&rounded).map(|(a, b)| a - b))
+            / squares(&mut exact.iter().copied()))
+        .sqrt();
+        println!("{}: {error:e}", experiment.recipe.describe());
+        assert!((1e-4..0.25).contains(&error), "{}: {error:e}", experiment.recipe.describe());
+        assert!(
+            gradient(&half, Plan { chunk: None, recompute: 2, offload: Offload::Borders })
+                == rounded
+        );
+    }
+}
+
+#[test]
+fn a_leak_is_reported_and_no_plan_is_changed_for_it() {
+    alone(|| {
+        let (experiment, out) = (tiny(&["model.resolution=4"]), tempfile::tempdir().unwrap());
+        let roomy = Device::for_tests(Precision::F32);
+        let device =
+            roomy.clone().limited(HostLimits::exactly(roomy.occupied() + 64 * crate::size::MIB));
+        let mut session = start(&experiment, options(out.path(), u64::MAX), &device);
+        // Small enough that a pass, and not the loader, is the first to run out.
+        let error = (0..10_000).find_map(|_| {
+            std::mem::forget(std::hint::black_box(vec![1u8; 24 << 10]));
+            session.take_step().err()
+        });
+        assert!(error.unwrap().is::<crate::fit::Leak>());
+        let events = fs::read_to_string(out.path().join("events.jsonl")).unwrap();
+        assert!(events.contains("\"leak\"") && !events.contains("\"remedy\""), "{events}");
+    });
 }

@@ -31,7 +31,7 @@ const LEAST_SQUARES: [&str; 3] =
 
 /// The other recipes, with everything that couples samples or keeps state. An epoch of pairs ends
 /// in a short batch, and the pool is full after two steps.
-const OTHERS: [&str; 3] = [
+const OTHERS: [&str; 5] = [
     r#"
 recipe = "pix2pix"
 data = { load_size = 40, crop_size = 36, max_images = 8 }
@@ -48,7 +48,30 @@ loss.pool_size = 4
 recipe = "lofgan"
 data.shots = 2
 model = { resolution = 32, classes = 4, generator_width = 2, discriminator_width = 2, discriminator_blocks = 1 }
-train.sample_variations = 2
+sample.variations = 2
+"#,
+    r#"
+recipe = "hisd"
+[data]
+load_size = 9
+crop_height = 8
+crop_width = 8
+tags = [{ name = "a", conditions = 1, attributes = [{ name = "", images = "0" }, { name = "", images = "1" }] }, { name = "b", attributes = [{ name = "", images = "2" }, { name = "", images = "3" }] }]
+[model]
+style_size = 3
+encoder = [2, 4]
+decoder = [4, 2]
+translator = [3, 3]
+extractor = [2, 4]
+discriminator = [2, 4]
+mapper_shared = [4]
+mapper_own = [4]
+"#,
+    r#"
+recipe = "ddpm"
+model = { resolution = 8, width = 4, multipliers = [1, 2], attention_heads = 2, attention_head_size = 3, dropout = 0.1 }
+diffusion = { timesteps = 3, offset_noise = 0.1 }
+optimizer.ema_every = 2
 "#,
 ];
 

@@ -49,7 +49,7 @@ fn ten_steps_and_ten_more_equal_twenty() {
 #[test]
 fn a_signal_at_any_moment_loses_no_bit() {
     for (experiment, patience) in
-        variants().into_iter().zip([1500; 3]).chain(others(&[]).zip([8000; 3]))
+        variants().into_iter().zip([1500; 3]).chain(others(&[]).zip([8000; 5]))
     {
         let (whole, interrupted) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
         train_to(&experiment, whole.path(), 20);
@@ -77,7 +77,12 @@ fn a_signal_at_any_moment_loses_no_bit() {
             assert_eq!(error.downcast_ref(), Some(&Halt::Stopped));
             stopped_before_update.insert(session.progress.next_update);
         }
-        assert_eq!(stopped_before_update, BTreeSet::from([0, 1]));
+        assert_eq!(
+            stopped_before_update,
+            BTreeSet::from_iter(
+                0..experiment.recipe.stage(crate::models::Position::START).layout().updates.len()
+            )
+        );
         assert!(results(interrupted.path()) == results(whole.path()));
     }
 }

@@ -1,0 +1,165 @@
+//! Images by attribute: each has a list file, a folder, or a label of an IDX file.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+
+use super::collection::Collection;
+use super::dataset::Group;
+use super::folder::Folder;
+use super::source::{Selection, Source};
+use crate::device::Device;
+use crate::error::bad_input;
+use crate::random::Key;
+use crate::size::KIB;
+
+const LONGEST_LINE: u64 = 64 * KIB;
+
+/// Lists that exclude each other, such as the attributes of a tag.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Family {
+    /// The numbers after each path.
+    pub conditions: usize,
+    pub lists: Vec<String>,
+}
+
+/// Which list each batch comes from, and how many batches that list gave before.
+#[derive(Default)]
+pub struct Rota(Mutex<(u64, BTreeMap<usize, u64>)>);
+
+impl Rota {
+    /// A family, and then one of its lists, counted over all families.
+    pub fn list_of(families: &[Family], key: Key, turn: u64) -> usize {
+        let key = key.named("list").with(turn);
+        let family = key.below(families.len() as u64) as usize;
+        families[..family].iter().map(|family| family.lists.len()).sum::<usize>()
+            + key.at(0).below(families[family].lists.len() as u64) as usize
+    }
+
+    /// It remembers the last answer, since counting from the start takes long late in a run.
+    pub fn earlier_turns(&self, families: &[Family], key: Key, turn: u64) -> u64 {
+        let (counted, counts) =
+            &mut *self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        (*counted..turn)
+            .for_each(|turn| *counts.entry(Self::list_of(families, key, turn)).or_default() += 1);
+        (turn..*counted)
+            .for_each(|turn| *counts.entry(Self::list_of(families, key, turn)).or_default() -= 1);
+        *counted = turn;
+        counts.get(&Self::list_of(families, key, turn)).copied().unwrap_or(0)
+    }
+}
+
+/// All lists share one table of paths, so more of them cost little memory.
+pub fn read_all(root: &Path, families: &[Family], device: &Device) -> Result<Vec<Group>> {
+    let (mut indices, mut lists) = (BTreeMap::<PathBuf, u32>::new(), Vec::new());
+    for (family, name) in
+        families.iter().flat_map(|family| family.lists.iter().map(move |name| (family, name)))
+    {
+        let (path, mut members, mut conditions) = (root.join(name), Vec::new(), Vec::new());
+        let mut add = |file: PathBuf, numbers: &[f32]| {
+            device.reserve_on_host(
+                64 * KIB + 2 * (size_of_val(&members[..]) + size_of_val(&conditions[..])) as u64,
+            )?;
+            let next = indices.len() as u32;
+            members.push(
+                *indices
+                    .entry(file.strip_prefix(root).map_or(file.clone(), Path::to_owned))
+                    .or_insert(next),
+            );
+            conditions.extend_from_slice(numbers);
+            Ok(())
+        };
+        if path.is_dir() {
+            let folder = Folder::scan(&path, device)?;
+            (0..folder.len())
+                .try_for_each(|index| add(folder.path(index), &vec![0.0; family.conditions]))?;
+        } else {
+            read_list(&path, family.conditions, &mut add)?;
+        }
+        if members.is_empty() {
+            return Err(bad_input!(
+                "{} lists no images; add some, or remove its attribute",
+                path.display()
+            ));
+        }
+        lists.push((members, conditions));
+    }
+    let mut files = Vec::from_iter(indices);
+    files.sort_by_key(|(_, index)| *index);
+    let source: Arc<dyn Source> =
+        Arc::new(Folder::of(root, files.into_iter().map(|(file, _)| file))?);
+    let group = |(indices, conditions): (Vec<u32>, Vec<f32>)| Group {
+        members: 0..indices.len(),
+        conditions: conditions.into(),
+        collection: Collection::Single(Arc::new(Selection { source: source.clone(), indices })),
+    };
+    Ok(lists.into_iter().map(group).collect())
+}
+
+fn read_list(
+    path: &Path,
+    conditions: usize,
+    add: &mut dyn FnMut(PathBuf, &[f32]) -> Result<()>,
+) -> Result<()> {
+    let unreadable = |error| {
+        bad_input!(
+            "cannot read the list {}: {error}; check `data.path` and the attribute's `images`",
+            path.display()
+        )
+    };
+    let (mut file, mut bytes) = (BufReader::new(File::open(path).map_err(unreadable)?), Vec::new());
+    for number in 1.. {
+        bytes.clear();
+        if (&mut file).take(LONGEST_LINE).read_until(b'\n', &mut bytes).map_err(unreadable)? == 0 {
+            break;
+        }
+        let wrong = |problem: String| bad_input!("{}:{number}: {problem}", path.display());
+        let text = str::from_utf8(&bytes)
+            .ok()
+            .filter(|text| !text.contains('\0'))
+            .ok_or_else(|| wrong("this is not UTF-8 text; save it as UTF-8".to_owned()))?;
+        for line in text.split('\r') {
+            let Some((name, numbers)) = parse_line(line, conditions).map_err(&wrong)? else {
+                continue;
+            };
+            // The reference's lists are relative to the folder above their own.
+            let spellings = [name.to_owned(), name.replace('\\', "/")];
+            let mut places = path.ancestors().skip(1).take(2).flat_map(|folder| {
+                spellings.iter().map(|name| crate::config::expand_home(folder, name.as_ref()))
+            });
+            let found = places.find(|place| place.is_file());
+            add(found.ok_or_else(|| wrong(format!("there is no image called `{name}`. Mend the line, or the tag's `conditions` ({conditions})")))?, &numbers)?;
+        }
+    }
+    Ok(())
+}
+
+/// A path, which may have spaces, and then so many numbers. A blank line or a comment has neither.
+pub(super) fn parse_line(
+    line: &str,
+    conditions: usize,
+) -> Result<Option<(&str, Vec<f32>)>, String> {
+    let (mut rest, mut numbers) =
+        (line.trim_start_matches('\u{feff}').trim(), vec![0.0; conditions]);
+    if rest.is_empty() || rest.starts_with("# ") {
+        return Ok(None);
+    }
+    for number in numbers.iter_mut().rev() {
+        let split = rest.rsplit_once(char::is_whitespace).and_then(|(before, last)| {
+            Some((before.trim_end(), last.parse().ok().filter(|number: &f32| number.is_finite())?))
+        });
+        (rest, *number) = split.ok_or_else(|| {
+            format!(
+                "the path must be followed by {conditions} numbers, as the tag's `conditions` says"
+            )
+        })?;
+    }
+    Ok(Some((
+        rest.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(rest),
+        numbers,
+    )))
+}

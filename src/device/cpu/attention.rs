@@ -1,0 +1,108 @@
+//! Matrix products and softmax, on each plane of an array.
+
+use rayon::prelude::*;
+
+use super::Real;
+use super::matmul::{Matrix, multiply, packing_space};
+use super::pointwise::{GRAIN, rewrite, sum_pairs};
+use super::threads::{vectorised, workers_for};
+use crate::device::{Array, Axis, Dims, Factor};
+
+/// Columns whose running values are held on the stack together.
+const BAND: usize = 128;
+
+pub fn matmul<T: Real>(left: Factor<&Array>, right: Factor<&Array>, scale: T) -> Vec<T> {
+    let ([samples, channels, rows, _], columns) = (left.dims(), right.dims()[3]);
+    let factors = [left, right]
+        .map(|factor| (factor.planes.slice(), factor.planes.dims(), factor.transposed));
+    let mut y = vec![T::zero(); samples * channels * rows * columns];
+    y.par_chunks_exact_mut(rows * columns).enumerate().for_each(|(plane, product)| {
+        let [left, right] = factors.map(|(values, [.., rows, columns], transposed)| {
+            let matrix = Matrix::new(&values[plane * rows * columns..], rows, columns, columns);
+            if transposed { matrix.transposed() } else { matrix }
+        });
+        multiply(product, false, scale, left, right);
+    });
+    y
+}
+
+pub fn matmul_workspace([samples, channels, rows, depth]: Dims, [.., columns]: Dims) -> usize {
+    workers_for(samples * channels) * packing_space(rows, depth, columns)
+}
+
+pub fn softmax<T: Real>(x: Array, axis: Axis) -> Array {
+    let width = x.dims()[3];
+    rewrite_groups(x, axis, |_, values: &mut [T]| {
+        if axis == Axis::Columns {
+            let top =
+                values.iter().fold(T::neg_infinity(), |top, &x| if x > top { x } else { top });
+            vectorised(
+                #[inline(always)]
+                || values.iter_mut().for_each(|x| *x = (*x - top).quick_exp()),
+            );
+            let share = T::of(sum_pairs(values, values, |x, _| x).recip());
+            return values.iter_mut().for_each(|x| *x = *x * share);
+        }
+        for start in (0..width).step_by(BAND) {
+            let (mut tops, mut sums) = ([T::neg_infinity(); BAND], [T::zero(); BAND]);
+            vectorised(
+                #[inline(always)]
+                || {
+                    for row in values.chunks_exact(width) {
+                        tops.iter_mut()
+                            .zip(&row[start..])
+                            .for_each(|(top, &x)| *top = if x > *top { x } else { *top });
+                    }
+                    for row in values.chunks_exact_mut(width) {
+                        for ((sum, &top), x) in sums.iter_mut().zip(&tops).zip(&mut row[start..]) {
+                            *x = (*x - top).quick_exp();
+                            *sum += *x;
+                        }
+                    }
+                    for row in values.chunks_exact_mut(width) {
+                        sums.iter().zip(&mut row[start..]).for_each(|(&sum, x)| *x = *x / sum);
+                    }
+                },
+            );
+        }
+    })
+}
+
+/// y·(u − Σ u·y).
+pub fn softmax_gradient<T: Real>(upstream: Array, y: &[T], axis: Axis) -> Array {
+    let width = upstream.dims()[3];
+    rewrite_groups(upstream, axis, |offset, values: &mut [T]| {
+        let y = &y[offset..][..values.len()];
+        if axis == Axis::Columns {
+            let mean = T::of(sum_pairs(values, y, |u, y| u * y));
+            return values.iter_mut().zip(y).for_each(|(u, &y)| *u = y * (*u - mean));
+        }
+        for start in (0..width).step_by(BAND) {
+            let mut means = [T::zero(); BAND];
+            for (row, y) in values.chunks_exact(width).zip(y.chunks_exact(width)) {
+                means
+                    .iter_mut()
+                    .zip(&row[start..])
+                    .zip(&y[start..])
+                    .for_each(|((mean, &u), &y)| *mean += u * y);
+            }
+            for (row, y) in values.chunks_exact_mut(width).zip(y.chunks_exact(width)) {
+                means
+                    .iter()
+                    .zip(&mut row[start..])
+                    .zip(&y[start..])
+                    .for_each(|((&mean, u), &y)| *u = y * (*u - mean));
+            }
+        }
+    })
+}
+
+/// `change` gets each row, or each plane if the softmax runs down it, and where that starts.
+fn rewrite_groups<T: Real>(x: Array, axis: Axis, change: impl Fn(usize, &mut [T]) + Sync) -> Array {
+    assert!(matches!(axis, Axis::Rows | Axis::Columns));
+    let (len, mut x) =
+        (x.dims()[axis as usize..].iter().product(), rewrite(x, |_, _: &mut [T]| ()));
+    let groups = x.slice_mut().par_chunks_exact_mut(len).enumerate();
+    groups.with_min_len(GRAIN.div_ceil(len)).for_each(|(index, group)| change(index * len, group));
+    x
+}
