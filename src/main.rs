@@ -3,11 +3,13 @@
 //! Imports point one way: `cli` → `train` → `fit` and `models` → `nn` → `engine` → `device`.
 
 mod cli;
+mod cluster;
 mod config;
 mod data;
 mod device;
 mod engine;
 mod error;
+mod files;
 mod fit;
 mod models;
 mod nn;

@@ -1,8 +1,10 @@
 //! The command line and its exit codes.
 
 mod init;
+mod plan;
 mod setup;
-mod signals;
+mod status;
+mod submit;
 mod terminal;
 mod train;
 mod verify;
@@ -50,9 +52,15 @@ enum Command {
     Init(init::Arguments),
     /// Compute a step under the fitted plan and a very different one, and compare the gradients
     Verify(verify::Arguments),
+    /// Rehearse a run: print each pass's plan, memory and time, and write a fit.toml
+    Plan(plan::Arguments),
+    /// Submit a run to Slurm, where it requeues and resumes until it is done
+    Submit(submit::Arguments),
+    /// Show the state, progress, recoveries and exactness of runs
+    Status(status::Arguments),
 }
 
-fn run() -> anyhow::Result<()> {
+fn run() -> anyhow::Result<u8> {
     let parsed = Cli::try_parse().or_else(|error| match std::env::args_os().nth(1) {
         Some(first) if first == "train" => {
             Err(bad_input!("training needs no subcommand: gantrain [--auto-fit] CONFIG"))
@@ -63,17 +71,29 @@ fn run() -> anyhow::Result<()> {
         _ => error.exit(),
     });
     let Cli { command, train } = parsed?;
-    match command {
+    let done = match command {
+        None => return train::run(train),
         Some(Command::Init(arguments)) => init::run(arguments),
         Some(Command::Verify(arguments)) => verify::run(arguments),
-        None => train::run(train),
-    }
+        Some(Command::Plan(arguments)) => plan::run(arguments),
+        Some(Command::Submit(arguments)) => submit::run(arguments),
+        Some(Command::Status(arguments)) => status::run(arguments),
+    };
+    done.map(|()| 0)
 }
 
 pub fn main() -> ExitCode {
-    let Err(error) = run() else { return ExitCode::SUCCESS };
+    exit_code(run()).into()
+}
+
+/// Prints the error, if there is one.
+fn exit_code(result: anyhow::Result<u8>) -> u8 {
+    let error = match result {
+        Ok(code) => return code,
+        Err(error) => error,
+    };
     let (code, error) = match error.downcast_ref() {
-        Some(Halt::Stopped) => return ExitCode::from(STOPPED),
+        Some(Halt::Stopped) => return STOPPED,
         Some(&Halt::OutOfMemory { needed, limit }) => {
             let what = if error.chain().count() > 1 {
                 error.to_string()
@@ -87,5 +107,5 @@ pub fn main() -> ExitCode {
         _ => (FAILED, error),
     };
     say(&format!("error: {error:#}"));
-    ExitCode::from(code)
+    code
 }

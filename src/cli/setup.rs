@@ -1,13 +1,14 @@
 //! The arguments that name an experiment and a device, which several commands take.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::signals;
 use super::terminal::say;
+use crate::cluster::stop_flag;
 use crate::config::Override;
 use crate::device::{Choice, Device, Limit, Request, Source};
+use crate::error::bad_input;
 use crate::models::Experiment;
 use crate::size::Size;
 
@@ -19,7 +20,7 @@ pub struct Setup {
 
     /// auto, cpu, cuda[:N] or wgpu[:N]
     #[arg(long, default_value = "auto")]
-    device: Choice,
+    pub device: Choice,
 
     /// The device's budget, such as 900M or 1.5GiB; on the CPU, for the whole process [default: what is available]
     #[arg(long, value_name = "SIZE")]
@@ -44,14 +45,40 @@ impl Setup {
         self.config.clone().unwrap_or_default()
     }
 
-    pub fn experiment(&self) -> Result<Experiment> {
+    /// The run folder, unless one was named.
+    pub fn folder(&self, named: Option<PathBuf>) -> Result<PathBuf> {
+        let config = self.config();
+        let default = config.file_stem().map(|name| Path::new("runs").join(name));
+        named.or(default).ok_or_else(|| {
+            bad_input!("{} has no name to give the run; pass --out", config.display())
+        })
+    }
+
+    /// Those that choose the device, for another process.
+    pub fn device_flags(&self) -> Vec<String> {
+        let flags = [
+            ("--device", Some(self.device.to_string()).filter(|_| self.device != Choice::Auto)),
+            ("--memory", self.memory.map(String::from)),
+            ("--host-memory", self.host_memory.map(String::from)),
+        ];
+        flags
+            .into_iter()
+            .filter_map(|(flag, value)| Some([flag.to_owned(), value?]))
+            .flatten()
+            .collect()
+    }
+
+    pub fn experiment(&self, more: &[Override]) -> Result<Experiment> {
         let data = self.data.iter().map(|path| Override::from_flag("--data", "data.path", path));
-        Experiment::open(&self.config(), &Vec::from_iter(self.set.iter().cloned().chain(data)))
+        Experiment::open(
+            &self.config(),
+            &Vec::from_iter(self.set.iter().cloned().chain(data).chain(more.iter().cloned())),
+        )
     }
 
     /// Signals stop its computations.
     pub fn open(&self) -> Result<(Experiment, Device)> {
-        let (stop, experiment) = (signals::stop_flag()?, self.experiment()?);
+        let (stop, experiment) = (stop_flag()?, self.experiment(&[])?);
         let (fit, limit) = (&experiment.config.fit, |size: Option<Size>, source| {
             size.map(|Size(bytes)| Limit::on_host(bytes, source))
         });

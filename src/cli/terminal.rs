@@ -27,6 +27,19 @@ pub fn print(text: &str) {
     let _ = writeln!(std::io::stdout(), "{text}");
 }
 
+/// Pads the cells of each column but the last to one width.
+pub fn table(rows: &[Vec<String>]) -> String {
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths = Vec::from_iter((0..rows[0].len()).map(width));
+    let line = |row: &Vec<String>| {
+        String::from_iter(row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  ")))
+            .trim_end()
+            .to_owned()
+    };
+    Vec::from_iter(rows.iter().map(line)).join("\n")
+}
+
 /// Says what the executor does, where there is no run folder to keep a log in.
 pub struct Narrator;
 
@@ -200,7 +213,7 @@ pub fn summarise(summary: &Summary, stopped: bool) -> String {
     lines.join("\n")
 }
 
-fn duration(seconds: f64) -> String {
+pub fn duration(seconds: f64) -> String {
     match seconds.round() as u64 {
         seconds @ ..60 => format!("{seconds}s"),
         seconds @ ..3600 => format!("{}m {:02}s", seconds / 60, seconds % 60),

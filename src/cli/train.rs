@@ -2,13 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use super::setup::Setup;
 use super::terminal::{Terminal, say, summarise};
+use super::{DOES_NOT_FIT, FAILED, STOPPED, exit_code};
+use crate::cluster::Death;
+use crate::cluster::slurm::Job;
+use crate::cluster::supervisor::{self, Ending, Outcome};
 use crate::device::Halt;
-use crate::error::bad_input;
-use crate::train::{Diverged, Options, Session};
+use crate::train::{Diverged, Options, Session, newest_step};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -30,16 +33,90 @@ pub struct Arguments {
 
     #[command(flatten)]
     setup: Setup,
+
+    /// Set by the script of `gantrain submit`, with the two below
+    #[arg(long, hide = true)]
+    job_script: Option<PathBuf>,
+    #[arg(long, hide = true, default_value_t = 0)]
+    follow_ups: u16,
+    #[arg(long, hide = true)]
+    after_job: Option<String>,
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
-    let (experiment, device) = arguments.setup.open()?;
-    let out = arguments.out.map_or_else(|| default_folder(&arguments.setup.config()), Ok)?;
+/// Gives the exit code.
+pub fn run(arguments: Arguments) -> Result<u8> {
+    let out = arguments.setup.folder(arguments.out.clone())?;
+    if let Some(brief) = supervisor::brief() {
+        let result = train(arguments, out, brief.death);
+        let is_poisoned = result
+            .as_ref()
+            .is_err_and(|error| matches!(error.downcast_ref(), Some(Halt::Poisoned(_))));
+        let code = exit_code(result.map(|()| 0));
+        return Ok(if is_poisoned { supervisor::POISONED } else { code });
+    }
+    let mut job = match &arguments.job_script {
+        Some(script) => match Job::begin(
+            &out,
+            script,
+            arguments.follow_ups,
+            arguments.after_job.as_deref(),
+            &say,
+        )? {
+            None => return Ok(0),
+            job => job,
+        },
+        None => None,
+    };
+    let saved = newest_step(&out);
+    let Some(outcome) = supervisor::supervise(&out, &|| newest_step(&out)) else {
+        return train(arguments, out, None).map(|()| 0);
+    };
+    let Outcome { ending, was_warned } = outcome?;
+    let code = conclude(ending, arguments.auto_fit, &out);
+    match &mut job {
+        Some(job) if code == STOPPED && was_warned => {
+            say("the time limit is near, so the job goes back in the queue");
+            job.requeue(newest_step(&out) > saved)?
+        }
+        Some(job) if code != STOPPED => {
+            job.dismiss_follow_up().unwrap_or_else(|error| say(&format!("WARNING: {error:#}")))
+        }
+        // Only the follow-up job can tell a time-out from a cancellation.
+        _ => {}
+    }
+    Ok(code)
+}
+
+fn conclude(ending: Ending, auto_fit: bool, out: &Path) -> u8 {
+    let (story, is_for_memory) = match ending {
+        Ending::Exited(code) => return code,
+        Ending::GaveUp(story, is_for_memory) => (story, is_for_memory),
+    };
+    let advice = match (is_for_memory, auto_fit) {
+        (true, true) => {
+            "If memory is why, give the job more, or say how much there is with --memory. "
+        }
+        (true, false) => "If memory is why, run again with --auto-fit. ",
+        (false, _) => "",
+    };
+    say(&format!("error: {story}. {advice}What was saved is in {}.", out.display()));
+    if is_for_memory { DOES_NOT_FIT } else { FAILED }
+}
+
+fn train(mut arguments: Arguments, out: PathBuf, death: Option<Death>) -> Result<()> {
+    let same_device = death.as_ref().and_then(|death| death.device.as_ref()?.parse().ok());
+    arguments.setup.device = same_device.unwrap_or(arguments.setup.device);
+    // After a restart, what the user gave is known to be sound.
+    let (experiment, device) = arguments
+        .setup
+        .open()
+        .map_err(|error| if same_device.is_some() { anyhow!("{error:#}") } else { error })?;
     let options = Options {
         out,
         auto_fit: arguments.auto_fit,
         last_step: arguments.steps,
         fit_file: arguments.fit,
+        death,
     };
     let mut terminal = Terminal::new();
     let (summary, result) = Session::start(&experiment, options, device, &mut terminal)?.run();
@@ -56,11 +133,4 @@ pub fn run(arguments: Arguments) -> Result<()> {
         ));
     }
     result
-}
-
-fn default_folder(config: &Path) -> Result<PathBuf> {
-    let name = config.file_stem().ok_or_else(|| {
-        bad_input!("{} has no name to give the run; pass --out", config.display())
-    })?;
-    Ok(Path::new("runs").join(name))
 }

@@ -1,9 +1,11 @@
 //! From TOML to validated settings. These are the keys that every recipe shares; each recipe
 //! reads its own from the same [`Document`].
 
+mod cluster;
 mod document;
 mod overrides;
 mod per_resolution;
+mod sweep;
 mod wording;
 
 use std::fmt;
@@ -12,9 +14,11 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+pub use cluster::Cluster;
 pub use document::Document;
 pub use overrides::Override;
 pub use per_resolution::PerResolution;
+pub use sweep::Sweep;
 
 use crate::device::Precision;
 use crate::size::Size;
@@ -28,6 +32,7 @@ pub struct Config {
     pub train: Train,
     pub data: DataPath,
     pub fit: Fit,
+    pub cluster: Cluster,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -142,6 +147,7 @@ impl Config {
             train: document.section("train", Train { sample_count, ..Train::default() })?,
             data: path.map_or(Ok(DataPath::Missing), |path| resolve_data(document, &path))?,
             fit,
+            cluster: document.section("cluster", Cluster::default())?,
         })
     }
 
@@ -176,7 +182,7 @@ impl Config {
             "keep_checkpoints",
         ];
         key == "data.path"
-            || key.starts_with("sample.")
+            || ["sample.", "cluster.", "eval."].iter().any(|table| key.starts_with(table))
             || key.starts_with("fit.")
             || key.strip_prefix("train.").is_some_and(|key| in_train.contains(&key))
     }

@@ -12,7 +12,7 @@ const DEEPEST_KEY: usize = 8;
 #[derive(Clone, Debug)]
 pub struct Override {
     pub(super) key: String,
-    value: Value,
+    pub(super) value: Value,
     /// As the user typed it, for errors.
     pub(super) flag: String,
 }

@@ -102,6 +102,9 @@ impl Device {
             scratch: None,
             parked_bytes: Rc::default(),
             pretended: None,
+            is_strict: false,
+            uncounted: 0,
+            activity: Default::default(),
             #[cfg(test)]
             on_reserve: None,
         }

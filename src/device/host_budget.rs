@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::Instant;
 
-use super::{HostLimits, Limit, meter, process};
+use super::{HostLimits, Limit, Source, meter, process};
 use crate::size::{KIB, MIB};
 
 /// Stacks, heap fragments and buffers too small to be worth a check.
@@ -20,6 +20,8 @@ pub struct HostBudget {
     least_unmetered: u64,
     unmetered: Cell<u64>,
     set_aside: Cell<u64>,
+    /// A limit that kills have taught, and how far it may stretch.
+    learnt: Cell<Option<(u64, u64)>>,
 }
 
 impl HostBudget {
@@ -33,11 +35,25 @@ impl HostBudget {
             least_unmetered,
             unmetered: Cell::new(least_unmetered),
             set_aside: Cell::new(0),
+            learnt: Cell::new(None),
         }
     }
 
     pub fn limit(&self) -> Limit {
-        self.limit.get()
+        let learnt = self.learnt.get().filter(|&(bytes, _)| bytes < self.limit.get().bytes);
+        learnt.map_or(self.limit.get(), |(bytes, _)| Limit::on_host(bytes, Source::Kills))
+    }
+
+    pub fn learn(&self, bytes: u64, at_most: u64) {
+        self.learnt.set(Some((bytes, at_most)))
+    }
+
+    pub fn stretch(&self, needed: u64) -> bool {
+        let stretched =
+            self.learnt.get().filter(|&(bytes, at_most)| (bytes + 1..=at_most).contains(&needed));
+        stretched
+            .inspect(|&(_, at_most)| self.learn((needed + DRIFT).min(at_most), at_most))
+            .is_some()
     }
 
     /// What the process would occupy with `more` bytes allocated.
@@ -46,7 +62,7 @@ impl HostBudget {
     }
 
     pub fn admits(&self, occupied: u64) -> bool {
-        let limit = self.limit.get().bytes;
+        let limit = self.limit().bytes;
         meter::set_ceiling(limit.saturating_sub(self.overhead()));
         occupied <= limit
     }

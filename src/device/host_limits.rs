@@ -91,19 +91,43 @@ fn resource_limits() -> Vec<Limit> {
 
 /// The tightest limit on this process's cgroup or any ancestor, less what others there hold.
 fn cgroup(root: &Path, own: u64) -> Option<Limit> {
-    let memberships = fs::read_to_string(root.join("proc/self/cgroup")).ok()?;
-    let mounts = fs::read_to_string(root.join("proc/self/mountinfo")).ok()?;
-    let mut tightest = None;
+    let rooms = over_cgroups(root, |mount, folder| mount.room_in(folder, own));
+    Some(with_kernel_share(rooms.into_iter().min()?, Source::Cgroup))
+}
+
+/// How many processes the kernel has killed for memory in this process's own cgroup.
+pub fn cgroup_kills(root: &Path) -> Option<u64> {
+    let kills = |mount: &CgroupMount, folder: &Path| {
+        let events = fs::read_to_string(folder.join(if mount.unified {
+            "memory.events"
+        } else {
+            "memory.oom_control"
+        }))
+        .ok()?;
+        events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    };
+    over_cgroups(root, kills).into_iter().next()
+}
+
+/// What `read` finds in this process's cgroup, and then in each ancestor.
+fn over_cgroups(root: &Path, read: impl Fn(&CgroupMount, &Path) -> Option<u64>) -> Vec<u64> {
+    let [memberships, mounts] = ["cgroup", "mountinfo"]
+        .map(|file| fs::read_to_string(root.join("proc/self").join(file)).unwrap_or_default());
+    let mut found = Vec::new();
     for mount in mounts.lines().filter_map(CgroupMount::parse) {
         let top = root.join(mount.point.trim_start_matches('/'));
         let Some(group) = mount.group_in(&memberships) else { continue };
         // Inside a container the mount may start partway down the hierarchy.
         let own_folder =
             top.join(Path::new(group).strip_prefix(mount.root).unwrap_or(Path::new("")));
-        let folders = own_folder.ancestors().take_while(|folder| folder.starts_with(&top));
-        tightest = folders.filter_map(|folder| mount.room_in(folder, own)).chain(tightest).min();
+        found.extend(
+            own_folder
+                .ancestors()
+                .take_while(|folder| folder.starts_with(&top))
+                .filter_map(|folder| read(&mount, folder)),
+        );
     }
-    Some(with_kernel_share(tightest?, Source::Cgroup))
+    found
 }
 
 struct CgroupMount<'a> {

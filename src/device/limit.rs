@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::size::Size;
 
@@ -21,7 +21,8 @@ impl fmt::Display for Memory {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[cfg_attr(not(all(feature = "cuda", feature = "wgpu")), allow(dead_code))]
 pub enum Source {
     Flag,
@@ -33,6 +34,8 @@ pub enum Source {
     DataSegment,
     FreeMemory,
     FreeOnCard,
+    /// Learnt from being killed.
+    Kills,
     Assumed,
 }
 
@@ -48,6 +51,7 @@ impl fmt::Display for Source {
             Self::DataSegment => "ulimit -d",
             Self::FreeMemory => "free memory",
             Self::FreeOnCard => "the card's free memory",
+            Self::Kills => "the size at which the run was killed",
             Self::Assumed => "a guess, as the system does not say",
         })
     }

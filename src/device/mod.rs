@@ -24,8 +24,8 @@ mod transfer;
 
 use std::cell::Cell;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use array::Ledger;
 pub use array::{Array, Dims, Fetched, Precision};
@@ -34,7 +34,7 @@ pub use backend::{AdamStep, Affine, Axis, Curve, Factor, Resampling, Window};
 pub use choice::{Choice, Request};
 pub use formula::Formula;
 use host_budget::HostBudget;
-pub use host_limits::HostLimits;
+pub use host_limits::{HostLimits, cgroup_kills};
 pub use limit::{Limit, Memory, Source};
 use scratch::Scratch;
 pub use stored::Stored;
@@ -67,6 +67,20 @@ impl Halt {
 
 pub type Result<T> = std::result::Result<T, Halt>;
 
+/// The pass or chore in flight, for another thread to see.
+#[derive(Clone, Default)]
+pub struct Activity(Arc<Mutex<&'static str>>);
+
+impl Activity {
+    pub fn set(&self, name: &'static str) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = name;
+    }
+
+    pub fn get(&self) -> &'static str {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 #[derive(Clone)]
 pub struct Device {
     precision: Precision,
@@ -79,6 +93,11 @@ pub struct Device {
     parked_bytes: Rc<Cell<u64>>,
     /// On a dry run, the bytes that its arrays would hold.
     pretended: Option<Ledger>,
+    /// Whether a dry run runs out where the real one would.
+    is_strict: bool,
+    /// Real memory that a dry run takes to be free.
+    uncounted: u64,
+    activity: Activity,
     #[cfg(test)]
     on_reserve: Option<Rc<dyn Fn(u64) -> Result<()>>>,
 }
@@ -87,11 +106,31 @@ impl Device {
     /// A twin that computes nothing and never runs out, but finds the same peaks.
     pub fn dry_run(&self) -> Self {
         Self {
-            pretended: Some(Ledger::default()),
+            pretended: Some(self.pretended.clone().unwrap_or_default()),
+            is_strict: false,
             peak: Rc::default(),
             parked_bytes: Rc::default(),
             ..self.clone()
         }
+    }
+
+    /// A dry run that does run out, as if `uncounted` bytes of what is held now were free.
+    pub fn stand_in(&self, uncounted: u64) -> Self {
+        Self { is_strict: true, uncounted, ..self.dry_run() }
+    }
+
+    pub fn activity(&self) -> &Activity {
+        &self.activity
+    }
+
+    /// Lowers the host's limit to `bytes`, from which [`Self::stretch_limit`] may raise it to `at_most`.
+    pub fn learn_limit(&self, bytes: u64, at_most: u64) {
+        self.host.learn(bytes, at_most)
+    }
+
+    /// A learnt limit is a guess, and gives way before the experiment does.
+    pub fn stretch_limit(&self, limit: Limit, needed: u64) -> bool {
+        limit.source == Source::Kills && self.host.stretch(needed)
     }
 
     /// A twin for work that must finish once it has begun.
@@ -224,6 +263,7 @@ impl Device {
     fn occupied_with(&self, more: u64) -> u64 {
         self.backend
             .occupied_with(more.saturating_add(self.pretended.as_ref().map_or(0, Ledger::total)))
+            .saturating_sub(self.uncounted)
     }
 
     /// An array that is too large by itself counts as that much over the whole limit, so that the
@@ -243,7 +283,12 @@ impl Device {
         if self.stop_requested() {
             return Err(Halt::Stopped);
         }
-        if !self.is_dry_run() && !self.backend.admits(needed) {
+        let is_refused = if self.is_dry_run() {
+            self.is_strict && needed > self.limit().bytes
+        } else {
+            !self.backend.admits(needed)
+        };
+        if is_refused {
             return Err(Halt::OutOfMemory { needed, limit: self.limit() });
         }
         self.peak.set(self.peak.get().max(needed));

@@ -1,6 +1,7 @@
 //! One try at an update, or at sampling. It reads the state and changes nothing.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use super::commit;
 use super::tape::{NamedArrays, Tape};
@@ -41,6 +42,9 @@ pub struct Outcome {
     pub gradient_norm: f64,
     /// The most memory that each pass reserved, with everything else in the process.
     pub peaks: BTreeMap<&'static str, u64>,
+    /// A card works on after a pass has returned, so there these are only shares of the time.
+    pub seconds: BTreeMap<&'static str, f64>,
+    pub duration: Duration,
 }
 
 impl Outcome {
@@ -62,6 +66,7 @@ pub struct Attempt<'a> {
     batch_size: usize,
     penalty_dropped: bool,
     latest_pass: Option<&'static str>,
+    started: Instant,
     outcome: Outcome,
 }
 
@@ -82,6 +87,7 @@ impl<'a> Attempt<'a> {
             batch_size,
             penalty_dropped: false,
             latest_pass: None,
+            started: Instant::now(),
             outcome,
         }
     }
@@ -110,10 +116,12 @@ impl<'a> Attempt<'a> {
         work: impl FnOnce(&mut Pass<'p>) -> Result<T>,
     ) -> Result<T> {
         let Self { device, state, role, batch_size, .. } = *self;
-        let Outcome { gradients, notes, peaks, .. } = &mut self.outcome;
+        let Outcome { gradients, notes, peaks, seconds, .. } = &mut self.outcome;
         self.latest_pass = Some(name);
         let plan = self.plans.get(name).copied().unwrap_or_default();
         device.take_peak();
+        device.activity().set(name);
+        let started = Instant::now();
 
         let tape = Tape::new(device, state, role, plan, gradients);
         let mut pass = Pass::new(tape, notes, batch_size, plan.chunk_of(batch_size));
@@ -129,6 +137,7 @@ impl<'a> Attempt<'a> {
             ))?;
         }
 
+        *seconds.entry(name).or_default() += started.elapsed().as_secs_f64();
         let peak = peaks.entry(name).or_default();
         *peak = device.take_peak().max(*peak);
         Ok(result)
@@ -167,7 +176,7 @@ impl<'a> Attempt<'a> {
     /// Checks that the work really succeeded, in one wait. The norm depends on every gradient, so
     /// reading it vouches for them all.
     pub fn finish(self) -> Result<Outcome> {
-        let Self { device, mut outcome, .. } = self;
+        let Self { device, mut outcome, started, .. } = self;
         let mut squares = device.full([1; 4], 0.0)?;
         for gradient in outcome.gradients.values() {
             squares = device.blend((&squares, 1.0), (&device.sum_of_squares(gradient)?, 1.0))?;
@@ -175,6 +184,7 @@ impl<'a> Attempt<'a> {
         let losses = std::mem::take(&mut outcome.notes.losses);
         let fetched =
             device.fetch(&Vec::from_iter([&squares].into_iter().chain(losses.values())))?;
+        outcome.duration = started.elapsed();
         outcome.gradient_norm = fetched[0].sum().sqrt();
         outcome.losses =
             losses.into_keys().zip(fetched[1..].iter().map(|loss| loss.sum())).collect();

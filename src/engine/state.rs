@@ -153,12 +153,19 @@ impl State {
 
     /// The memory of everything in it that is on the device.
     pub fn bytes_on_device(&self, device: &Device) -> u64 {
-        let parts = self
-            .moments
+        self.arrays().filter_map(Stored::on_device).map(|part| device.footprint(part.dims())).sum()
+    }
+
+    /// What it takes in a checkpoint.
+    pub fn stored_bytes(&self, device: &Device) -> u64 {
+        self.arrays().map(|part| device.precision().bytes(part.dims()) as u64).sum()
+    }
+
+    pub fn arrays(&self) -> impl Iterator<Item = &Stored> {
+        self.moments
             .values()
             .flat_map(Moments::arrays)
-            .chain(self.weights.values().map(|weight| &weight.array));
-        parts.filter_map(Stored::on_device).map(|part| device.footprint(part.dims())).sum()
+            .chain(self.weights.values().map(|weight| &weight.array))
     }
 
     pub fn end_step(&mut self) {

@@ -11,6 +11,14 @@ pub trait Listener {
     fn notify(&mut self, step: u64, event: Event) -> anyhow::Result<()>;
 }
 
+pub struct Deaf;
+
+impl Listener for Deaf {
+    fn notify(&mut self, _step: u64, _event: Event) -> anyhow::Result<()> {
+        Ok(())
+    }
+}
+
 #[derive(Clone, Debug, Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {

@@ -58,6 +58,8 @@ pub struct Task<'t> {
     pub batch_size: usize,
     /// Fewer than `batch_size` at the end of an epoch.
     pub samples: usize,
+    /// Only the memory matters, so long loops are cut short.
+    pub is_brief: bool,
     /// The sizes that the batch may shrink to. `None` if it may not.
     pub accepts_batch: Option<&'t dyn Fn(usize) -> bool>,
     pub state: &'t State,
@@ -107,6 +109,27 @@ impl Executor {
             experience: BTreeMap::new(),
             watches: Default::default(),
         }
+    }
+
+    /// Another executor with the same plans and policy, whose findings leave this one alone.
+    pub fn twin(&self, device: Device) -> Self {
+        Self::new(device, self.policy.clone(), self.record.clone(), Vec::new())
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Takes a twin's plans for the stages where it kept the experiment.
+    pub fn adopt_plans(&mut self, twin: &Self) {
+        let is_exact = |stage: &str| {
+            !twin.record.deviations.iter().any(|deviation| {
+                deviation.stage == stage && !self.record.deviations.contains(deviation)
+            })
+        };
+        let found =
+            Vec::from_iter(twin.record.passes.iter().filter(|pass| is_exact(&pass.stage)).cloned());
+        self.record.replace_passes(found);
     }
 
     pub fn room_for_state(&self) -> u64 {
@@ -307,6 +330,7 @@ impl Executor {
         batch_size: usize,
     ) -> Attempt<'a> {
         Attempt::new(device, task.state, plans, task.role, batch_size.min(task.samples))
+            .briefly(task.is_brief)
             .dropping_penalty(self.record.penalty_dropped(task.stage))
     }
 }

@@ -9,7 +9,7 @@ mod recovery;
 mod remedy;
 mod shortage;
 
-pub use event::{Cause, Event, Listener};
+pub use event::{Cause, Deaf, Event, Listener};
 pub use executor::{Executor, Policy, Task};
 pub use leak::Leak;
 pub use record::{Deviation, Record};

@@ -238,6 +238,24 @@ impl Record {
         }
     }
 
+    pub fn replace_passes(&mut self, passes: Vec<PassRecord>) {
+        for new in passes {
+            match self
+                .passes
+                .iter_mut()
+                .find(|own| (&own.stage, &own.name) == (&new.stage, &new.name))
+            {
+                Some(own) => *own = new,
+                None => self.passes.push(new),
+            }
+        }
+    }
+
+    /// Whether the pass has fitted on this device, under a limit like this one.
+    pub fn has_fitted(&self, stage: &str, name: &str) -> bool {
+        self.pass(stage, name).is_some_and(|pass| pass.peak_bytes > 0)
+    }
+
     pub fn batch_size(&self, stage: &str, configured: usize) -> usize {
         let shrunk = self.deviations.iter().filter(|deviation| deviation.stage == stage);
         shrunk.filter_map(|deviation| deviation.batch_size).fold(configured, usize::min)

@@ -57,6 +57,7 @@ impl Executor {
     ) -> Result<T> {
         let Chore { name, what, stage, step, must_finish } = chore;
         let mut history = History::default();
+        self.device.activity().set(name);
         loop {
             let error = match work() {
                 Ok(result) => return Ok(result),
@@ -71,6 +72,9 @@ impl Executor {
                 .experience
                 .values()
                 .any(|pass| pass.fitted.is_some_and(|(_, before)| before >= needed));
+            if self.device.stretch_limit(limit, needed) {
+                continue;
+            }
             if needed <= limit.bytes && history.surprises < MOST_SURPRISES {
                 history.surprises += 1;
             } else if needed > limit.bytes
@@ -111,6 +115,9 @@ impl Executor {
         }
         if limit.memory != self.device.limit().memory {
             listener.notify(step, Event::out_of_memory(latest_pass, stage, refused, limit))?;
+            if self.device.stretch_limit(limit, refused) {
+                return Ok(Next::Retry);
+            }
             history.surprises += 1;
             let doing =
                 if Offload::parks_state(&self.plans(task)) { "offloading from" } else { "feeding" };
@@ -147,6 +154,9 @@ impl Executor {
         let least = self.search(task, pass, limit.bytes, |search| {
             search.leanest(&self.policy.remedies, task.batch_size).1
         });
+        if self.device.stretch_limit(limit, least) {
+            return Ok(Next::Retry);
+        }
         // The driver has less than it seemed to, by an unknown amount: aim for half.
         let halved = self.device.occupied().midpoint(predicted).max(least).min(predicted - 1);
         let ceiling = if surprising { halved } else { limit.bytes };

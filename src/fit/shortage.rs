@@ -90,7 +90,7 @@ impl Executor {
 
     fn precision_advice(&self, task: &Task, pass: &str, ceiling: u64) -> Option<String> {
         let device = self.device.in_bf16().filter(|_| self.device.precision() == Precision::F32)?;
-        let twin = Executor::new(device, self.policy.clone(), self.record.clone(), Vec::new());
+        let twin = self.twin(device);
         let needed = match self.policy.auto_fit {
             true => twin.search(task, pass, ceiling, |search| {
                 search.leanest(&self.policy.exact_remedies(), task.batch_size).1
@@ -178,6 +178,9 @@ fn more_memory(needed: u64, limit: Limit) -> String {
         Source::FreeOnCard => {
             format!("Stop other programs on the card, or use one with {megabytes} MiB free")
         }
+        Source::Kills => format!(
+            "Give the job at least {megabytes} MiB. If memory was not why it was killed, remove kills.json from the run folder"
+        ),
         Source::Assumed => format!("Say how much memory there is: --memory {megabytes}M"),
     }
 }

@@ -8,13 +8,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::folder::{CONFIG, hidden_sibling, sync_folder, write_durably};
+use super::folder::{CHECKPOINTS, CONFIG};
 use super::progress::Progress;
 use super::tensor_file;
 use crate::data::Fingerprint;
 use crate::device::{Device, Halt};
 use crate::engine::{Moments, State, Weight};
 use crate::error::{BadInput, bad_input};
+use crate::files::{hidden_sibling, sync_folder, write_durably};
 use crate::fit::Deviation;
 
 const FORMAT: u64 = 1;
@@ -82,14 +83,6 @@ impl Checkpoints {
         Ok(Self { folder, config })
     }
 
-    /// Oldest first.
-    pub fn list(&self) -> Result<Vec<PathBuf>> {
-        let numbered = entries(&self.folder)?
-            .into_iter()
-            .filter_map(|(name, path)| Some((step_of(&name)?, path)));
-        Ok(BTreeMap::from_iter(numbered).into_values().collect())
-    }
-
     /// A checkpoint taken between two updates has its step's name, until the finished step's
     /// checkpoint replaces it.
     pub fn save(&self, state: &State, notes: Notes, device: &Device) -> Result<PathBuf> {
@@ -115,7 +108,7 @@ impl Checkpoints {
     /// Removes all but the newest `count`, where zero keeps everything. A checkpoint saved under a
     /// more generous setting keeps that, so that a forgotten `--set` deletes nothing.
     pub fn keep_newest(&self, count: usize) -> Result<()> {
-        let list = self.list()?;
+        let list = list(&self.folder)?;
         let is_surplus = |(newer, path): &(usize, &PathBuf)| {
             let expired = |count: usize| (1..=*newer).contains(&count);
             expired(count) && own_retention(path).is_none_or(expired)
@@ -132,7 +125,7 @@ impl Checkpoints {
     /// The newest checkpoint that is intact. If it would take the device past `room`, it comes offloaded.
     pub fn restore(&self, device: &Device, room: u64) -> Result<Option<Restored>> {
         let mut damaged = Vec::new();
-        for path in self.list()?.into_iter().rev() {
+        for path in list(&self.folder)?.into_iter().rev() {
             match read(&path, device, room) {
                 Ok((state, notes)) => return Ok(Some(Restored { path, state, notes, damaged })),
                 Err(error) if is_damage(&error) => damaged.push((path, error)),
@@ -157,6 +150,23 @@ impl Checkpoints {
             .with_context(|| format!("cannot move {} aside", path.display()))?;
         Ok(place)
     }
+}
+
+/// The checkpoints in a run's folder of them, oldest first.
+pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+    let numbered =
+        entries(folder)?.into_iter().filter_map(|(name, path)| Some((step_of(&name)?, path)));
+    Ok(BTreeMap::from_iter(numbered).into_values().collect())
+}
+
+/// That of a run's newest checkpoint, or 0.
+pub fn newest_step(run: &Path) -> u64 {
+    entries(&run.join(CHECKPOINTS))
+        .into_iter()
+        .flatten()
+        .filter_map(|(name, _)| step_of(&name))
+        .max()
+        .unwrap_or(0)
 }
 
 /// A checkpoint that is too new, too large or not ours to read is no reason to go back.

@@ -1,12 +1,14 @@
 //! The run folder: who may write to it, and how a file gets there whole.
 
 use std::fs::{self, File, OpenOptions, TryLockError};
-use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Result;
 
 use crate::error::bad_input;
+use crate::files::write_text;
 
 pub const CONFIG: &str = "config.toml";
 pub const FIT: &str = "fit.toml";
@@ -26,7 +28,7 @@ pub struct RunFolder {
 }
 
 impl RunFolder {
-    pub fn open(root: &Path) -> Result<Self> {
+    pub fn check_ours(root: &Path) -> Result<()> {
         let name = root.display();
         let is_ours = match fs::read(root.join(CONFIG)) {
             Ok(config) => config.starts_with(CONFIG_HEADING.trim_end().as_bytes()),
@@ -40,6 +42,12 @@ impl RunFolder {
                 "{name} is not a gantrain run, and its {taken} would be overwritten; choose another folder with --out"
             ));
         }
+        Ok(())
+    }
+
+    pub fn open(root: &Path) -> Result<Self> {
+        Self::check_ours(root)?;
+        let name = root.display();
         let lock = fs::create_dir_all(root)
             .and_then(|()| {
                 OpenOptions::new().create(true).truncate(false).write(true).open(root.join(LOCK))
@@ -49,7 +57,7 @@ impl RunFolder {
                     "cannot write to the run folder {name}: {error}; choose another with --out"
                 )
             })?;
-        let lockable = match lock.try_lock() {
+        let lockable = match wait_for(&lock) {
             Ok(()) => true,
             Err(TryLockError::WouldBlock) => {
                 return Err(bad_input!(
@@ -71,39 +79,22 @@ impl RunFolder {
     }
 
     pub fn write_text(&self, name: &str, text: &str) -> Result<()> {
-        write_atomically(&self.path(name), |file| Ok(file.write_all(text.as_bytes())?))
+        write_text(&self.path(name), text)
     }
 }
 
-/// Readers see the old file or the new one, even after a crash or on a full disk.
-pub fn write_atomically(
-    path: &Path,
-    write: impl FnOnce(&mut BufWriter<File>) -> Result<()>,
-) -> Result<()> {
-    let temporary = hidden_sibling(path, "partial");
-    let written = write_durably(&temporary, write).and_then(|()| Ok(fs::rename(&temporary, path)?));
-    if written.is_err() {
-        let _ = fs::remove_file(&temporary);
+/// A process that has just been killed, or `gantrain status`, may hold the lock for a moment.
+fn wait_for(lock: &File) -> Result<(), TryLockError> {
+    for _ in 0..40 {
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(50)),
+            locked => return locked,
+        }
     }
-    written.with_context(|| format!("cannot write {}", path.display()))
+    lock.try_lock()
 }
 
-pub fn write_durably<T>(
-    path: &Path,
-    write: impl FnOnce(&mut BufWriter<File>) -> Result<T>,
-) -> Result<T> {
-    let mut file = BufWriter::new(File::create(path)?);
-    let result = write(&mut file)?;
-    file.into_inner().map_err(io::IntoInnerError::into_error)?.sync_all()?;
-    Ok(result)
-}
-
-/// Makes renames in a folder survive a power cut, where the file system can.
-pub fn sync_folder(path: &Path) {
-    let _ = File::open(path).and_then(|folder| folder.sync_all());
-}
-
-/// `a/b` becomes `a/.b.<suffix>`.
-pub fn hidden_sibling(path: &Path, suffix: &str) -> PathBuf {
-    path.with_file_name(format!(".{}.{suffix}", path.file_name().unwrap_or_default().display()))
+pub fn is_in_use(root: &Path) -> bool {
+    File::open(root.join(LOCK))
+        .is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::folder::write_atomically;
 use crate::device::{self, Device, meter};
+use crate::files::write_atomically;
 use crate::size::KIB;
 
 /// Smaller pictures are enlarged to this, without smoothing.

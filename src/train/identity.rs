@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use toml::{Table, Value};
 
-use super::folder::{CONFIG, RunFolder};
+use super::folder::CONFIG;
 use crate::config::Config;
 use crate::data::Fingerprint;
 use crate::error::bad_input;
@@ -14,20 +14,16 @@ use crate::models::Experiment;
 
 /// The stored config is resolved again, so that keys added since it was written take their defaults.
 /// A checkpoint's copy comes first, since the run's own may be the very file that the user edited.
-pub fn check_config(
-    folder: &RunFolder,
-    checkpoints: &[PathBuf],
-    experiment: &Experiment,
-) -> Result<()> {
+pub fn check_config(run: &Path, checkpoints: &[PathBuf], experiment: &Experiment) -> Result<()> {
     let copies = checkpoints
         .iter()
         .rev()
         .map(|checkpoint| checkpoint.join(CONFIG))
-        .chain([folder.path(CONFIG)]);
+        .chain([run.join(CONFIG)]);
     let Some(stored) = copies.into_iter().find_map(|path| Experiment::open(&path, &[]).ok()) else {
         return Err(bad_input!(
             "{} has no {CONFIG} that this gantrain can read, so its experiment is unknown. Restore the file, use the gantrain that wrote it, or choose another folder with --out",
-            folder.root().display()
+            run.display()
         ));
     };
     let (before, now) = (flatten(&stored.resolved), flatten(&experiment.resolved));
@@ -50,7 +46,7 @@ pub fn check_config(
     }
     Err(bad_input!(
         "{} holds a different experiment:{}\nStart the new one in another folder with --out, or restore these settings to resume. Nothing was changed.",
-        folder.root().display(),
+        run.display(),
         differences.concat()
     ))
 }

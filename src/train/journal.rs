@@ -3,15 +3,17 @@
 use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
 use std::io::{BufRead, BufReader, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::folder::{EVENTS, METRICS, RunFolder};
+use super::status::json_lines;
 use crate::device::Limit;
 use crate::fit::{self, Listener};
+use crate::size::Size;
 
 const FORMAT: u32 = 1;
 
@@ -55,15 +57,53 @@ pub struct Metrics {
 #[derive(Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
-    Start { device: String, limit_bytes: u64, synthetic: bool },
-    Resume { device: String, limit_bytes: u64, checkpoint: String },
-    DamagedCheckpoint { moved_to: String, cause: String },
-    Stage { stage: String, batch_size: usize },
-    DamagedImage { path: String, cause: String },
-    Checkpoint { path: String },
-    Sample { path: String },
+    Start {
+        device: String,
+        limit_bytes: u64,
+        synthetic: bool,
+        epoch: usize,
+    },
+    Resume {
+        device: String,
+        limit_bytes: u64,
+        checkpoint: String,
+        epoch: usize,
+    },
+    DamagedCheckpoint {
+        moved_to: String,
+        cause: String,
+    },
+    Stage {
+        stage: String,
+        batch_size: usize,
+    },
+    DamagedImage {
+        path: String,
+        cause: String,
+    },
+    Checkpoint {
+        path: String,
+    },
+    Sample {
+        path: String,
+    },
     Finish,
-    Stop { cause: String },
+    Stop {
+        cause: String,
+        failed: bool,
+    },
+    /// The last process did not end by itself.
+    Restart {
+        cause: String,
+        pass: String,
+        stage: String,
+        resident_bytes: u64,
+        limit_bytes: u64,
+        tightened_to_bytes: Option<u64>,
+    },
+    Rehearsal {
+        stage: String,
+    },
 }
 
 impl Event {
@@ -76,6 +116,25 @@ impl Event {
             Self::DamagedImage { path, cause } => {
                 Some(format!("WARNING: skipping {path}, which cannot be decoded: {cause}"))
             }
+            Self::Restart {
+                cause,
+                pass,
+                stage,
+                resident_bytes,
+                limit_bytes,
+                tightened_to_bytes,
+            } => {
+                let answer = tightened_to_bytes
+                    .map_or("nothing says that memory was the cause".to_owned(), |bytes| {
+                        format!("the budget is now {}", Size(bytes))
+                    });
+                Some(format!(
+                    "the last process {cause} in `{pass}` at {stage}, holding {} of {}; {answer}",
+                    Size(*resident_bytes),
+                    Size(*limit_bytes)
+                ))
+            }
+            Self::Rehearsal { stage } => Some(format!("rehearsing {stage}")),
             Self::Stage { stage, batch_size } => {
                 Some(format!("stage {stage}, batch size {batch_size}"))
             }
@@ -85,13 +144,8 @@ impl Event {
 }
 
 /// Whether `events.jsonl` says that a checkpoint was ever saved.
-pub fn has_saved(folder: &RunFolder) -> bool {
-    let lines = File::open(folder.path(EVENTS))
-        .into_iter()
-        .flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
-    lines
-        .filter_map(|line| serde_json::from_str::<serde_json::Value>(&line).ok())
-        .any(|event| event["event"] == "checkpoint")
+pub fn has_saved(run: &Path) -> bool {
+    json_lines(&run.join(EVENTS)).any(|event| event["event"] == "checkpoint")
 }
 
 /// A file with one JSON object on each line.

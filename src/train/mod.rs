@@ -5,28 +5,35 @@ mod folder;
 mod grid;
 mod identity;
 mod journal;
-mod preview;
+mod plan;
 mod progress;
+mod rehearsal;
 mod session;
 mod start;
+mod status;
 mod step;
 mod tensor_file;
 #[cfg(test)]
 mod tests;
 mod verify;
+mod workbench;
 
 use anyhow::Result;
 
+pub use checkpoint::newest_step;
+
 pub use journal::{Display, Metrics, Status};
+pub use plan::{Forecast, plan};
 pub use session::{Session, Summary};
-pub use start::Options;
+pub use start::{Options, check_folder};
+pub use status::RunStatus;
 pub use step::Diverged;
 pub use verify::{Comparison, verify};
 
 impl Session<'_> {
     /// Trains to the end, or until something stops it. Either way, whatever is sound is saved.
     pub fn run(mut self) -> (Summary, Result<()>) {
-        let trained = self.train();
+        let trained = self.rehearse().and_then(|()| self.train());
         let closed = self.close(&trained);
         // A failure to save matters more than the signal that asked for the save.
         let result = match (trained, closed) {

@@ -1,15 +1,18 @@
 //! A run while this process has it open, and the things it does between steps.
 
+use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::checkpoint::{Checkpoints, Notes};
-use super::folder::{FIT, RunFolder};
+use super::folder::{FIT, RunFolder, SAMPLES};
 
 use super::journal::{Event, Journal, Metrics, Status};
 use super::progress::Progress;
+use super::workbench::Workbench;
+use crate::cluster::Pulse;
 use crate::data::{Fingerprint, Loader};
 use crate::device::{Device, Halt, Limit};
 use crate::engine::{Plan, State};
@@ -21,11 +24,14 @@ pub struct Session<'s> {
     pub(super) experiment: &'s Experiment,
     pub(super) last_step: Option<u64>,
     pub(super) has_fit_file: bool,
+    pub(super) auto_fit: bool,
     pub(super) device: Device,
     pub(super) executor: Executor,
     pub(super) key: Key,
     pub(super) data: Fingerprint,
     pub(super) loader: Loader,
+    /// It goes before the folder's lock does.
+    pub(super) pulse: Pulse,
     pub(super) folder: RunFolder,
     pub(super) checkpoints: Checkpoints,
     pub(super) journal: Journal<'s>,
@@ -74,16 +80,25 @@ impl<'s> Session<'s> {
             epoch: self.data.images as u64,
         })
     }
+    pub(super) fn workbench<'w>(
+        &'w mut self,
+        stage: &'w dyn Stage,
+        step: u64,
+    ) -> (Workbench<'w>, &'w mut State) {
+        let Self { executor, journal, loader, device, key, state, .. } = self;
+        (Workbench { executor, listener: journal, loader, device, stage, step, key: *key }, state)
+    }
+
     pub(super) fn reads_schedule_now(&self) -> bool {
         self.progress.next_update == 0
             && self.progress.step.is_multiple_of(self.experiment.recipe.schedule_period())
     }
 
-    fn total_images(&self) -> u64 {
+    pub(super) fn total_images(&self) -> u64 {
         self.experiment.recipe.total_images(self.data.images as u64)
     }
 
-    fn is_finished(&self) -> bool {
+    pub(super) fn is_finished(&self) -> bool {
         self.reads_schedule_now() && self.progress.images >= self.total_images()
     }
 
@@ -160,8 +175,29 @@ impl<'s> Session<'s> {
         Ok(())
     }
 
-    fn save_record(&self) -> Result<()> {
+    pub(super) fn save_record(&self) -> Result<()> {
         self.folder.write_text(FIT, &self.executor.record().to_toml()?)
+    }
+
+    pub(super) fn draw_samples(&mut self) -> Result<()> {
+        let (step, folder) = (self.progress.step, self.folder.path(SAMPLES));
+        let path = folder.join(format!("step-{step:08}.png"));
+        if step >= self.first_step || !path.exists() {
+            let (stage, count, gauge) = (
+                self.stage(),
+                self.experiment.config.train.sample_count,
+                self.journal.display.gauge(format!("step {step}: sampling")),
+            );
+            let (mut bench, state) = self.workbench(&*stage, step);
+            let ((grid, _), device) = (bench.preview(state, count, false, &gauge)?, bench.device);
+            fs::create_dir_all(&folder)
+                .with_context(|| format!("cannot create {}", folder.display()))?;
+            bench.persist_preview(|_| grid.write(&path, device))?;
+            self.journal.event(step, Event::Sample { path: path.display().to_string() })?;
+            self.save_new_plans()?;
+        }
+        self.last_samples = Some(path);
+        Ok(())
     }
 
     pub(super) fn close(&mut self, trained: &Result<()>) -> Result<()> {
@@ -177,8 +213,11 @@ impl<'s> Session<'s> {
         self.save_record()?;
         let event = match trained {
             Ok(()) if self.is_finished() => Event::Finish,
-            Ok(()) => Event::Stop { cause: "reached --steps".to_owned() },
-            Err(error) => Event::Stop { cause: format!("{error:#}") },
+            Ok(()) => Event::Stop { cause: "reached --steps".to_owned(), failed: false },
+            Err(error) => Event::Stop {
+                cause: format!("{error:#}"),
+                failed: error.downcast_ref() != Some(&Halt::Stopped),
+            },
         };
         self.journal.event(self.progress.step, event)
     }

@@ -6,12 +6,13 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::checkpoint::{Checkpoints, Restored};
+use super::checkpoint::{self, Checkpoints, Restored};
 use super::folder::{CHECKPOINTS, CONFIG, CONFIG_HEADING, FIT, METRICS, RunFolder};
 use super::identity;
 use super::journal::{Display, Event, Journal, has_saved};
 use super::progress::Progress;
 use super::session::Session;
+use crate::cluster::{Death, Inquest, Pulse};
 use crate::config::Fit;
 use crate::data::{Arrangement, Dataset, Fingerprint, Loader};
 use crate::device::Device;
@@ -27,6 +28,8 @@ pub struct Options {
     pub auto_fit: bool,
     pub last_step: Option<u64>,
     pub fit_file: Option<PathBuf>,
+    /// How the supervisor saw the last worker end.
+    pub death: Option<Death>,
 }
 
 impl<'s> Session<'s> {
@@ -44,7 +47,9 @@ impl<'s> Session<'s> {
         let folder = RunFolder::open(&options.out)?;
         let config_text = format!("{CONFIG_HEADING}{}", toml::to_string(resolved)?);
         let checkpoints = Checkpoints::open(folder.path(CHECKPOINTS), config_text.clone())?;
-        let has_trained = check_history(&folder, &checkpoints, experiment)?;
+        let has_trained = check_history(folder.root(), experiment)?;
+        let inquest =
+            Inquest::hold(folder.root(), options.death.as_ref(), options.auto_fit, &device);
         let has_record = has_trained && folder.path(FIT).exists();
         let mut record =
             if has_record { Record::read(&folder.path(FIT))? } else { Record::default() };
@@ -76,12 +81,28 @@ impl<'s> Session<'s> {
             display,
         )?;
         let last_checkpoint = restored.as_ref().map(|restored| restored.path.clone());
+        inquest.record(folder.root())?;
+        if let Some(finding) = inquest.finding {
+            let beat = finding.beat;
+            let restart = Event::Restart {
+                cause: finding.cause,
+                pass: beat.pass,
+                stage: beat.stage,
+                resident_bytes: beat.resident_bytes,
+                limit_bytes: beat.limit_bytes,
+                tightened_to_bytes: finding.tightened_to,
+            };
+            journal.event(beat.step, restart)?;
+        }
         let (state, progress) = begin(restored, &checkpoints, &mut journal, &data, &device)?;
+        let pulse = Pulse::start(folder.root(), progress.step, &device)?;
 
         Ok(Self {
             experiment,
             last_step: options.last_step,
             has_fit_file: options.fit_file.is_some(),
+            auto_fit: options.auto_fit,
+            pulse,
             executor: Executor::new(device.clone(), policy, record, imported.deviations),
             device,
             key,
@@ -107,23 +128,25 @@ impl<'s> Session<'s> {
     }
 }
 
+/// Fails if training the experiment in this folder would, for what the folder holds. It changes nothing.
+pub fn check_folder(root: &Path, experiment: &Experiment) -> Result<()> {
+    RunFolder::check_ours(root)?;
+    check_history(root, experiment).map(drop)
+}
+
 /// Whether the folder holds any training. If not it has nothing to lose, and its config may change.
-fn check_history(
-    folder: &RunFolder,
-    checkpoints: &Checkpoints,
-    experiment: &Experiment,
-) -> Result<bool> {
-    let saved = checkpoints.list()?;
-    if saved.is_empty() && has_saved(folder) {
+pub(super) fn check_history(root: &Path, experiment: &Experiment) -> Result<bool> {
+    let saved = checkpoint::list(&root.join(CHECKPOINTS))?;
+    if saved.is_empty() && has_saved(root) {
         return Err(bad_input!(
             "the checkpoints of {} are gone, and starting again would overwrite its logs. Put them back, or choose another folder with --out",
-            folder.root().display()
+            root.display()
         ));
     }
     let has_trained =
-        !saved.is_empty() || fs::metadata(folder.path(METRICS)).is_ok_and(|file| file.len() > 0);
+        !saved.is_empty() || fs::metadata(root.join(METRICS)).is_ok_and(|file| file.len() > 0);
     if has_trained {
-        identity::check_config(folder, &saved, experiment)?;
+        identity::check_config(root, &saved, experiment)?;
     }
     Ok(has_trained)
 }
@@ -175,7 +198,10 @@ fn begin(
 ) -> Result<(State, Progress)> {
     let (device, limit_bytes) = (device.name(), device.limit().bytes);
     let Some(Restored { path, state, notes, damaged }) = restored else {
-        journal.event(0, Event::Start { device, limit_bytes, synthetic: data.synthetic })?;
+        journal.event(
+            0,
+            Event::Start { device, limit_bytes, synthetic: data.synthetic, epoch: data.images },
+        )?;
         return Ok(Default::default());
     };
     let step = notes.progress.step;
@@ -185,7 +211,12 @@ fn begin(
     }
     journal.event(
         step,
-        Event::Resume { device, limit_bytes, checkpoint: path.display().to_string() },
+        Event::Resume {
+            device,
+            limit_bytes,
+            checkpoint: path.display().to_string(),
+            epoch: data.images,
+        },
     )?;
     Ok((state, notes.progress))
 }

@@ -10,9 +10,9 @@ use flate2::{CrcReader, CrcWriter};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::folder::write_durably;
 use crate::device::{Device, Precision, Stored};
 use crate::engine::Weight;
+use crate::files::write_durably;
 use crate::size::MIB;
 
 const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian");

@@ -6,12 +6,12 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::start::import_record;
-use super::step::{Step, prepare};
+use super::workbench::Workbench;
 use crate::data::{Dataset, Loader};
 use crate::device::{Device, Halt, Precision, Stored};
 use crate::engine::{Commit, Outcome, Plans, State};
 use crate::error::bad_input;
-use crate::fit::{Chore, Executor, Listener, Policy, Record, Task};
+use crate::fit::{Executor, Listener, Policy, Record, Task};
 use crate::models::{Experiment, Position};
 use crate::random::Key;
 
@@ -61,7 +61,6 @@ pub fn verify(
     let (epoch, key) = (dataset.fingerprint().images as u64, Key::new(config.train.seed));
     let stage =
         recipe.stage(Position::after(last_planned(experiment, epoch, fit_file, &imported)?, epoch));
-    let (name, layout, request) = (stage.name(), stage.layout(), stage.request(0));
 
     let (mut policy, mut record) =
         (Policy::new(fit_file.is_none(), &config.fit, device), Record::default());
@@ -72,29 +71,22 @@ pub fn verify(
         Loader::start(dataset, key.named("data"), recipe.largest_shape(), device)?,
         State::default(),
     );
-    let chore = |what| Chore { name: "state", what, stage: &name, step: 1, must_finish: false };
-    executor.persist(chore("holding the weights and optimiser state"), listener, || {
-        prepare(&mut state, device, &layout, key, executor.room_for_state())
-    })?;
-    let images =
-        executor.persist(chore("loading a batch"), listener, || loader.load(request, device))?;
-
-    let step = Step {
-        number: 1,
+    let mut bench = Workbench {
+        executor: &mut executor,
+        listener,
+        loader: &mut loader,
+        device,
         stage: &*stage,
-        name: &name,
-        images,
-        batch_size: request.batch_size,
+        step: 1,
         key,
     };
-    for update in &layout.updates {
-        let outcome = step.with_task(update, &state, |task| {
-            compare(&mut executor, task, update.name, device, listener, report)
+    bench.prepare(&mut state)?;
+    let batch = bench.load(0)?;
+    for update in stage.layout().updates {
+        let outcome = bench.with_task(&update, &batch, &state, |executor, task, listener| {
+            compare(executor, task, update.name, device, listener, report)
         })?;
-        let mut commit = Commit::new(*update, outcome, &state);
-        executor.persist(chore("applying an update"), listener, || {
-            Ok(commit.apply(device, &mut state)?)
-        })?;
+        bench.commit(&mut Commit::new(update, outcome, &state), &mut state)?;
     }
     Ok(())
 }
@@ -199,12 +191,7 @@ impl Reference {
 #[test]
 fn work_that_depends_on_the_plan_is_caught() {
     use crate::engine::{Attempt, Init, Layout, Param, Role};
-    struct Deaf;
-    impl Listener for Deaf {
-        fn notify(&mut self, _: u64, _: crate::fit::Event) -> Result<()> {
-            Ok(())
-        }
-    }
+    use crate::fit::Deaf;
     for (precision, error, agrees) in [
         (Precision::F64, 0.0, true),
         (Precision::F64, 1e-7, false),
@@ -248,6 +235,7 @@ fn work_that_depends_on_the_plan_is_caught() {
             role: Role::Training { network: "w" },
             batch_size: 6,
             samples: 6,
+            is_brief: false,
             accepts_batch: None,
             state: &state,
             work: &work,

@@ -103,7 +103,13 @@ fn experiment(text: &str, changes: &[&str]) -> Experiment {
 }
 
 fn options(out: &Path, last_step: u64) -> Options {
-    Options { out: out.into(), auto_fit: true, last_step: Some(last_step), fit_file: None }
+    Options {
+        out: out.into(),
+        auto_fit: true,
+        last_step: Some(last_step),
+        fit_file: None,
+        death: None,
+    }
 }
 
 fn start<'s>(experiment: &'s Experiment, options: Options, device: &Device) -> Session<'s> {

@@ -10,10 +10,14 @@ use signal_hook::flag;
 /// A repeated signal does no more than the first, since schedulers and `cargo run` send several.
 pub fn stop_flag() -> Result<Arc<AtomicBool>> {
     let stop = Arc::<AtomicBool>::default();
-    for signal in [SIGINT, SIGTERM].into_iter().chain(other_signals()) {
+    for signal in stopping() {
         flag::register(signal, stop.clone())?;
     }
     Ok(stop)
+}
+
+pub fn stopping() -> impl Iterator<Item = i32> {
+    [SIGINT, SIGTERM].into_iter().chain(other_signals())
 }
 
 /// A hang-up is left alone if it is being ignored, as under `nohup`.

@@ -1,0 +1,100 @@
+//! `gantrain plan`: what a run will take, before it is started.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::setup::Setup;
+use super::terminal::{Narrator, duration, print, say, table};
+use crate::device::{Device, process};
+use crate::size::{MIB, Size};
+use crate::train::{Forecast, plan};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    setup: Setup,
+
+    /// The run folder to write fit.toml in [default: runs/<config name>]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+
+    /// Plan only as far as step N
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    steps: Option<u64>,
+
+    /// Compute nothing: this gives plans and peaks at once, but no times
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub fn run(Arguments { setup, out, steps, dry_run }: Arguments) -> Result<()> {
+    let (experiment, device) = setup.open()?;
+    say(&format!(
+        "{}; {}; memory limit {}",
+        experiment.recipe.describe(),
+        device.describe(),
+        device.limit()
+    ));
+    let forecast = plan(&experiment, &setup.folder(out)?, steps, !dry_run, &device, &mut Narrator)?;
+    print(&format!("{}\n\n{}", passes(&forecast), totals(&forecast, &device)));
+    Ok(())
+}
+
+fn passes(Forecast { record, timed, .. }: &Forecast) -> String {
+    let rows = record.passes.iter().map(|pass| {
+        let seconds = timed
+            .as_ref()
+            .filter(|(stage, _)| *stage == pass.stage)
+            .and_then(|(_, seconds)| seconds.get(pass.name.as_str()));
+        let time = seconds.map_or("-".to_owned(), |&seconds| {
+            if seconds < 60.0 { format!("{seconds:.2}s") } else { duration(seconds) }
+        });
+        vec![
+            pass.stage.clone(),
+            pass.name.clone(),
+            Size(pass.peak_bytes).to_string(),
+            time,
+            pass.plan().to_string(),
+        ]
+    });
+    table(&Vec::from_iter(
+        [["stage", "pass", "peak", "time", "plan"].map(String::from).into()]
+            .into_iter()
+            .chain(rows),
+    ))
+}
+
+fn totals(
+    Forecast { record, fit_file, steps, checkpoint_bytes, total_seconds, .. }: &Forecast,
+    device: &Device,
+) -> String {
+    let peak = record.passes.iter().map(|pass| pass.peak_bytes).max().unwrap_or(0);
+    // Of a limit that it finds for itself, gantrain leaves 3% to the kernel.
+    let request = |bytes: u64| (bytes + bytes / 10).div_ceil(MIB);
+    let memory = match device.is_on_card() {
+        true => format!(
+            "a card with {} MiB free, and --mem={}M",
+            request(peak),
+            request(2 * process::peak_resident().unwrap_or(0).max(device.occupied_on_host()))
+        ),
+        false => format!("--mem={}M", request(peak)),
+    };
+    let time = total_seconds
+        .map(|seconds| format!("about {}, for ", duration(seconds)))
+        .unwrap_or_default();
+    let mut rows = vec![
+        ("duration", format!("{time}{steps} steps")),
+        ("request", memory),
+        ("checkpoint", format!("{} each", Size(*checkpoint_bytes))),
+    ];
+    rows.extend(
+        record
+            .deviations
+            .iter()
+            .map(|deviation| ("exact", format!("NO: {} at {}", deviation.change, deviation.stage))),
+    );
+    rows.extend(record.deviations.is_empty().then(|| ("exact", "yes".to_owned())));
+    rows.push(("plan", format!("{}; train with it through --fit", fit_file.display())));
+    table(&Vec::from_iter(rows.into_iter().map(|(label, text)| vec![label.to_owned(), text])))
+}

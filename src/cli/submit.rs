@@ -1,0 +1,205 @@
+//! `gantrain submit`: freezes a config, and hands its runs to Slurm.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::setup::Setup;
+use super::terminal::{print, say};
+use crate::cluster::slurm::{Script, Task, Ticket, sbatch};
+use crate::config::{Override, Sweep};
+use crate::error::bad_input;
+use crate::files::write_text;
+use crate::fit::Record;
+use crate::models::Experiment;
+use crate::train::check_folder;
+
+const MOST_RUNS: usize = 1000;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    setup: Setup,
+
+    /// The run folder, or for a sweep the folder of its runs [default: runs/<config name>]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+
+    /// Print the job script, and submit nothing
+    #[arg(long)]
+    dry_run: bool,
+
+    /// Only rehearse, as `gantrain plan` does, on a compute node
+    #[arg(long, conflicts_with = "fit")]
+    plan: bool,
+
+    /// A run for each value, as a job array; repeat it for every combination
+    #[arg(long, value_name = "KEY=A,B,C")]
+    sweep: Vec<Sweep>,
+
+    /// Stop after step N
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    steps: Option<u64>,
+
+    /// Start from the plans in this fit.toml, and keep to them unless --auto-fit is given
+    #[arg(long, value_name = "FILE")]
+    fit: Option<PathBuf>,
+
+    /// Change plans on running out of memory, which is the default without --fit
+    #[arg(long)]
+    auto_fit: bool,
+
+    #[command(flatten, next_help_heading = "Resources (each replaces its key in [cluster])")]
+    resources: Resources,
+}
+
+#[derive(clap::Args)]
+struct Resources {
+    #[arg(long, value_name = "NAME")]
+    partition: Option<String>,
+    #[arg(long, value_name = "NAME")]
+    account: Option<String>,
+    #[arg(long, value_name = "NAME")]
+    qos: Option<String>,
+    /// Of one job, as sbatch takes it: 90, 12:00:00 or 2-00
+    #[arg(long)]
+    time: Option<String>,
+    /// Host memory, such as 16G
+    #[arg(long, value_name = "SIZE")]
+    mem: Option<String>,
+    #[arg(long, value_name = "N", visible_alias = "cpus-per-task")]
+    cpus: Option<usize>,
+    /// A count, or a type and a count: a100:1
+    #[arg(long, value_name = "[TYPE:]N")]
+    gpus: Option<String>,
+}
+
+impl Resources {
+    fn overrides(&self) -> Vec<Override> {
+        let Self { partition, account, qos, time, mem, cpus, gpus } = self;
+        let flags = [
+            ("partition", "partition", partition),
+            ("account", "account", account),
+            ("qos", "qos", qos),
+            ("time", "time", time),
+            ("mem", "memory", mem),
+            ("gpus", "gpus", gpus),
+        ];
+        let texts = flags.into_iter().filter_map(|(flag, key, value)| {
+            Some(Override::from_flag(
+                &format!("--{flag}"),
+                &format!("cluster.{key}"),
+                value.as_ref()?,
+            ))
+        });
+        texts.chain(cpus.and_then(|cpus| format!("cluster.cpus={cpus}").parse().ok())).collect()
+    }
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let out = std::path::absolute(arguments.setup.folder(arguments.out.clone())?)?;
+    let runs = runs(&arguments, &out)?;
+    // Each submission has a folder of its own, so that none changes a job that is queued.
+    let folder = (1..)
+        .map(|count| out.join("slurm").join(count.to_string()))
+        .find(|folder| !folder.exists())
+        .unwrap_or_default();
+    let config = |index: usize| {
+        folder.join(if runs.len() > 1 {
+            format!("config-{index}.toml")
+        } else {
+            "config.toml".to_owned()
+        })
+    };
+    let tasks = Vec::from_iter(
+        runs.iter()
+            .enumerate()
+            .map(|(index, (run, _))| Task { config: config(index), run: run.clone() }),
+    );
+    let (path, fit) =
+        (folder.join("job.sh"), arguments.fit.as_deref().map(Record::read).transpose()?);
+
+    let mut words = Vec::from_iter(if arguments.plan {
+        Some("plan".to_owned())
+    } else {
+        (arguments.auto_fit || fit.is_none()).then(|| "--auto-fit".to_owned())
+    });
+    words.extend(arguments.setup.device_flags());
+    words
+        .extend(arguments.steps.iter().flat_map(|steps| ["--steps".to_owned(), steps.to_string()]));
+    words.extend(
+        fit.iter()
+            .flat_map(|_| ["--fit".to_owned(), folder.join("fit.toml").display().to_string()]),
+    );
+    let (name, program) =
+        (out.file_name().unwrap_or_default().to_string_lossy(), std::env::current_exe()?);
+    let script = Script {
+        cluster: &runs[0].1.config.cluster,
+        name: &name,
+        path: &path,
+        program: &program,
+        arguments: &words,
+        tasks: &tasks,
+        trains: !arguments.plan,
+    }
+    .text()?;
+    if arguments.dry_run {
+        print(script.trim_end());
+        return Ok(());
+    }
+    if let Some((run, ticket)) =
+        runs.iter().find_map(|(run, _)| Some((run, Ticket::read(run).filter(Ticket::is_queued)?)))
+    {
+        return Err(bad_input!(
+            "{} already has job {}. Wait for it or cancel it, or choose another folder with --out",
+            run.display(),
+            ticket.id
+        ));
+    }
+
+    fs::create_dir_all(&folder).map_err(|error| {
+        bad_input!("cannot create {}: {error}; choose another folder with --out", folder.display())
+    })?;
+    for (task, (_, experiment)) in tasks.iter().zip(&runs) {
+        write_text(&task.config, &toml::to_string(&experiment.resolved)?)?;
+    }
+    fit.iter().try_for_each(|fit| write_text(&folder.join("fit.toml"), &fit.to_toml()?))?;
+    write_text(&path, &script)?;
+    let id = sbatch(&[], &path, &[]).inspect_err(|_| discard(&folder))?;
+    for (index, (run, _)) in runs.iter().enumerate() {
+        let id = if runs.len() > 1 { format!("{id}_{index}") } else { id.clone() };
+        // A job that starts at once has written a fuller ticket itself.
+        if Ticket::read(run).is_none_or(|ticket| ticket.id != id) {
+            Ticket::new(id.clone())
+                .write(run)
+                .with_context(|| format!("job {id} is submitted, but not recorded"))?;
+        }
+    }
+    print(&id);
+    say(&format!(
+        "Submitted job {id}. Its script and logs are in {}\nWatch it with: gantrain status {}",
+        folder.display(),
+        out.display()
+    ));
+    Ok(())
+}
+
+/// Each run's folder and experiment, checked as far as a login node can.
+fn runs(arguments: &Arguments, out: &Path) -> Result<Vec<(PathBuf, Experiment)>> {
+    let combinations = Sweep::combine(&arguments.sweep, MOST_RUNS)?;
+    let run = |(name, changes): (String, Vec<Override>)| {
+        let (run, experiment) = (
+            if name.is_empty() { out.to_owned() } else { out.join(name) },
+            arguments.setup.experiment(&[arguments.resources.overrides(), changes].concat())?,
+        );
+        check_folder(&run, &experiment).map(|()| (run, experiment))
+    };
+    combinations.into_iter().map(run).collect()
+}
+
+/// Takes away a refused submission, and the folders that were made only for it.
+fn discard(folder: &Path) {
+    let _ = fs::remove_dir_all(folder);
+    let _ = folder.ancestors().skip(1).take(2).try_for_each(fs::remove_dir);
+}

@@ -1,0 +1,196 @@
+//! A small process that runs the same command as a worker, and starts it again when it dies.
+
+use std::path::Path;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::Death;
+
+const VARIABLE: &str = "GANTRAIN_WORKER";
+/// With this a worker asks to be started again. Users never see it.
+pub const POISONED: u8 = 70;
+
+/// What a worker is told.
+#[derive(Serialize, Deserialize)]
+pub struct Brief {
+    supervisor: u32,
+    pub death: Option<Death>,
+}
+
+pub enum Ending {
+    Exited(u8),
+    /// `true` if memory seems to be why.
+    GaveUp(String, bool),
+}
+
+pub struct Outcome {
+    pub ending: Ending,
+    /// Slurm's warning of the time limit arrived.
+    pub was_warned: bool,
+}
+
+/// In a worker, this also ties its life to the supervisor's.
+pub fn brief() -> Option<Brief> {
+    let brief: Brief = serde_json::from_str(&std::env::var(VARIABLE).ok()?).ok()?;
+    system::die_with(brief.supervisor);
+    Some(brief)
+}
+
+/// `newest_step` tells whether restarts lead anywhere. There is no supervisor on systems other than Linux.
+pub fn supervise(run: &Path, newest_step: &dyn Fn() -> u64) -> Option<Result<Outcome>> {
+    system::supervise(run, newest_step)
+}
+
+#[cfg(not(target_os = "linux"))]
+mod system {
+    pub fn die_with(_: u32) {}
+
+    pub fn supervise(
+        _: &super::Path,
+        _: &dyn Fn() -> u64,
+    ) -> Option<super::Result<super::Outcome>> {
+        None
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod system {
+    use std::os::unix::process::{CommandExt, ExitStatusExt};
+    use std::process::{Command, ExitStatus};
+
+    use anyhow::Context;
+    use signal_hook::consts::{SIGABRT, SIGCHLD, SIGKILL, SIGUSR1};
+    use signal_hook::iterator::Signals;
+
+    use super::*;
+    use crate::cluster::inquest::Manner;
+    use crate::cluster::{Beat, signals};
+    use crate::device::cgroup_kills;
+    use crate::size::{KIB, Size};
+
+    const STOPPED: u8 = 75;
+    /// Deaths in a row with no new checkpoint: under one budget, and in all.
+    const MOST_DEATHS: (usize, usize) = (3, 16);
+
+    pub fn die_with(supervisor: u32) {
+        // SAFETY: these calls take plain numbers, and touch no memory of ours.
+        unsafe {
+            libc::prctl(libc::PR_SET_PDEATHSIG, libc::c_ulong::from(SIGKILL.unsigned_abs()));
+            // It may have died before that took effect.
+            if libc::getppid().unsigned_abs() != supervisor {
+                libc::raise(SIGKILL);
+            }
+        }
+    }
+
+    pub fn supervise(run: &Path, newest_step: &dyn Fn() -> u64) -> Option<Result<Outcome>> {
+        let mut received = Vec::new();
+        Some(
+            keep_alive(run, newest_step, &mut received)
+                .map(|ending| Outcome { ending, was_warned: received.contains(&SIGUSR1) }),
+        )
+    }
+
+    fn keep_alive(
+        run: &Path,
+        newest_step: &dyn Fn() -> u64,
+        received: &mut Vec<i32>,
+    ) -> Result<Ending> {
+        let mut signals = Signals::new(signals::stopping().chain([SIGCHLD]))?;
+        let (mut death, mut saved, mut limits) = (None::<Death>, newest_step(), Vec::new());
+        loop {
+            let kills = cgroup_kills(Path::new("/"));
+            let (status, peak_resident) = run_worker(death.take(), &mut signals, received)?;
+            let manner = match (status.code(), status.signal()) {
+                (Some(code), _) if code != i32::from(POISONED) => {
+                    return Ok(Ending::Exited(code as u8));
+                }
+                // It was asked to stop, and whatever it had saved is there.
+                _ if !received.is_empty() => return Ok(Ending::Exited(STOPPED)),
+                (_, None) => Manner::Poisoned,
+                (_, Some(signal)) if signals::stopping().any(|stopping| stopping == signal) => {
+                    return Ok(Ending::Exited(STOPPED));
+                }
+                (_, Some(SIGKILL)) if cgroup_kills(Path::new("/")) > kills => {
+                    Manner::KilledInCgroup
+                }
+                (_, Some(SIGKILL)) => Manner::Killed,
+                (_, Some(SIGABRT)) => Manner::Aborted,
+                (_, Some(signal)) => Manner::Crashed(signal),
+            };
+            if std::mem::replace(&mut saved, newest_step()) < saved {
+                limits.clear();
+            }
+            let beat = Beat::read(run);
+            let learnt = beat
+                .as_ref()
+                .filter(|beat| beat.limit_source == crate::device::Source::Kills)
+                .map(|beat| beat.limit_bytes);
+            limits.push(learnt);
+            if limits.iter().filter(|&&limit| limit == learnt).count() >= MOST_DEATHS.0
+                || limits.len() >= MOST_DEATHS.1
+            {
+                let place = beat.map_or("while starting".to_owned(), |beat| {
+                    format!("in `{}` at {}, step {}", beat.pass, beat.stage, beat.step)
+                });
+                let story = format!(
+                    "giving up: the worker died {} times without reaching a new checkpoint. The last one {} {place}, having held {}",
+                    limits.len(),
+                    manner.describe(),
+                    Size(peak_resident)
+                );
+                return Ok(Ending::GaveUp(
+                    story,
+                    !matches!(manner, Manner::Crashed(_) | Manner::Poisoned),
+                ));
+            }
+            death = Some(Death { manner, peak_resident, device: beat.map(|beat| beat.device) });
+        }
+    }
+
+    /// Passes signals on until it ends. Also gives its peak resident memory.
+    fn run_worker(
+        death: Option<Death>,
+        signals: &mut Signals,
+        received: &mut Vec<i32>,
+    ) -> Result<(ExitStatus, u64)> {
+        let (brief, mut arguments) = (
+            serde_json::to_string(&Brief { supervisor: std::process::id(), death })?,
+            std::env::args_os(),
+        );
+        // A week-long run outlives its file, when gantrain is rebuilt.
+        let program = std::env::current_exe()
+            .ok()
+            .filter(|path| path.exists())
+            .unwrap_or("/proc/self/exe".into());
+        let worker = Command::new(program)
+            .arg0(arguments.next().unwrap_or_default())
+            .args(arguments)
+            .env(VARIABLE, brief)
+            .spawn();
+        let id = worker.context("cannot start the worker")?.id().cast_signed();
+        loop {
+            for signal in signals.wait().filter(|&signal| signal != SIGCHLD) {
+                received.push(signal);
+                // SAFETY: the worker has not been reaped, so the id is still its own.
+                unsafe { libc::kill(id, signal) };
+            }
+            // SAFETY: all zeros is a valid `rusage`, and both pointers are to live locals.
+            let (reaped, status, usage) = unsafe {
+                let (mut status, mut usage) = (0, std::mem::zeroed::<libc::rusage>());
+                (libc::wait4(id, &raw mut status, libc::WNOHANG, &raw mut usage), status, usage)
+            };
+            match reaped {
+                0 => {}
+                -1 => {
+                    return Err(std::io::Error::last_os_error())
+                        .context("cannot wait for the worker");
+                }
+                _ => {
+                    return Ok((ExitStatus::from_raw(status), usage.ru_maxrss.unsigned_abs() * KIB));
+                }
+            }
+        }
+    }
+}

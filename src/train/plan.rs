@@ -1,0 +1,85 @@
+//! A rehearsal by itself, which says what a run will take and writes its plans.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::folder::{CONFIG, CONFIG_HEADING, FIT, RunFolder};
+use super::rehearsal::{Leg, Rehearsal, Seconds};
+use super::start::check_history;
+use crate::data::{Dataset, Loader};
+use crate::device::Device;
+use crate::engine::{SAMPLE, State};
+use crate::fit::{Executor, Listener, Policy, Record};
+use crate::models::Experiment;
+use crate::random::Key;
+
+/// Where the plans go in a folder whose `fit.toml` belongs to its training.
+const PLANNED_FIT: &str = "planned-fit.toml";
+
+pub struct Forecast {
+    pub record: Record,
+    pub fit_file: PathBuf,
+    pub steps: u64,
+    pub checkpoint_bytes: u64,
+    /// The stage that was really tried, and its times.
+    pub timed: Option<(String, Seconds)>,
+    pub total_seconds: Option<f64>,
+}
+
+/// Without `measures`, nothing is computed.
+pub fn plan(
+    experiment: &Experiment,
+    out: &Path,
+    last_step: Option<u64>,
+    measures: bool,
+    device: &Device,
+    listener: &mut dyn Listener,
+) -> Result<Forecast> {
+    let Experiment { config, recipe, resolved } = experiment;
+    let dataset = Dataset::open(&config.data, recipe.arrangement(), device)?;
+    let (epoch, key, folder) =
+        (dataset.fingerprint().images as u64, Key::new(config.train.seed), RunFolder::open(out)?);
+    let has_trained = check_history(out, experiment)?;
+    let mut loader = Loader::start(dataset, key.named("data"), recipe.largest_shape(), device)?;
+
+    let mut executor = Executor::new(
+        device.clone(),
+        Policy::new(true, &config.fit, device),
+        Record::default(),
+        Vec::new(),
+    );
+    let legs = Leg::all_ahead(&**recipe, epoch, 0, last_step.unwrap_or(u64::MAX));
+    let mut rehearsal = Rehearsal { experiment, loader: &mut loader, device, key, step: 1 };
+    let (foreseen, checkpoint_bytes) = rehearsal.pretend(&executor, &legs, 0)?;
+    let (mut record, steps) =
+        (foreseen.record().clone(), legs.iter().map(|leg| leg.steps).sum::<u64>());
+    let (mut timed, mut total_seconds) = (None, None);
+    if let Some(&last) = legs.last().filter(|_| measures) {
+        executor = foreseen.twin(device.clone());
+        let seconds =
+            rehearsal.perform(&mut executor, listener, &mut State::default(), last, true)?;
+        let (sampling, step) = (seconds[SAMPLE], seconds.values().sum::<f64>() - seconds[SAMPLE]);
+        let previews = 1 + steps.checked_div(config.train.sample_every).unwrap_or(0);
+        // Earlier stages cost in proportion to their arithmetic.
+        let full_steps = last.steps as f64 * recipe.work_until(last.end)
+            / (recipe.work_until(last.end) - recipe.work_until(last.start));
+        total_seconds = Some(full_steps * (step + sampling * previews as f64 / steps as f64));
+        (record, timed) =
+            (executor.record().clone(), Some((recipe.stage(last.position()).name(), seconds)));
+    }
+
+    if !has_trained {
+        folder.write_text(CONFIG, &format!("{CONFIG_HEADING}{}", toml::to_string(resolved)?))?;
+    }
+    let name = if has_trained { PLANNED_FIT } else { FIT };
+    folder.write_text(name, &record.to_toml()?)?;
+    Ok(Forecast {
+        record,
+        fit_file: folder.path(name),
+        steps,
+        checkpoint_bytes,
+        timed,
+        total_seconds,
+    })
+}
