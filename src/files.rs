@@ -1,10 +1,23 @@
-//! Writing files so that a crash or a full disk leaves none half done.
+//! Reading people's text files, and writing files so that a crash or a full disk leaves none half done.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+
+/// UTF-8, or the UTF-16 that some Windows programs write. The byte-order mark is dropped.
+pub fn decode_text(bytes: Vec<u8>) -> Option<String> {
+    let wide = |unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&Vec::from_iter(bytes.as_chunks().0.iter().copied().map(unit))).ok()
+    };
+    let text = match bytes[..] {
+        [0xFF, 0xFE, ..] => wide(u16::from_le_bytes),
+        [0xFE, 0xFF, ..] => wide(u16::from_be_bytes),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    Some(text.filter(|text| !text.contains('\0'))?.trim_start_matches('\u{feff}').to_owned())
+}
 
 pub fn write_text(path: &Path, text: &str) -> Result<()> {
     write_atomically(path, |file| Ok(file.write_all(text.as_bytes())?))

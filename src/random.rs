@@ -74,6 +74,29 @@ impl Key {
     }
 }
 
+/// Copies of `original` with a few bytes changed, dropped, repeated or cut off, for property tests.
+#[cfg(test)]
+pub fn mangled(original: &[u8], count: usize) -> impl Iterator<Item = Vec<u8>> {
+    const TELLING: &[u8] = b"\x00\x01\x7f\xff0199-.e[]{}=,\"' \n";
+    (0..count).map(move |case| {
+        let (key, mut bytes) = (Key::new(1).at(case), original.to_vec());
+        for change in
+            (0..=key.below(4)).map(|change| key.with(change)).take_while(|_| !original.is_empty())
+        {
+            let place = change.below(bytes.len() as u64) as usize;
+            match change.at(0).below(10) {
+                _ if bytes.len() < 2 => {}
+                0 => bytes.truncate(place.max(1)),
+                1 => drop(bytes.remove(place)),
+                2 | 3 => drop(bytes.splice(place..place, [bytes[place]; 12])),
+                4..=7 => bytes[place] = TELLING[change.at(1).below(TELLING.len() as u64) as usize],
+                _ => bytes[place] = change.at(1).below(256) as u8,
+            }
+        }
+        bytes
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

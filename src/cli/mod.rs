@@ -1,5 +1,6 @@
 //! The command line and its exit codes.
 
+mod data;
 mod init;
 mod plan;
 mod setup;
@@ -50,12 +51,14 @@ struct Cli {
 enum Command {
     /// Write a commented config to start from
     Init(init::Arguments),
+    /// Check a data set: decode every image, count sizes and formats, and draw what the model will see
+    Data(data::Arguments),
     /// Compute a step under the fitted plan and a very different one, and compare the gradients
     Verify(verify::Arguments),
     /// Rehearse a run: print each pass's plan, memory and time, and write a fit.toml
     Plan(plan::Arguments),
     /// Submit a run to Slurm, where it requeues and resumes until it is done
-    Submit(submit::Arguments),
+    Submit(Box<submit::Arguments>),
     /// Show the state, progress, recoveries and exactness of runs
     Status(status::Arguments),
 }
@@ -74,9 +77,10 @@ fn run() -> anyhow::Result<u8> {
     let done = match command {
         None => return train::run(train),
         Some(Command::Init(arguments)) => init::run(arguments),
+        Some(Command::Data(arguments)) => data::run(arguments),
         Some(Command::Verify(arguments)) => verify::run(arguments),
         Some(Command::Plan(arguments)) => plan::run(arguments),
-        Some(Command::Submit(arguments)) => submit::run(arguments),
+        Some(Command::Submit(arguments)) => submit::run(*arguments),
         Some(Command::Status(arguments)) => status::run(arguments),
     };
     done.map(|()| 0)

@@ -6,8 +6,8 @@ use anyhow::Result;
 
 use super::terminal::say;
 use crate::cluster::stop_flag;
-use crate::config::Override;
-use crate::device::{Choice, Device, Limit, Request, Source};
+use crate::config::{Fit, Override};
+use crate::device::{Choice, Device, Limit, Precision, Request, Source};
 use crate::error::bad_input;
 use crate::models::Experiment;
 use crate::size::Size;
@@ -30,7 +30,7 @@ pub struct Setup {
     #[arg(long, value_name = "SIZE")]
     host_memory: Option<Size>,
 
-    /// An image folder, an IDX or .npy file, or `synthetic` for random images
+    /// An image folder, a zip, IDX or .npy file, or `synthetic` for random images
     #[arg(long, value_name = "PATH")]
     data: Option<String>,
 
@@ -76,20 +76,38 @@ impl Setup {
         )
     }
 
-    /// Signals stop its computations.
+    /// Signals stop the device's computations.
     pub fn open(&self) -> Result<(Experiment, Device)> {
-        let (stop, experiment) = (stop_flag()?, self.experiment(&[])?);
-        let (fit, limit) = (&experiment.config.fit, |size: Option<Size>, source| {
-            size.map(|Size(bytes)| Limit::on_host(bytes, source))
-        });
+        self.open_on(self.device)
+    }
+
+    pub fn open_on_cpu(&self) -> Result<(Experiment, Device)> {
+        self.open_on(Choice::Cpu)
+    }
+
+    /// For work that has no config.
+    pub fn plain_cpu(&self) -> Result<Device> {
+        self.open_device(Choice::Cpu, Precision::F32, &Fit::default())
+    }
+
+    fn open_device(&self, choice: Choice, precision: Precision, fit: &Fit) -> Result<Device> {
+        let limit =
+            |size: Option<Size>, source| size.map(|Size(bytes)| Limit::on_host(bytes, source));
+        let budget = limit(self.memory, Source::Flag).or(limit(fit.memory, Source::Config));
         let request = Request {
-            choice: self.device,
-            precision: experiment.config.train.precision,
-            budget: limit(self.memory, Source::Flag).or(limit(fit.memory, Source::Config)),
+            choice,
+            precision,
+            budget,
             host_budget: limit(self.host_memory, Source::HostFlag),
         };
-        let device = Device::open(request, stop, &mut |note| say(&note))?
-            .with_scratch(fit.scratch_dir.as_deref())?;
+        Device::open(request, stop_flag()?, &mut |note| say(&note))?
+            .with_scratch(fit.scratch_dir.as_deref())
+    }
+
+    fn open_on(&self, choice: Choice) -> Result<(Experiment, Device)> {
+        let experiment = self.experiment(&[])?;
+        let device =
+            self.open_device(choice, experiment.config.train.precision, &experiment.config.fit)?;
         Ok((experiment, device))
     }
 }

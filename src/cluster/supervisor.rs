@@ -188,7 +188,10 @@ mod system {
                         .context("cannot wait for the worker");
                 }
                 _ => {
-                    return Ok((ExitStatus::from_raw(status), usage.ru_maxrss.unsigned_abs() * KIB));
+                    return Ok((
+                        ExitStatus::from_raw(status),
+                        usage.ru_maxrss.unsigned_abs() * KIB,
+                    ));
                 }
             }
         }

@@ -41,8 +41,8 @@ impl Document {
                 Size(LARGEST_FILE)
             ));
         }
-        let text = String::from_utf8(bytes)
-            .map_err(|_| bad_input!("{} is not UTF-8 text; save it as UTF-8", path.display()))?;
+        let text = crate::files::decode_text(bytes)
+            .ok_or_else(|| bad_input!("{} is not UTF-8 text; save it as UTF-8", path.display()))?;
         Self::parse(path, &text, overrides)
     }
 
@@ -87,7 +87,15 @@ impl Document {
         self.known_keys.extend(fields.map(|field| join(name, field)));
 
         let mut merged = Table::try_from(defaults)?;
-        merged.extend(given);
+        for (key, value) in given {
+            // People write a count of steps as 1e5.
+            let whole = value.as_float().filter(|number| {
+                number.fract() == 0.0
+                    && number.abs() < 1e15
+                    && merged.get(&key).is_some_and(Value::is_integer)
+            });
+            merged.insert(key, whole.map_or(value, |number| Value::Integer(number as i64)));
+        }
         let section: T =
             serde_path_to_error::deserialize(Value::Table(merged)).map_err(|error| {
                 self.invalid(

@@ -82,6 +82,17 @@ pub enum DataPath {
     Path(PathBuf),
 }
 
+impl DataPath {
+    /// As typed on the command line.
+    pub fn named(path: &Path) -> Self {
+        match path.to_str() {
+            Some(SYNTHETIC) => Self::Synthetic,
+            Some(BUILTIN) => Self::Builtin,
+            _ => Self::Path(expand_home(Path::new(""), path)),
+        }
+    }
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Fit {
     pub memory: Option<Size>,
@@ -156,7 +167,7 @@ impl Config {
         document.require(
             "data.path",
             *data != DataPath::Missing,
-            "set, or given with --data: an image folder, an IDX or .npy file, or \"synthetic\"",
+            "set, or given with --data: an image folder, a zip, IDX or .npy file, or \"synthetic\"",
         )?;
         document.require(
             "train.sample_count",

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use super::archive;
 use super::collection::Collection;
 use super::dataset::{Dataset, Group};
 use super::folder::Folder;
@@ -66,7 +67,8 @@ impl Dataset {
                 let paired = matches!(arrangement, Arrangement::Paired { .. });
                 let (mut training, held_out) = found.two_sided(paired, swapped, device)?;
                 training.iter_mut().for_each(|group| {
-                    group.members.end = group.members.end.min(most.unwrap_or(usize::MAX))
+                    group.members.end =
+                        group.members.start + group.members.len().min(most.unwrap_or(usize::MAX))
                 });
                 (training, held_out)
             }
@@ -85,10 +87,11 @@ fn find<'p>(path: &'p DataPath, device: &Device) -> Result<Found<'p>> {
             Some(file) => Idx::open(&file, device).map(Found::Idx),
             None => Ok(Found::Folder(path)),
         },
+        DataPath::Path(path) if archive::is_one(path) => Ok(Found::Folder(path)),
         DataPath::Path(path) if npy::is_one(path) => Npy::open(path, device).map(Found::Npy),
         DataPath::Path(path) if path.exists() => Idx::open(path, device).map(Found::Idx),
         DataPath::Path(path) => Err(bad_input!(
-            "there is no data at {}; set `data.path` or --data to an image folder, an IDX or .npy file, or `synthetic`",
+            "there is no data at {}; set `data.path` or --data to an image folder, a zip, IDX or .npy file, or `synthetic`",
             path.display()
         )),
         DataPath::Missing => Err(bad_input!("`data.path` is not set")),
@@ -121,7 +124,7 @@ impl Found<'_> {
         };
         let side_by_side = |source| vec![whole(Collection::SideBySide { source, swapped })];
         let root = match self {
-            Self::Folder(root) => root,
+            Self::Folder(root) => Folder::scan(root, device)?,
             Self::Synthetic if paired => {
                 return Ok((vec![synthetic(2, 0..SYNTHETIC_PAIRS)], Vec::new()));
             }
@@ -141,17 +144,17 @@ impl Found<'_> {
             }
         };
         let phase = |phase: &str| -> Result<Option<Vec<Group>>> {
-            let Some([a, b]) = two_folders(root, phase) else {
-                let folder = Some(root.join(phase)).filter(|folder| paired && folder.is_dir());
-                return folder
-                    .map(|folder| Ok(side_by_side(Arc::new(Folder::scan(&folder, device)?))))
-                    .transpose();
+            let Some([a, b]) = two_folders(&root, phase) else {
+                return Ok(root
+                    .within(phase.as_ref())
+                    .filter(|_| paired)
+                    .map(|folder| side_by_side(Arc::new(folder))));
             };
-            let (a, b) = (Arc::new(Folder::scan(&a, device)?), Arc::new(Folder::scan(&b, device)?));
+            let (a, b) = (Arc::new(a), Arc::new(b));
             Ok(Some(groups(if paired { match_names([a, b])? } else { [a, b] })))
         };
         let Some(training) = phase("train")? else {
-            return Ok((phase("")?.ok_or_else(|| no_domains(root))?, Vec::new()));
+            return Ok((phase("")?.ok_or_else(|| no_domains(&root.root()))?, Vec::new()));
         };
         let held_out = HELD_OUT.into_iter().find_map(|name| phase(name).transpose()).transpose()?;
         Ok((training, held_out.unwrap_or_default()))
@@ -175,11 +178,7 @@ impl Found<'_> {
             }
             Self::Idx(idx) => (idx.path().to_owned(), by_label(&idx.labels()?, Arc::new(idx))),
             Self::Npy(npy) => (npy.path().to_owned(), by_first_axis(npy)?),
-            Self::Folder(root) => {
-                let folder = Folder::scan(root, device)?;
-                let classes = folder.subfolders();
-                (root.to_owned(), (Arc::new(folder), classes))
-            }
+            Self::Folder(root) => (root.to_owned(), by_subfolder(Folder::scan(root, device)?)),
         };
         let path = path.display();
         if classes.len() < training {
@@ -208,7 +207,10 @@ impl Found<'_> {
     fn lists(self, families: &[Family], device: &Device) -> Result<Vec<Group>> {
         let names = families.iter().flat_map(|family| &family.lists);
         let (path, (source, classes)): (PathBuf, Classes) = match self {
-            Self::Folder(root) => return lists::read_all(root, families, device),
+            Self::Folder(root) if root.is_dir() => return lists::read_all(root, families, device),
+            Self::Folder(archive) => {
+                (archive.to_owned(), by_subfolder(Folder::scan(archive, device)?))
+            }
             Self::Synthetic => {
                 return Ok((0..names.count())
                     .map(|list| synthetic(1, list * SYNTHETIC_PAIRS..(list + 1) * SYNTHETIC_PAIRS))
@@ -222,7 +224,7 @@ impl Found<'_> {
                 Ok(Group::new(Collection::Single(source.clone()), members.clone()))
             }
             None => Err(bad_input!(
-                "{} has no class called \"{name}\". Give an attribute's `images` the number of one, or set `data.path` to the folder of the lists",
+                "{} has no class called \"{name}\". Give an attribute's `images` the number or the folder of one, or set `data.path` to the folder of the lists",
                 path.display()
             )),
         };
@@ -240,7 +242,7 @@ fn synthetic(parts: usize, members: Range<usize>) -> Group {
 }
 
 /// `trainA`, `train_A`, `train/A` or `A/train`, and the same for B.
-fn two_folders(root: &Path, phase: &str) -> Option<[PathBuf; 2]> {
+fn two_folders(root: &Folder, phase: &str) -> Option<[Folder; 2]> {
     let namings = ["A", "B"].map(|side| {
         [
             format!("{phase}{side}").into(),
@@ -249,11 +251,8 @@ fn two_folders(root: &Path, phase: &str) -> Option<[PathBuf; 2]> {
             Path::new(side).join(phase),
         ]
     });
-    let [a, b] = namings.map(|names: [PathBuf; 4]| names.map(|name| root.join(name)));
-    a.into_iter()
-        .zip(b)
-        .map(<[PathBuf; 2]>::from)
-        .find(|folders| folders.iter().all(|folder| folder.is_dir()))
+    let [a, b]: [[PathBuf; 4]; 2] = namings;
+    a.iter().zip(&b).find_map(|(a, b)| Some([root.within(a)?, root.within(b)?]))
 }
 
 fn no_domains(path: &Path) -> anyhow::Error {
@@ -281,6 +280,11 @@ fn match_names(sides: [Arc<Folder>; 2]) -> Result<[Arc<dyn Source>; 2]> {
         Arc::new(Selection { source: a, indices: first }),
         Arc::new(Selection { source: b, indices: second }),
     ])
+}
+
+fn by_subfolder(folder: Folder) -> Classes {
+    let classes = folder.subfolders();
+    (Arc::new(folder), classes)
 }
 
 fn by_first_axis(npy: Npy) -> Result<Classes> {

@@ -3,10 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use super::cache::Cache;
 use super::collection::Collection;
+use super::images::Part;
 use super::lists::Rota;
+use super::source::Read;
 use super::transform::Augmentation;
 use super::{Arrangement, Order, Request, Shape};
 use crate::random::Key;
@@ -52,6 +56,33 @@ impl Group {
 }
 
 impl Draw<'_> {
+    /// Fills `parts`, unless that takes more memory than `allowance`.
+    pub fn read(
+        &self,
+        cache: Option<&Cache>,
+        shapes: [Shape; 2],
+        allowance: u64,
+        parts: &mut [Part],
+    ) -> Result<Read> {
+        let collection = &self.group.collection;
+        let Some(cache) = cache else {
+            return collection.read(self.index, shapes, self.choices, allowance, parts);
+        };
+        if !cache.get(self.index, &mut parts[0]) {
+            match collection.read(
+                self.index,
+                shapes,
+                Augmentation { flipped: false, ..self.choices },
+                allowance,
+                parts,
+            )? {
+                Read::Done => cache.put(self.index, &parts[0]),
+                undone => return Ok(undone),
+            }
+        }
+        parts[0].flip_if(self.choices.flipped);
+        Ok(Read::Done)
+    }
     /// A damaged item always gives way to the one after it, so the run stays reproducible.
     pub fn move_on(&mut self) {
         let members = &self.group.members;
@@ -99,6 +130,24 @@ impl Dataset {
             .get(conditions.len() / members.len() * member + index)
             .copied()
             .map_or(0.0, f64::from)
+    }
+
+    /// How many pictures there are, if they are slow to read and all come from one source.
+    pub(super) fn worth_caching(&self) -> Option<usize> {
+        let is_one_source =
+            matches!(self.arrangement, Arrangement::Single | Arrangement::Classes { .. });
+        self.training[0]
+            .collection
+            .sources()
+            .first()
+            .filter(|source| is_one_source && source.is_slow())
+            .map(|source| source.len())
+    }
+
+    /// A few damaged files are passed over. More mean that something else is wrong.
+    pub fn most_damaged(&self) -> usize {
+        let len = self.epoch_len(false);
+        (len / 20).max((len / 4).clamp(1, 10))
     }
 
     pub(super) fn usual_need(&self, shape: Shape, most: u64) -> u64 {

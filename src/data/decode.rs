@@ -1,38 +1,115 @@
-//! Decodes one image file, finding out first how much memory that takes.
+//! Decodes one image to upright 8-bit pixels, finding out first how much memory that takes.
 
-use std::fs::{self, File};
-use std::io::{self, BufReader, Read as _};
-use std::path::Path;
+use std::io::Cursor;
 
+use anyhow::Result;
 use image::metadata::Orientation;
 use image::{
     ColorType, DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, ImageResult,
     Limits,
 };
 
-use super::source::{Picture, Read, Visitor, Workspace};
+use super::source::{MOST_PIXELS, Picture, Read, Visitor, Workspace};
+use super::{jpeg, rare_tiff};
 use crate::size::KIB;
 
 const DECODER_TABLES: u64 = 512 * KIB;
 /// Decoders keep a few rows of intermediate values.
 const BYTES_PER_COLUMN: u64 = 512;
+/// Formats that phones write, and that no decoder here reads.
+const UNREAD_BRANDS: [&[u8]; 5] = [b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypmsf1", b"ftypavif"];
+const UNREAD_EXTENSIONS: [&str; 4] = ["heic", "heif", "avif", "jxl"];
 
-struct Opened<D> {
-    decoder: D,
-    orientation: Orientation,
-    need: u64,
+/// What reading a file of this length takes before its header is known. The JPEG decoder makes its own copy.
+pub fn file_need(len: u64) -> u64 {
+    len.saturating_mul(2).saturating_add(DECODER_TABLES)
 }
 
-/// What [`open`] may allocate: the JPEG decoder reads the whole file before it says anything.
-fn header_need(path: &Path) -> io::Result<u64> {
-    Ok(2 * fs::metadata(path)?.len() + DECODER_TABLES)
+pub fn has_image_extension(name: &std::path::Path) -> bool {
+    let is_unread = |extension: &std::ffi::OsStr| {
+        UNREAD_EXTENSIONS.iter().any(|unread| extension.eq_ignore_ascii_case(unread))
+    };
+    ImageFormat::from_path(name).is_ok_and(|format| format.reading_enabled())
+        || name.extension().is_some_and(is_unread)
 }
 
-/// What [`read`] takes, if the file's header can be read within `allowance`.
-pub fn need(path: &Path, workspace: Workspace, allowance: u64) -> Option<u64> {
-    let header = header_need(path).ok().filter(|&header| header <= allowance)?;
-    Some(open(path, workspace, allowance).ok()?.need.saturating_add(header))
+/// By a file's first bytes. The signatures of BMP and PNM are two letters, so more has to fit there.
+pub fn starts_like_an_image(start: &[u8]) -> bool {
+    match image::guess_format(start) {
+        Ok(ImageFormat::Bmp) => start.get(6..10) == Some(&[0; 4]),
+        Ok(ImageFormat::Pnm) => {
+            start.get(2) == Some(&b'\n')
+                && start.get(3).is_some_and(|next| next.is_ascii_digit() || *next == b'#')
+        }
+        Ok(format) if format.reading_enabled() => true,
+        _ => is_unread_kind(start),
+    }
 }
+
+/// `allowance` is for decoding, beyond [`file_need`], and so is the result's need.
+pub fn read(
+    name: &dyn Fn() -> String,
+    bytes: &[u8],
+    workspace: Workspace,
+    allowance: u64,
+    visit: Visitor,
+) -> Result<Read> {
+    let damaged = |cause: &str| Ok(Read::Damaged(name(), cause.trim().to_owned()));
+    let format = match image::guess_format(bytes) {
+        _ if bytes.is_empty() => return damaged("it is empty, or a link to nothing"),
+        _ if is_unread_kind(bytes) => {
+            return damaged("HEIC and AVIF are not read; convert it to JPEG or PNG");
+        }
+        Ok(ImageFormat::Jpeg) if !jpeg::is_complete(bytes) => return damaged("it is cut short"),
+        Ok(format) => format,
+        Err(_) => return damaged("it is not an image in a format that gantrain reads"),
+    };
+    let admit = |(width, height): (u32, u32), need: &dyn Fn(u64) -> u64| match u64::from(width)
+        * u64::from(height)
+    {
+        0 => Some(Read::Damaged(name(), "it has no pixels".to_owned())),
+        pixels if pixels > MOST_PIXELS => Some(Read::Damaged(
+            name(),
+            format!("it has {width}x{height} pixels, and the most is {MOST_PIXELS}"),
+        )),
+        pixels => {
+            let need = need(pixels)
+                + BYTES_PER_COLUMN * u64::from(width)
+                + workspace(width, height).max(workspace(height, width));
+            (need > allowance).then_some(Read::Needs(need))
+        }
+    };
+    let decoded = match decode(bytes, format, allowance.saturating_add(DECODER_TABLES), admit) {
+        Err(ImageError::Unsupported(error)) if format == ImageFormat::Tiff => {
+            rare_tiff::decode(bytes, admit).ok_or(ImageError::Unsupported(error))
+        }
+        decoded => decoded,
+    };
+    match decoded {
+        Ok(Ok(image)) => {
+            let (width, height, channels) =
+                (image.width(), image.height(), image.color().channel_count().into());
+            visit(Picture {
+                width,
+                height,
+                channels,
+                values: image.as_bytes(),
+                format: format.extensions_str()[0],
+            })
+        }
+        Ok(Err(refusal)) => Ok(refusal),
+        // A header whose metadata alone is larger than any picture is not to be believed.
+        Err(ImageError::Limits(_)) if allowance < 16 * bytes.len() as u64 + 16 * DECODER_TABLES => {
+            Ok(Read::Needs(2 * allowance + DECODER_TABLES))
+        }
+        Err(error) => damaged(&error.to_string()),
+    }
+}
+
+/// Gives a reason not to decode a picture of this size, given what it needs for so many pixels.
+pub trait Admission: Fn((u32, u32), &dyn Fn(u64) -> u64) -> Option<Read> {}
+
+impl<F: Fn((u32, u32), &dyn Fn(u64) -> u64) -> Option<Read>> Admission for F {}
 
 /// From RGBA to RGB.
 pub fn lay_over_white(values: &mut Vec<u8>) {
@@ -49,93 +126,54 @@ pub fn lay_over_white(values: &mut Vec<u8>) {
     values.truncate(3 * pixels);
 }
 
-fn open(
-    path: &Path,
-    workspace: Workspace,
-    allowance: u64,
-) -> ImageResult<Opened<impl ImageDecoder>> {
-    let mut reader = ImageReader::open(path)?.with_guessed_format()?;
-    let (format, mut limits) = (reader.format(), Limits::no_limits());
-    limits.max_alloc = Some(allowance);
+/// To 8-bit grey or RGB.
+pub fn normalise(image: DynamicImage, orientation: Orientation) -> DynamicImage {
+    let (width, height, colour) = (image.width(), image.height(), image.color());
+    let mut image: DynamicImage = match (colour.has_alpha(), colour.has_color()) {
+        (true, _) => {
+            let mut values = image.into_rgba8().into_raw();
+            lay_over_white(&mut values);
+            image::RgbImage::from_raw(width, height, values)
+                .expect("there are three values for each pixel")
+                .into()
+        }
+        (false, true) => image.into_rgb8().into(),
+        (false, false) => image.into_luma8().into(),
+    };
+    image.apply_orientation(orientation);
+    image
+}
+
+fn decode(
+    bytes: &[u8],
+    format: ImageFormat,
+    most: u64,
+    admit: impl Admission,
+) -> ImageResult<Result<DynamicImage, Read>> {
+    let (mut reader, mut limits) =
+        (ImageReader::with_format(Cursor::new(bytes), format), Limits::no_limits());
+    limits.max_alloc = Some(most);
     reader.limits(limits);
     let mut decoder = reader.into_decoder()?;
     let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
-
-    let (width, height) = decoder.dimensions();
-    let (decoded, rgb) = (decoder.total_bytes(), 3 * u64::from(width) * u64::from(height));
-    let while_decoding = match format {
-        Some(ImageFormat::Png) => 0,
-        Some(ImageFormat::Jpeg) if is_single_scan(path).unwrap_or(false) => 0,
-        _ => decoded.saturating_mul(3),
+    let need = |pixels: u64| {
+        let is_streamed = format == ImageFormat::Png
+            || (format == ImageFormat::Jpeg && jpeg::is_single_scan(bytes));
+        let converted = if matches!(decoder.color_type(), ColorType::Rgb8 | ColorType::L8) {
+            0
+        } else {
+            4 * pixels
+        };
+        let rotated = if orientation == Orientation::NoTransforms { 0 } else { 3 * pixels };
+        decoder.total_bytes()
+            + (converted + rotated).max(if is_streamed { 0 } else { 3 * decoder.total_bytes() })
     };
-    let converted = if decoder.color_type() == ColorType::Rgb8 { 0 } else { rgb };
-    let rotated = if orientation == Orientation::NoTransforms { 0 } else { rgb };
-    let fixed = BYTES_PER_COLUMN * u64::from(width) + workspace(width.max(1), height.max(1));
-    let need =
-        decoded.saturating_add(while_decoding.max(converted + rotated)).saturating_add(fixed);
-    Ok(Opened { decoder, orientation, need })
+    Ok(match admit(decoder.dimensions(), &need) {
+        Some(refusal) => Err(refusal),
+        None => Ok(normalise(DynamicImage::from_decoder(decoder)?, orientation)),
+    })
 }
 
-/// An error means that the file could not be read, which may pass. That is no reason to skip it.
-pub fn read(
-    path: &Path,
-    workspace: Workspace,
-    allowance: u64,
-    visit: Visitor,
-) -> anyhow::Result<Read> {
-    let header = header_need(path)?;
-    if header > allowance {
-        return Ok(Read::Needs(header));
-    }
-    let damaged =
-        |cause: &str| Ok(Read::Damaged(path.display().to_string(), cause.trim().to_owned()));
-    let image = match open(path, workspace, allowance) {
-        Ok(Opened { need, .. }) if need > allowance - header => {
-            return Ok(Read::Needs(need.saturating_add(header)));
-        }
-        opened => opened.and_then(|Opened { decoder, orientation, .. }| {
-            let mut image = DynamicImage::from(DynamicImage::from_decoder(decoder)?.into_rgb8());
-            image.apply_orientation(orientation);
-            Ok(image)
-        }),
-    };
-    match image {
-        Ok(image) if image.as_bytes().is_empty() => damaged("it has no pixels"),
-        Ok(image) => {
-            let picture = Picture {
-                width: image.width(),
-                height: image.height(),
-                channels: 3,
-                values: image.as_bytes(),
-            };
-            visit(picture)
-        }
-        Err(ImageError::Limits(_)) if allowance < u64::MAX / 2 => Ok(Read::Needs(2 * allowance)),
-        Err(ImageError::IoError(error)) if error.raw_os_error().is_some() => Err(error.into()),
-        Err(error) => damaged(&error.to_string()),
-    }
-}
-
-/// Whether a JPEG is decoded row by row. One with several scans holds every coefficient until the last.
-fn is_single_scan(path: &Path) -> io::Result<bool> {
-    const SEQUENTIAL_FRAMES: [u8; 2] = [0xC0, 0xC1];
-    const START_OF_SCAN: u8 = 0xDA;
-    let mut file = BufReader::new(File::open(path)?);
-    let mut components = None;
-    file.seek_relative(2)?;
-    loop {
-        let mut head = [0; 10];
-        file.read_exact(&mut head)?;
-        match head {
-            [0xFF, START_OF_SCAN, _, _, in_scan, ..] => return Ok(components == Some(in_scan)),
-            [0xFF, marker, .., in_frame] if SEQUENTIAL_FRAMES.contains(&marker) => {
-                components = Some(in_frame)
-            }
-            [0xFF, ..] => {}
-            _ => return Ok(false),
-        }
-        file.seek_relative(
-            i64::from(u16::from_be_bytes([head[2], head[3]])) + 2 - head.len() as i64,
-        )?;
-    }
+fn is_unread_kind(start: &[u8]) -> bool {
+    start.get(4..12).is_some_and(|brand| UNREAD_BRANDS.contains(&brand))
 }

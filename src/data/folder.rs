@@ -1,84 +1,76 @@
-//! A folder of image files, at any depth.
+//! A folder of image files, on disk or in an archive.
 
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::Result;
-use image::ImageFormat;
-use walkdir::{DirEntry, WalkDir};
 
 use super::decode;
+use super::listing::Listing;
 use super::source::{Read, Source, Visitor, Workspace};
 use crate::device::Device;
 use crate::error::bad_input;
-use crate::size::KIB;
+use crate::size::{GIB, Size};
 
-/// How many files' headers stand for the whole folder when the loader's allowance is chosen.
+/// How many files stand for the whole folder when the loader's allowance is chosen.
 const SURVEYED: usize = 32;
+const LARGEST_FILE: u64 = 4 * GIB;
 
+#[derive(Clone)]
 pub struct Folder {
-    root: PathBuf,
-    /// Sorted, so that the order is the same on every file system.
-    files: Vec<PathBuf>,
-    checksum: u32,
+    listing: Arc<Listing>,
+    /// Where this folder is in the listing, and its files there.
+    inner: PathBuf,
+    files: Range<usize>,
+}
+
+impl From<Listing> for Folder {
+    fn from(listing: Listing) -> Self {
+        Self { files: 0..listing.files.len(), inner: PathBuf::new(), listing: listing.into() }
+    }
 }
 
 impl Folder {
     pub fn scan(root: &Path, device: &Device) -> Result<Self> {
-        let (mut files, mut crc) = (Vec::new(), flate2::Crc::new());
-        let walk = WalkDir::new(root).follow_links(true).sort_by_file_name().into_iter();
-        for entry in walk.filter_entry(|entry| entry.depth() == 0 || !is_left_out(entry)) {
-            let entry = match entry {
-                Ok(entry) => entry,
-                Err(error)
-                    if error.loop_ancestor().is_some()
-                        || error.path().is_some_and(is_stray_link) =>
-                {
-                    continue;
-                }
-                Err(error) => {
-                    let cause = error.io_error().map(ToString::to_string).unwrap_or_default();
-                    return Err(bad_input!(
-                        "cannot read {}: {cause}; mend or remove it",
-                        error.path().unwrap_or(root).display()
-                    ));
-                }
-            };
-            if entry.file_type().is_file() && is_image_name(entry.path()) {
-                // The list doubles when it grows.
-                device.reserve_on_host(2 * size_of_val(&files[..]) as u64 + 64 * KIB)?;
-                let relative = entry.path().strip_prefix(root)?;
-                crc.update(relative.as_os_str().as_encoded_bytes());
-                crc.update(&entry.metadata()?.len().to_le_bytes());
-                files.push(relative.to_owned());
-            }
-        }
-        if files.is_empty() {
+        let folder = Self::from(Listing::scan(root, device)?);
+        if folder.files.is_empty() {
             return Err(bad_input!(
-                "{} holds no images; gantrain reads PNG, JPEG, WebP, BMP, TIFF, GIF, PNM and IDX files",
+                "{} holds no images; gantrain reads PNG, JPEG, WebP, BMP, TIFF, GIF and PNM files",
                 root.display()
             ));
         }
-        Ok(Self { root: root.to_owned(), files, checksum: crc.sum() })
+        // An archive usually holds the one folder that was packed.
+        let only = folder
+            .subfolders()
+            .pop()
+            .filter(|(_, files)| folder.listing.is_archive() && files.len() == folder.len());
+        Ok(only.and_then(|(name, _)| folder.within(name.as_ref())).unwrap_or(folder))
     }
 
-    /// These files, in this order. The checksum leaves out their folders, which may be absolute.
-    pub fn of(root: &Path, files: impl Iterator<Item = PathBuf>) -> Result<Self> {
-        let (files, mut crc) = (Vec::from_iter(files), flate2::Crc::new());
-        for file in &files {
-            crc.update(file.file_name().unwrap_or_default().as_encoded_bytes());
-            crc.update(&root.join(file).metadata()?.len().to_le_bytes());
+    pub fn root(&self) -> PathBuf {
+        if self.inner.as_os_str().is_empty() {
+            self.listing.root.clone()
+        } else {
+            self.listing.root.join(&self.inner)
         }
-        Ok(Self { root: root.to_owned(), files, checksum: crc.sum() })
     }
 
-    pub fn root(&self) -> &Path {
-        &self.root
+    /// The folder at a relative path, if it has images.
+    pub fn within(&self, path: &Path) -> Option<Self> {
+        let inner = self.inner.join(path);
+        let mut inside = self.files.clone().filter(|&index| {
+            self.listing.relative(index).parent().is_some_and(|parent| parent.starts_with(&inner))
+        });
+        let first = inside.next()?;
+        let files = first..inside.next_back().unwrap_or(first) + 1;
+        Some(Self { listing: self.listing.clone(), inner, files })
     }
 
-    /// The relative path without its extension.
+    /// The path inside the folder, without its extension.
     pub fn stem(&self, index: usize) -> PathBuf {
-        self.files[index].with_extension("")
+        self.local(index).with_extension("")
     }
 
     pub fn ordered_by_stem(&self) -> Vec<u32> {
@@ -89,17 +81,32 @@ impl Folder {
 
     /// The folders directly inside, each with its files.
     pub fn subfolders(&self) -> Vec<(String, Range<usize>)> {
-        let (mut found, mut end) = (Vec::new(), 0);
-        for files in self.files.chunk_by(|a, b| a.iter().next() == b.iter().next()) {
-            end += files.len();
-            let name = files[0].parent().and_then(|parent| parent.iter().next());
-            found.extend(name.map(|name| (name.display().to_string(), end - files.len()..end)));
+        let top = |index| self.local(index).parent()?.iter().next();
+        let mut found: Vec<(String, Range<usize>)> = Vec::new();
+        for (index, name) in (0..self.len()).filter_map(|index| Some((index, top(index)?))) {
+            match found.last_mut().filter(|(_, files)| top(files.start) == Some(name)) {
+                Some((_, files)) => files.end = index + 1,
+                None => found.push((name.display().to_string(), index..index + 1)),
+            }
         }
         found
     }
 
     pub fn path(&self, index: usize) -> PathBuf {
-        self.root.join(&self.files[index])
+        self.listing.root.join(self.listing.relative(self.files.start + index))
+    }
+
+    fn local(&self, index: usize) -> &Path {
+        let path = self.listing.relative(self.files.start + index);
+        if self.inner.as_os_str().is_empty() {
+            path
+        } else {
+            path.strip_prefix(&self.inner).unwrap_or(path)
+        }
+    }
+
+    fn file_len(&self, index: usize) -> u64 {
+        self.listing.files[self.files.start + index].len
     }
 }
 
@@ -108,19 +115,54 @@ impl Source for Folder {
         self.files.len()
     }
 
+    /// A list may name its files by absolute paths, of which only the last part counts.
     fn checksum(&self) -> u32 {
-        self.checksum
+        let mut crc = flate2::Crc::new();
+        for index in 0..self.len() {
+            let path = self.local(index);
+            crc.update(
+                path.file_name()
+                    .filter(|_| path.is_absolute())
+                    .unwrap_or(path.as_os_str())
+                    .as_encoded_bytes(),
+            );
+            crc.update(&self.file_len(index).to_le_bytes());
+        }
+        crc.sum()
     }
 
     fn name(&self, index: usize) -> String {
         self.path(index).display().to_string()
     }
 
+    fn relative(&self, index: usize) -> PathBuf {
+        self.listing
+            .relative(self.files.start + index)
+            .components()
+            .filter(|part| matches!(part, std::path::Component::Normal(_)))
+            .collect()
+    }
+
+    fn is_slow(&self) -> bool {
+        true
+    }
+
     fn usual_need(&self, workspace: Workspace, most: u64) -> u64 {
-        let need =
-            |index| decode::need(&self.path(index), workspace, most).filter(|&need| need <= most);
-        let surveyed = (0..self.len()).step_by(self.len().div_ceil(SURVEYED));
-        let usual = surveyed.filter_map(need).max().unwrap_or(0);
+        // With only enough for the file itself, reading stops at its header.
+        let need = |index| match self.read(
+            index,
+            workspace,
+            decode::file_need(self.file_len(index)).min(most),
+            &mut |_| Ok(Read::Done),
+        ) {
+            Ok(Read::Needs(need)) => Some(need).filter(|&need| need <= most),
+            _ => None,
+        };
+        let usual = (0..self.len())
+            .step_by(self.len().div_ceil(SURVEYED))
+            .filter_map(need)
+            .max()
+            .unwrap_or(0);
         most.min(usual + usual / 8)
     }
 
@@ -131,33 +173,28 @@ impl Source for Folder {
         allowance: u64,
         visit: Visitor,
     ) -> Result<Read> {
-        let path = self.path(index);
-        decode::read(&path, workspace, allowance, visit).map_err(|error| {
-            bad_input!(
-                "cannot read the image {}: {error}; make it readable, and run again",
-                path.display()
-            )
+        let (len, name) = (self.file_len(index), || self.name(index));
+        if len > LARGEST_FILE {
+            return Ok(Read::Damaged(name(), format!("it is over {}", Size(LARGEST_FILE))));
+        }
+        let for_file = decode::file_need(len);
+        let Some(rest) = allowance.checked_sub(for_file) else { return Ok(Read::Needs(for_file)) };
+        let bytes = match self.listing.contents(self.files.start + index) {
+            Ok(bytes) => bytes,
+            // Trouble with the disk may pass, and is no reason to skip the file.
+            Err(error)
+                if error.raw_os_error().is_some() || error.kind() == ErrorKind::Interrupted =>
+            {
+                return Err(bad_input!(
+                    "cannot read the image {}: {error}; restore it, and run again",
+                    name()
+                ));
+            }
+            Err(error) => return Ok(Read::Damaged(name(), error.to_string())),
+        };
+        Ok(match decode::read(&name, &bytes, workspace, rest, visit)? {
+            Read::Needs(need) => Read::Needs(for_file.saturating_add(need)),
+            read => read,
         })
     }
-}
-
-fn is_image_name(path: &Path) -> bool {
-    ImageFormat::from_path(path).is_ok_and(|format| format.reading_enabled())
-}
-
-/// Hidden files, and the previews of a run that was started inside the data.
-fn is_left_out(entry: &DirEntry) -> bool {
-    let is_previews =
-        || entry.file_name() == "samples" && entry.path().with_file_name("events.jsonl").exists();
-    entry.file_name().as_encoded_bytes().starts_with(b".") || is_previews()
-}
-
-/// A link to nothing, with a name that is neither an image's nor, lacking an extension, a folder's.
-fn is_stray_link(path: &Path) -> bool {
-    let is_hidden = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
-    is_hidden
-        || (path.is_symlink()
-            && !path.exists()
-            && path.extension().is_some()
-            && !is_image_name(path))
 }

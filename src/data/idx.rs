@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use flate2::bufread::MultiGzDecoder;
 
-use super::source::{Picture, Read, Source, Visitor, Workspace};
+use super::source::{MOST_PIXELS, Picture, Read, Source, Visitor, Workspace};
 use crate::device::Device;
 use crate::error::bad_input;
 use crate::size::{GIB, Size};
@@ -85,7 +85,10 @@ impl Idx {
         }
         let [images, height, width, channels] = dims;
         let bytes = dims.iter().fold(1, |bytes: u64, &dim| bytes.saturating_mul(dim.into()));
-        if !(1..=LARGEST).contains(&bytes) || !matches!(channels, 1 | 3) {
+        if !(1..=LARGEST).contains(&bytes)
+            || u64::from(width) * u64::from(height) > MOST_PIXELS
+            || !matches!(channels, 1 | 3)
+        {
             return Err(bad_input!(
                 "{name} claims {images} images of {width}x{height} with {channels} channels; gantrain reads 1 or 3 channels, and from one image up to {}",
                 Size(LARGEST)
@@ -188,7 +191,13 @@ impl Source for Idx {
         }
         let (piece, place) = (index / self.images_per_piece(), index % self.images_per_piece());
         let values = &self.pieces[piece][place * self.image_bytes()..][..self.image_bytes()];
-        visit(Picture { width: self.width, height: self.height, channels: self.channels, values })
+        visit(Picture {
+            width: self.width,
+            height: self.height,
+            channels: self.channels,
+            values,
+            format: "IDX",
+        })
     }
 }
 

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use super::cache::Cache;
 use super::{Dataset, Request};
 
 pub struct Images {
     pub(super) dataset: Arc<Dataset>,
+    pub(super) cache: Option<Arc<Cache>>,
     pub(super) request: Request,
     pub(super) samples: Vec<Sample>,
 }
@@ -51,6 +53,11 @@ impl Images {
     /// The end of an epoch may have fewer samples than were asked for.
     pub fn len(&self) -> usize {
         self.samples.len()
+    }
+
+    /// The images in each sample.
+    pub fn parts(&self) -> usize {
+        self.samples[0].parts.len()
     }
 
     /// How many samples came before these.

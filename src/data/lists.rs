@@ -1,8 +1,7 @@
 //! Images by attribute: each has a list file, a folder, or a label of an IDX file.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
@@ -11,13 +10,15 @@ use anyhow::Result;
 use super::collection::Collection;
 use super::dataset::Group;
 use super::folder::Folder;
+use super::listing::Listing;
 use super::source::{Selection, Source};
 use crate::device::Device;
 use crate::error::bad_input;
+use crate::files::decode_text;
 use crate::random::Key;
-use crate::size::KIB;
+use crate::size::{GIB, KIB, Size};
 
-const LONGEST_LINE: u64 = 64 * KIB;
+const LARGEST_LIST: u64 = GIB;
 
 /// Lists that exclude each other, such as the attributes of a tag.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,7 +79,7 @@ pub fn read_all(root: &Path, families: &[Family], device: &Device) -> Result<Vec
             (0..folder.len())
                 .try_for_each(|index| add(folder.path(index), &vec![0.0; family.conditions]))?;
         } else {
-            read_list(&path, family.conditions, &mut add)?;
+            read_list(&path, family.conditions, device, &mut add)?;
         }
         if members.is_empty() {
             return Err(bad_input!(
@@ -90,8 +91,11 @@ pub fn read_all(root: &Path, families: &[Family], device: &Device) -> Result<Vec
     }
     let mut files = Vec::from_iter(indices);
     files.sort_by_key(|(_, index)| *index);
-    let source: Arc<dyn Source> =
-        Arc::new(Folder::of(root, files.into_iter().map(|(file, _)| file))?);
+    let mut listing = Listing::new(root);
+    files.into_iter().try_for_each(|(file, _)| {
+        listing.push(&file, root.join(&file).metadata()?.len(), device)
+    })?;
+    let source: Arc<dyn Source> = Arc::new(Folder::from(listing));
     let group = |(indices, conditions): (Vec<u32>, Vec<f32>)| Group {
         members: 0..indices.len(),
         conditions: conditions.into(),
@@ -103,6 +107,7 @@ pub fn read_all(root: &Path, families: &[Family], device: &Device) -> Result<Vec
 fn read_list(
     path: &Path,
     conditions: usize,
+    device: &Device,
     add: &mut dyn FnMut(PathBuf, &[f32]) -> Result<()>,
 ) -> Result<()> {
     let unreadable = |error| {
@@ -111,29 +116,27 @@ fn read_list(
             path.display()
         )
     };
-    let (mut file, mut bytes) = (BufReader::new(File::open(path).map_err(unreadable)?), Vec::new());
-    for number in 1.. {
-        bytes.clear();
-        if (&mut file).take(LONGEST_LINE).read_until(b'\n', &mut bytes).map_err(unreadable)? == 0 {
-            break;
-        }
+    let len = fs::metadata(path).map_err(unreadable)?.len();
+    if len > LARGEST_LIST {
+        return Err(bad_input!(
+            "{} is over {}, so it is not a list of images",
+            path.display(),
+            Size(LARGEST_LIST)
+        ));
+    }
+    device.reserve_on_host(3 * len)?;
+    let text = decode_text(fs::read(path).map_err(unreadable)?)
+        .ok_or_else(|| bad_input!("{} is not UTF-8 text; save it as UTF-8", path.display()))?;
+    for (number, line) in (1..).zip(text.lines().flat_map(|line| line.split('\r'))) {
         let wrong = |problem: String| bad_input!("{}:{number}: {problem}", path.display());
-        let text = str::from_utf8(&bytes)
-            .ok()
-            .filter(|text| !text.contains('\0'))
-            .ok_or_else(|| wrong("this is not UTF-8 text; save it as UTF-8".to_owned()))?;
-        for line in text.split('\r') {
-            let Some((name, numbers)) = parse_line(line, conditions).map_err(&wrong)? else {
-                continue;
-            };
-            // The reference's lists are relative to the folder above their own.
-            let spellings = [name.to_owned(), name.replace('\\', "/")];
-            let mut places = path.ancestors().skip(1).take(2).flat_map(|folder| {
-                spellings.iter().map(|name| crate::config::expand_home(folder, name.as_ref()))
-            });
-            let found = places.find(|place| place.is_file());
-            add(found.ok_or_else(|| wrong(format!("there is no image called `{name}`. Mend the line, or the tag's `conditions` ({conditions})")))?, &numbers)?;
-        }
+        let Some((name, numbers)) = parse_line(line, conditions).map_err(wrong)? else { continue };
+        // The reference's lists are relative to the folder above their own.
+        let spellings = [name.to_owned(), name.replace('\\', "/")];
+        let mut places = path.ancestors().skip(1).take(2).flat_map(|folder| {
+            spellings.iter().map(|name| crate::config::expand_home(folder, name.as_ref()))
+        });
+        let found = places.find(|place| place.is_file());
+        add(found.ok_or_else(|| wrong(format!("there is no image called `{name}`. Mend the line, or the tag's `conditions` ({conditions})")))?, &numbers)?;
     }
     Ok(())
 }

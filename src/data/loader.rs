@@ -11,6 +11,7 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 
+use super::cache::Cache;
 use super::dataset::Draw;
 use super::images::{Part, Sample};
 use super::source::Read;
@@ -23,8 +24,6 @@ use crate::size::KIB;
 const MOST_READERS: usize = 8;
 /// The readers together get at most one part in this many of the budget.
 const SHARE_OF_BUDGET: u64 = 8;
-/// One image in this many may be damaged.
-const DAMAGED_SHARE: usize = 20;
 const READER_STACK: u64 = 128 * KIB;
 
 struct Reader {
@@ -37,6 +36,7 @@ pub struct Loader {
     jobs: SyncSender<Images>,
     results: Receiver<Images>,
     in_flight: bool,
+    cache: Option<Arc<Cache>>,
     /// The most bytes that an image has turned out to take, where each keeps its own size.
     largest_part: usize,
     /// The names of the files that could not be decoded.
@@ -80,6 +80,7 @@ impl Loader {
             jobs,
             results,
             in_flight: false,
+            cache: None,
             largest_part: 0,
             damaged: BTreeSet::new(),
             newly_damaged: Vec::new(),
@@ -103,9 +104,9 @@ impl Loader {
         Ok(images)
     }
 
-    /// A batch for a preview, which leaves the reading ahead alone. Every image takes the first one's size.
+    /// A batch for a preview, which leaves the reading ahead alone. If sizes vary, every image takes the first one's.
     pub fn load_aside(&mut self, mut request: Request, device: &Device) -> Result<Images> {
-        if let Resize::Whole(_) = request.shape.resize {
+        if request.shape.follows_size() && matches!(request.shape.resize, Resize::Whole(_)) {
             let mut first = self.allocate(Request { batch_size: 1, ..request }, device)?;
             self.complete(&mut first, device)?;
             let size = first.samples[0].parts[0].size;
@@ -124,14 +125,14 @@ impl Loader {
     /// Reads what the readers left.
     fn complete(
         &mut self,
-        Images { request, samples, .. }: &mut Images,
+        Images { request, samples, cache, .. }: &mut Images,
         device: &Device,
     ) -> Result<()> {
         let reader = self.reader.clone();
         for (place, sample) in samples.iter_mut().enumerate().filter(|(_, sample)| !sample.is_read)
         {
             reader.read(*request, place, sample, |draw, shapes, parts| {
-                self.read_here(draw, shapes, parts, device).map(Some)
+                self.read_here(draw, cache.as_deref(), shapes, parts, device).map(Some)
             })?;
         }
         let sizes = |place: usize| samples[place].parts.iter().map(|part| part.size);
@@ -155,13 +156,14 @@ impl Loader {
     fn read_here(
         &mut self,
         mut draw: Draw,
+        cache: Option<&Cache>,
         shapes: [Shape; 2],
         parts: &mut [Part],
         device: &Device,
     ) -> Result<usize> {
         let (collection, mut allowance, first) = (&draw.group.collection, 0, draw.index);
         loop {
-            match collection.read(draw.index, shapes, draw.choices, allowance, parts)? {
+            match draw.read(cache, shapes, allowance, parts)? {
                 Read::Done => return Ok(draw.index),
                 Read::Needs(bytes) => {
                     device
@@ -182,9 +184,11 @@ impl Loader {
                     }
                     draw.move_on();
                     let len = self.reader.dataset.epoch_len(false);
-                    if self.damaged.len() > (len / DAMAGED_SHARE).max(1) || draw.index == first {
+                    if self.damaged.len() > self.reader.dataset.most_damaged()
+                        || draw.index == first
+                    {
                         return Err(bad_input!(
-                            "{} of the {len} images cannot be decoded, which is too many to skip. The latest is {name}: {cause}. Mend the data, and start in a new folder",
+                            "{} of the {len} images cannot be decoded, which is too many to skip. The latest is {name}: {cause}. `gantrain data` lists them all. Mend the data, and start in a new folder",
                             self.damaged.len()
                         ));
                     }
@@ -212,10 +216,23 @@ impl Loader {
             member: 0,
             is_read: false,
         };
-        Ok(Images { dataset: dataset.clone(), request, samples: (0..count).map(sample).collect() })
+        Ok(Images {
+            cache: self.cache.clone().filter(|cache| cache.shape == request.shape),
+            dataset: dataset.clone(),
+            request,
+            samples: (0..count).map(sample).collect(),
+        })
     }
 
     fn submit(&mut self, request: Request, device: &Device) -> Result<()> {
+        if self.cache.as_ref().is_none_or(|cache| cache.shape != request.shape) {
+            self.cache = self
+                .reader
+                .dataset
+                .worth_caching()
+                .and_then(|count| Cache::open(request.shape, count, device))
+                .map(Arc::new);
+        }
         self.jobs
             .send(self.allocate(request, device)?)
             .ok()
@@ -227,16 +244,10 @@ impl Loader {
 
 impl Reader {
     /// A failure is left undone too: the training thread meets it again, and reports it.
-    fn read_what_fits(&self, Images { request, samples, .. }: &mut Images, allowance: u64) {
+    fn read_what_fits(&self, Images { request, samples, cache, .. }: &mut Images, allowance: u64) {
         samples.par_iter_mut().enumerate().for_each(|(place, sample)| {
             let _ = self.read(*request, place, sample, |draw, shapes, parts| {
-                let read = draw.group.collection.read(
-                    draw.index,
-                    shapes,
-                    draw.choices,
-                    allowance,
-                    parts,
-                )?;
+                let read = draw.read(cache.as_deref(), shapes, allowance, parts)?;
                 Ok((read == Read::Done).then_some(draw.index))
             });
         });

@@ -3,7 +3,9 @@
 //! A source holds numbered pictures. A data set arranges sources as its recipe needs them, and
 //! makes samples, each of one or more parts: an image, a pair, or an episode.
 
+mod archive;
 mod arrange;
+mod cache;
 mod collection;
 mod dataset;
 mod decode;
@@ -11,12 +13,16 @@ mod folder;
 mod idx;
 mod images;
 mod jitter;
+mod jpeg;
+mod listing;
 mod lists;
 mod loader;
 mod npy;
 mod order;
 mod outline;
+mod rare_tiff;
 mod source;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod transform;
@@ -27,4 +33,5 @@ pub use images::Images;
 pub use lists::Family;
 pub use loader::Loader;
 pub use order::{Order, Request};
+pub use survey::Survey;
 pub use transform::{Canvas, Resize, Shape};

@@ -9,14 +9,14 @@ use anyhow::Result;
 use burn::tensor::f16;
 use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
 
-use super::source::{Picture, Read, Source, Visitor, Workspace};
+use super::source::{MOST_PIXELS, Picture, Read, Source, Visitor, Workspace};
 use crate::device::Device;
 use crate::error::bad_input;
 use crate::size::KIB;
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 const LARGEST_HEADER: u32 = 1 << 16;
-const MOST_PIXELS: u64 = 1 << 28;
+
 /// The range of the values, and the checksum, come from this many images.
 const SURVEYED: usize = 64;
 const BUFFER: usize = 64 * KIB as usize;
@@ -200,6 +200,7 @@ impl Source for Npy {
             height: height as u32,
             channels: channels.min(3),
             values: &values,
+            format: "NumPy",
         })
     }
 }

@@ -1,8 +1,12 @@
 //! Numbered pictures, wherever they are kept.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
+
+/// In one picture: 16,384 squared.
+pub const MOST_PIXELS: u64 = 1 << 28;
 
 /// Rows of interleaved 8-bit channels.
 #[derive(Clone, Copy)]
@@ -12,6 +16,8 @@ pub struct Picture<'a> {
     /// 1 or 3.
     pub channels: usize,
     pub values: &'a [u8],
+    /// What it was stored as.
+    pub format: &'static str,
 }
 
 /// The outcome of reading a picture within an allowance of memory.
@@ -37,6 +43,16 @@ pub trait Source: Send + Sync {
 
     /// For messages.
     fn name(&self, index: usize) -> String;
+
+    /// A path for it under another folder.
+    fn relative(&self, index: usize) -> PathBuf {
+        format!("{index:06}").into()
+    }
+
+    /// Whether reading a picture again costs much more than keeping a small copy.
+    fn is_slow(&self) -> bool {
+        false
+    }
 
     /// The memory that reading most of the pictures takes, leaving out those that take over `most`.
     fn usual_need(&self, workspace: Workspace, most: u64) -> u64;
@@ -70,6 +86,10 @@ impl Source for Selection {
 
     fn name(&self, index: usize) -> String {
         self.source.name(self.indices[index] as usize)
+    }
+
+    fn relative(&self, index: usize) -> PathBuf {
+        self.source.relative(self.indices[index] as usize)
     }
 
     fn usual_need(&self, workspace: Workspace, most: u64) -> u64 {

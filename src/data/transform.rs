@@ -91,8 +91,8 @@ impl Shape {
     }
 
     /// Whether the result depends on a picture's exact width.
-    pub(super) fn follows_size(self) -> bool {
-        matches!(self.resize, Resize::Crop(canvas) | Resize::Whole(canvas) if !matches!(canvas, Canvas::Fixed(_)))
+    pub fn follows_size(self) -> bool {
+        matches!(self.resize, Resize::Crop(canvas) | Resize::Whole(canvas) if !matches!(canvas, Canvas::Fixed(_) | Canvas::Stretched(_)))
     }
 
     /// The most that [`Self::render`] allocates for a picture of this size.

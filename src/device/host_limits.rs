@@ -200,6 +200,22 @@ mod tests {
     ];
 
     #[test]
+    fn kills_are_counted_in_the_nearest_cgroup_that_counts_them() {
+        let root = tempfile::tempdir().unwrap();
+        let counts = [
+            ("sys/fs/cgroup/job/step/memory.events", "oom 9\noom_kill 2\n"),
+            ("sys/fs/cgroup/memory.events", "oom_kill 70\n"),
+        ];
+        assert_eq!(cgroup_kills(root.path()), None);
+        for (name, text) in UNIFIED.into_iter().chain(counts) {
+            fs::create_dir_all(root.path().join(name).parent().unwrap())
+                .and_then(|()| fs::write(root.path().join(name), text))
+                .unwrap();
+        }
+        assert_eq!(cgroup_kills(root.path()), Some(2));
+    }
+
+    #[test]
     fn an_ancestor_cgroup_limits_the_process_whatever_was_asked_for() {
         let expected = Limit::on_host(1984 * MIB, Source::Cgroup);
         assert_eq!(tightest(&UNIFIED, None, 0), expected);

@@ -35,7 +35,7 @@ impl Device {
     /// Lets the CPU park arrays in `folder`, or else in the first usual place that is on a disk.
     pub fn with_scratch(self, folder: Option<&Path>) -> anyhow::Result<Self> {
         let scratch = match folder {
-            _ if self.is_on_card() => None,
+
             Some(folder) => Some(fs::create_dir_all(folder).and_then(|()| Scratch::open(folder)).map_err(|error| {
                 bad_input!("`fit.scratch_dir` cannot be {}: {error}. Choose a folder on a local disk", folder.display())
             })?),
@@ -46,6 +46,11 @@ impl Device {
             }
         };
         Ok(Self { scratch: scratch.map(Rc::new), ..self })
+    }
+
+    /// Another nameless file on the same disk.
+    pub fn temporary_file(&self) -> Option<File> {
+        tempfile::tempfile_in(&self.scratch.as_ref()?.folder).ok()
     }
 
     /// Where parked arrays go, in words, if they can go anywhere.

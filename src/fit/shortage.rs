@@ -23,6 +23,10 @@ impl fmt::Display for DoesNotFit {
 }
 
 impl DoesNotFit {
+    pub fn advise(&mut self, advice: &str) {
+        self.advice.push(advice.to_owned());
+    }
+
     /// For memory that no plan can reduce. `what` is the subject of "needs".
     pub fn outside_passes(what: &str, needed: u64, limit: Limit) -> Self {
         let (size, memory) = (Size(needed), limit.memory);

@@ -46,6 +46,8 @@ pub struct Metrics {
     /// Since the run began, over every resume.
     pub seconds: f64,
     pub step_seconds: f64,
+    /// The part of that spent waiting for the batch.
+    pub data_seconds: f64,
     pub images: u64,
     pub stage: String,
     pub batch_size: usize,

@@ -22,6 +22,7 @@ use anyhow::Result;
 
 pub use checkpoint::newest_step;
 
+pub use grid::Grid;
 pub use journal::{Display, Metrics, Status};
 pub use plan::{Forecast, plan};
 pub use session::{Session, Summary};

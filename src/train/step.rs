@@ -50,8 +50,11 @@ impl Session<'_> {
             )?;
         }
 
+        let mut data_seconds = 0.0;
         let (batch_size, peak_bytes) = loop {
+            let asked = Instant::now();
             let batch = self.workbench(stage, number).0.load(images_seen)?;
+            data_seconds += asked.elapsed().as_secs_f64();
             for (path, cause) in self.loader.take_newly_damaged() {
                 self.journal.event(number, Event::DamagedImage { path, cause })?;
             }
@@ -70,6 +73,7 @@ impl Session<'_> {
             step: number,
             seconds: progress.seconds,
             step_seconds: started.elapsed().as_secs_f64(),
+            data_seconds,
             images: progress.images,
             stage: name,
             batch_size,

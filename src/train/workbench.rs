@@ -9,7 +9,7 @@ use crate::data::{Images, Loader, Request};
 use crate::device::{Device, Halt};
 use crate::engine::{Attempt, Commit, Layout, Outcome, POOL_PREFIX, Param, Role, State, Update};
 use crate::error::bad_input;
-use crate::fit::{Chore, Executor, Listener, Task};
+use crate::fit::{Chore, DoesNotFit, Executor, Listener, Task};
 use crate::models::{Easel, Preview, Stage};
 use crate::random::Key;
 
@@ -56,9 +56,13 @@ impl Workbench<'_> {
             self.key.named("weights"),
             self.executor.room_for_state(),
         );
-        self.persist("state", "holding the weights and optimiser state", |_| {
+        let prepared = self.persist("state", "holding the weights and optimiser state", |_| {
             prepare(state, &device, &layout, key, room)
-        })
+        });
+        prepared.map_err(|mut error| {
+ if let Some(shortage) = error.downcast_mut::<DoesNotFit>().filter(|_| room == u64::MAX) { shortage.advise("Or pass --auto-fit and add \"offload\" to `fit.remedies`, which keeps the optimiser state elsewhere."); }
+ error
+})
     }
 
     /// At the batch size that is in force.

@@ -36,7 +36,7 @@ fn a_card_that_cannot_be_used_gets_one_sentence() {
 fn a_poisoned_card_exits_1_and_leaves_the_last_checkpoint_intact() {
     let (project, driver) = (Project::new(TINY), StandIn::open());
     driver.set(Field::Capacity, 1024 * MIB);
-    let train = "run.toml --auto-fit --set model.resolution=4";
+    let train = "run.toml --set model.resolution=4";
     project.run(&format!("{train} --device cpu --steps 2")).exits(0);
     let before = project.snapshot("runs/run/checkpoints");
 
@@ -73,4 +73,18 @@ fn slow_the_papers_run_takes_steps_at_1024_px_on_a_3_gib_card() {
     assert!(project.events("again", "out_of_memory").is_empty());
     assert_eq!(driver.get(Field::Refused), 0);
     assert!(driver.get(Field::Peak) <= project.peaks("again").into_values().max().unwrap());
+}
+
+#[test]
+#[ignore = "needs the stand-in driver"]
+fn slow_lofgan_flowers_fits_a_2_gib_card() {
+    let (project, driver) =
+        (Project::new(include_str!("../../configs/lofgan-flowers.toml")), StandIn::open());
+    driver.set(Field::Capacity, 2048 * MIB);
+    project
+        .run("run.toml --data synthetic --steps 2 --auto-fit")
+        .exits(0)
+        .says("cuda:0")
+        .says("penalty ran out of memory");
+    assert_eq!(project.fit("runs/run")["exact"].as_bool(), Some(true));
 }

@@ -3,11 +3,14 @@
 mod config;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod data;
 mod fitting;
 mod recipes;
 mod runs;
+mod slurm;
 #[cfg(feature = "cuda")]
 #[expect(dead_code, reason = "the unit tests use the rest")]
 #[path = "../gpu/stand_in.rs"]
 mod stand_in;
 mod support;
+mod unattended;

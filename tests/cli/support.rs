@@ -61,10 +61,18 @@ impl Project {
 
     /// Runs the binary with these space-separated arguments, after the shell command `before`.
     pub fn spawn_after(&self, before: &str, arguments: &str) -> Child {
+        self.spawn_words(before, arguments.split_whitespace())
+    }
+
+    pub fn spawn_words<'w>(
+        &self,
+        before: &str,
+        arguments: impl IntoIterator<Item = &'w str>,
+    ) -> Child {
         let mut command = Command::new("sh");
         command
             .args(["-c", &format!("{before}; exec \"$@\""), "sh", env!("CARGO_BIN_EXE_gantrain")])
-            .args(arguments.split_whitespace());
+            .args(arguments);
         command
             .current_dir(self.0.path())
             .env("RAYON_NUM_THREADS", "2")
@@ -119,6 +127,15 @@ impl Project {
     pub fn weights(&self, run: &str, step: u64) -> Vec<u8> {
         fs::read(self.path(&format!("{run}/checkpoints/step-{step:08}/weights.safetensors")))
             .unwrap()
+    }
+
+    /// From `gantrain status`.
+    pub fn status(&self, runs: &str) -> Vec<Value> {
+        Ran::of(self.spawn_words("true", ["status", "--json", runs]))
+            .output
+            .lines()
+            .filter_map(|line| serde_json::from_str(line).ok())
+            .collect()
     }
 
     /// Every file under `name`, with its contents.

@@ -1,7 +1,7 @@
 use super::*;
 
 /// A file whose element at each index is `value(index)`.
-fn npy(
+pub fn npy(
     descr: &str,
     fortran: bool,
     shape: &[usize],

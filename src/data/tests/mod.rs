@@ -1,5 +1,6 @@
 mod arrangements;
 mod arrays;
+mod mangled;
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -213,4 +214,42 @@ fn reading_ahead_never_changes_a_batch() {
             open().load(request, &device()).unwrap().pixels()
         );
     }
+}
+
+#[test]
+fn resizing_is_within_one_level_of_pillows() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/images/resized");
+    for (name, size, resize) in [
+        ("bicubic", [13, 17], Resize::Whole(Canvas::Fixed([13, 17]))),
+        ("enlarged", [70, 90], Resize::Whole(Canvas::Fixed([70, 90]))),
+        ("bilinear", [13, 17], Resize::Whole(Canvas::Stretched([13, 17]))),
+        ("lanczos", [16, 16], Resize::Pyramid { full_side: 16 }),
+    ] {
+        let request = Request::new(1, Shape { channels: 3, size, resize }, Order::Epochs);
+        let ours =
+            loader(&folder.join("original"), request).load(request, &device()).unwrap().pixels();
+        let theirs = image::open(folder.join(name).with_extension("png")).unwrap().into_rgb8();
+        let planes = (0..3).flat_map(|channel| theirs.pixels().map(move |pixel| pixel[channel]));
+        let worst = planes.zip(ours).map(|(theirs, ours)| theirs.abs_diff(ours)).max();
+        assert!(worst <= Some(1), "{name}: {worst:?}");
+    }
+}
+
+#[test]
+fn a_small_copy_is_kept_and_changes_no_batch() {
+    let folder = tempfile::tempdir().unwrap();
+    for index in 0..4 {
+        RgbImage::from_fn(8, 8, |x, _| Rgb([30 * x as u8, index, 0]))
+            .save(folder.path().join(format!("{index}.png")))
+            .unwrap();
+    }
+    let first = Request { mirror: true, ..request(4, 3, 4, 8) };
+    let later = Request { images_seen: 40, ..first };
+    let (mut warm, expected) = (
+        loader(folder.path(), first),
+        loader(folder.path(), later).load(later, &device()).unwrap().pixels(),
+    );
+    warm.load(first, &device()).unwrap();
+    folder.close().unwrap();
+    assert_eq!(warm.load(later, &device()).unwrap().pixels(), expected);
 }

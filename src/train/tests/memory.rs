@@ -51,12 +51,12 @@ fn refuse_each_check_of_a_step(experiment: &Experiment, plan: Choice, stride: us
         refused.set(check);
         session.take_step().unwrap();
         session.draw_samples().unwrap();
+        let counted = checks.get();
+        refused.set(0);
+        let state = bits(&session.state, &device);
+        checks.set(counted);
         let losses = session.unlogged.as_ref().unwrap().loss.clone();
-        (
-            bits(&session.state, &device),
-            losses,
-            fs::read(session.last_samples.as_ref().unwrap()).unwrap(),
-        )
+        (state, losses, fs::read(session.last_samples.as_ref().unwrap()).unwrap())
     };
     let undisturbed = step_refusing(0);
     assert!(undisturbed.0 != bits(&before.0, &device) && step_refusing(0) == undisturbed);

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "gpu")]
 mod card;
+mod mangled;
 mod memory;
 mod resume;
 

@@ -1,0 +1,168 @@
+//! `gantrain data`: checks a data set before a job waits in a queue for it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::setup::Setup;
+use super::terminal::{print, say, table};
+use crate::config::DataPath;
+use crate::data::{Arrangement, Dataset, Loader, Order, Request, Resize, Shape, Survey};
+use crate::device::Device;
+use crate::error::bad_input;
+use crate::models::Position;
+use crate::random::Key;
+use crate::train::Grid;
+
+const PREVIEWED: usize = 16;
+const PLAIN_SHAPE: Shape =
+    Shape { channels: 3, size: [128; 2], resize: Resize::Pyramid { full_side: 128 } };
+const SIZES_LISTED: usize = 5;
+
+#[derive(clap::Args)]
+#[command(mut_arg("config", |config| config.value_name("PATH|CONFIG").help("A data set, or a config whose data to check as its recipe reads it")))]
+pub struct Arguments {
+    #[command(flatten)]
+    setup: Setup,
+
+    /// Write each accepted image, upright and at its own size, to DIR/<its relative path>.png
+    #[arg(long, value_name = "DIR")]
+    dump: Option<PathBuf>,
+
+    /// Where to draw what the model will see [default: a file in the temporary folder]
+    #[arg(long, value_name = "FILE")]
+    preview: Option<PathBuf>,
+}
+
+pub fn run(Arguments { setup, dump, preview }: Arguments) -> Result<()> {
+    let given = setup.config();
+    let (path, arrangement, request, seed, device) =
+        if given.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
+            let (experiment, device) = setup.open_on_cpu()?;
+            let (recipe, config) = (&experiment.recipe, experiment.config);
+            let request = recipe
+                .stage(Position::after(recipe.stage_starts(1).pop().unwrap_or(0), 1))
+                .request(0);
+            (config.data, recipe.arrangement(), request, config.train.seed, device)
+        } else {
+            (
+                DataPath::named(&given),
+                Arrangement::Single,
+                Request::new(PREVIEWED, PLAIN_SHAPE, Order::KeepingLast { shuffled: true }),
+                0,
+                setup.plain_cpu()?,
+            )
+        };
+    if let (DataPath::Path(root), Some(dump)) = (&path, &dump)
+        && is_inside(dump, root)
+    {
+        return Err(bad_input!(
+            "--dump {} is inside the data, which it would add to; choose another folder",
+            dump.display()
+        ));
+    }
+
+    let dataset = Dataset::open(&path, arrangement, &device)?;
+    let bar = ProgressBar::new(0)
+        .with_style(ProgressStyle::with_template("{bar:30} {pos} of {len} images, {eta} left")?);
+    let survey = dataset.survey(dump.as_deref(), &device, &|done, all| {
+        bar.set_length(all as u64);
+        bar.set_position(done as u64)
+    });
+    bar.finish_and_clear();
+    let (survey, data, most_damaged) = (survey?, dataset.fingerprint(), dataset.most_damaged());
+    survey.skipped.iter().for_each(|(name, cause)| {
+        say(&format!("WARNING: skipping {name}, which cannot be decoded: {cause}"))
+    });
+    let mut rows = describe(&survey, data.images);
+    if survey.skipped.len() > most_damaged || (survey.accepted == 0 && !data.synthetic) {
+        print(&table(&rows));
+        return Err(bad_input!(
+            "{} images cannot be decoded, which is too many to skip; mend or remove them",
+            survey.skipped.len()
+        ));
+    }
+
+    let mut loader = Loader::start(dataset, Key::new(seed).named("data"), request.shape, &device)?;
+    // Sizes that differ can spoil a pair or a batch, which only putting them together shows.
+    let mut images_seen = 0;
+    while request.shape.follows_size() && survey.sizes.len() > 1 && images_seen < data.images as u64
+    {
+        images_seen += loader.load(Request { images_seen, ..request }, &device)?.len() as u64;
+    }
+    let path = preview.map_or_else(
+        || {
+            tempfile::Builder::new()
+                .prefix("gantrain-data-")
+                .suffix(".png")
+                .tempfile()?
+                .into_temp_path()
+                .keep()
+                .context("cannot keep the preview")
+        },
+        Ok,
+    )?;
+    draw(&mut loader, request, &path, &device)?;
+    rows.push(vec!["preview".to_owned(), path.display().to_string()]);
+    rows.extend(dump.map(|folder| vec!["dumped to".to_owned(), folder.display().to_string()]));
+    print(&format!("{}\nThe data set is usable.", table(&rows)));
+    Ok(())
+}
+
+fn is_inside(path: &Path, root: &Path) -> bool {
+    let existing = std::path::absolute(path)
+        .ok()
+        .and_then(|path| path.ancestors().find_map(|ancestor| ancestor.canonicalize().ok()));
+    existing
+        .zip(root.canonicalize().ok())
+        .is_some_and(|(existing, root)| existing.starts_with(root))
+}
+
+fn describe(survey: &Survey, epoch: usize) -> Vec<Vec<String>> {
+    let mut sizes = Vec::from_iter(&survey.sizes);
+    sizes.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
+    let mut listed = Vec::from_iter(
+        sizes
+            .iter()
+            .take(SIZES_LISTED)
+            .map(|((width, height), count)| format!("{width}x{height} ({count})")),
+    );
+    let by_area = || {
+        survey.sizes.keys().map(|&(width, height)| {
+            (u64::from(width) * u64::from(height), format!("{width}x{height}"))
+        })
+    };
+    if let (true, Some((_, smallest)), Some((_, largest))) =
+        (sizes.len() > SIZES_LISTED, by_area().min(), by_area().max())
+    {
+        listed
+            .push(format!("and {} more, from {smallest} to {largest}", sizes.len() - SIZES_LISTED));
+    }
+    let formats =
+        Vec::from_iter(survey.formats.iter().map(|(format, count)| format!("{format} ({count})")));
+    let rows = [
+        ("images", survey.accepted.to_string()),
+        ("skipped", survey.skipped.len().to_string()),
+        ("sizes", listed.join(", ")),
+        ("formats", formats.join(", ")),
+        ("epoch", format!("{epoch} samples")),
+    ];
+    rows.map(|(label, text)| vec![label.to_owned(), text]).into()
+}
+
+fn draw(loader: &mut Loader, request: Request, path: &Path, device: &Device) -> Result<()> {
+    let images = loader.load_aside(Request { batch_size: PREVIEWED, ..request }, device)?;
+    let ([_, height, width], strip) =
+        (images.dims(0), Vec::from_iter((0..images.parts()).map(|part| images.dims(part)[0])));
+    let mut grid = Grid::new(images.len(), [height, width], &strip, device)?;
+    for (sample, (part, channels)) in (0..images.len())
+        .flat_map(|sample| strip.iter().enumerate().map(move |part| (sample, part)))
+    {
+        (0..channels * height * width)
+            .for_each(|index| grid.paint(part, images.value(sample, part, index)));
+    }
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    grid.write(path, device)
+}

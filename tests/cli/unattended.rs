@@ -1,0 +1,219 @@
+//! Kills, the supervisor, the rehearsal, `plan` and `status`.
+
+use std::fs;
+use std::process::{Child, Command};
+use std::thread::sleep;
+use std::time::Duration;
+
+use crate::support::{MIB, Project, Ran, TINY};
+
+/// It holds over 100 MiB when it is whole, and under 40 in chunks.
+const HUNGRY: &str = "recipe = 'pggan'\ndata.path = 'synthetic'\nschedule.start_resolution = 64\n\
+    model = { resolution = 64, latent_size = 8, fmap_base = 512, fmap_max = 16 }\ntrain = { batch_size = 16, sample_count = 1 }\n";
+
+fn worker_of(supervisor: &Child) -> Option<u32> {
+    fs::read_to_string(format!("/proc/{0}/task/{0}/children", supervisor.id()))
+        .ok()?
+        .split_whitespace()
+        .next()?
+        .parse()
+        .ok()
+}
+
+fn resident(id: u32) -> Option<u64> {
+    Some(
+        4096 * fs::read_to_string(format!("/proc/{id}/statm"))
+            .ok()?
+            .split(' ')
+            .nth(1)?
+            .parse::<u64>()
+            .ok()?,
+    )
+}
+
+fn signal(id: u32, name: &str) {
+    Command::new("sh").args(["-c", &format!("kill -{name} {id} 2>/dev/null")]).status().unwrap();
+}
+
+/// Sends each worker the signal, if it is to die.
+fn watch(mut supervisor: Child, name: &str, is_to_die: impl Fn(u32) -> bool) -> Ran {
+    let mut last = None;
+    while supervisor.try_wait().unwrap().is_none() {
+        if let Some(worker) =
+            worker_of(&supervisor).filter(|&worker| Some(worker) != last && is_to_die(worker))
+        {
+            signal(*last.insert(worker), name);
+        }
+        sleep(Duration::from_millis(5));
+    }
+    Ran::of(supervisor)
+}
+
+#[test]
+fn fifty_kills_at_any_moment_change_no_bit_and_leave_no_orphan() {
+    let project = Project::new(TINY);
+    project.write(
+        "plan.toml",
+        "format = 1\n[[pass]]\nname = 'penalty'\nstage = '8x8'\nchunk = 3\nrecompute = 1\n",
+    );
+    let train = "run.toml --fit plan.toml --set train.checkpoint_every=1 --set train.log_every=1 --set train.sample_every=7";
+    for round in 0..50u64 {
+        let mut supervisor = project.spawn(train);
+        sleep(Duration::from_millis(20 + round * 7919 % 110));
+        let worker = worker_of(&supervisor);
+        supervisor.kill().and_then(|()| supervisor.wait()).unwrap();
+        project.wait_until(|| worker.and_then(resident).unwrap_or(0) == 0);
+    }
+    let status = &project.status("runs/run")[0];
+    assert!(status["state"] == "killed" && status["step"].as_u64() > Some(10), "{status}");
+    let last = status["step"].as_u64().unwrap() + 3;
+    project
+        .run(&format!("{train} --steps {last}"))
+        .exits(0)
+        .says("nothing says that memory was the cause");
+    project.run(&format!("{train} --steps {last} --out calm")).exits(0);
+    assert!(project.weights("runs/run", last) == project.weights("calm", last));
+    assert!(
+        project
+            .json_lines("runs/run/metrics.jsonl")
+            .iter()
+            .map(|line| line["step"].as_u64().unwrap())
+            .eq(1..=last)
+    );
+}
+
+#[test]
+fn under_a_watchdog_that_it_was_not_told_of_a_run_finishes_exactly() {
+    let project = Project::new(HUNGRY);
+    let is_over = |worker| resident(worker) > Some(56 * MIB);
+    watch(project.spawn("run.toml --steps 2"), "KILL", is_over)
+        .exits(3)
+        .says("giving up")
+        .says("--auto-fit");
+    watch(project.spawn("run.toml --auto-fit --steps 2"), "KILL", is_over)
+        .exits(0)
+        .says("the budget is now")
+        .says("still exact");
+    let status = &project.status("runs")[0];
+    assert!(
+        status["state"] == "stopped"
+            && status["exact"] == true
+            && status["restarts"].as_u64() > Some(1)
+            && status["step"] == 2,
+        "{status}"
+    );
+    // The lesson is kept.
+    let restarts = project.events("runs/run", "restart").len();
+    watch(project.spawn("run.toml --auto-fit --steps 3"), "KILL", is_over)
+        .exits(0)
+        .says("the size at which the run was killed");
+    assert_eq!(project.events("runs/run", "restart").len(), restarts);
+}
+
+#[test]
+fn an_abort_tightens_at_once_and_a_crash_never() {
+    let project = Project::new(HUNGRY);
+    let has_begun = |run: &str| {
+        fs::read_to_string(project.path(run).join("pulse.json"))
+            .is_ok_and(|pulse| pulse.contains("\"penalty\""))
+    };
+    let once = |worker| {
+        has_begun("runs/run")
+            && project.events("runs/run", "restart").is_empty()
+            && resident(worker) > Some(80 * MIB)
+    };
+    watch(project.spawn_after("ulimit -c 0", "run.toml --auto-fit --steps 3"), "ABRT", once)
+        .exits(0)
+        .says("aborted in")
+        .says("the budget is now");
+    let crashed = watch(
+        project.spawn_after("ulimit -c 0", "run.toml --auto-fit --out crashed"),
+        "ILL",
+        |worker| resident(worker) > Some(80 * MIB),
+    );
+    assert!(
+        !crashed
+            .exits(1)
+            .says("giving up: the worker died 3 times")
+            .output
+            .contains("the budget is now")
+    );
+}
+
+#[test]
+fn a_last_stage_that_cannot_fit_is_refused_before_step_1_and_plan_foresees_the_peaks() {
+    let project = Project::new(&HUNGRY.replace("schedule.start_resolution = 64", "schedule = { start_resolution = 32, steady_kimg = 0.016, fade_kimg = 0.032, total_kimg = 0.08, read_every = 1 }"));
+    project.run("run.toml --auto-fit --memory 60M --set fit.remedies=[] --set train.batch_size={4=2,64=16} --out refused").exits(3).says("at 64x64-fade");
+    assert!(project.read("refused/metrics.jsonl").is_empty());
+    assert_eq!(project.status("refused")[0]["state"], "failed");
+
+    project
+        .run("plan run.toml --memory 60M")
+        .exits(0)
+        .says("chunks of")
+        .says("for 5 steps")
+        .says("--mem=");
+    let planned = project.fit("runs/run");
+    project.run("run.toml --memory 60M --fit runs/run/fit.toml").exits(0).says("Finished");
+    let passes = |fit: &toml::Table| fit["pass"].as_array().unwrap().clone();
+    for real in passes(&project.fit("runs/run"))
+        .iter()
+        .filter(|pass| pass["peak_bytes"].as_integer() > Some(0))
+    {
+        let planned = passes(&planned)
+            .into_iter()
+            .find(|pass| (&pass["name"], &pass["stage"]) == (&real["name"], &real["stage"]))
+            .unwrap();
+        let [real, planned] =
+            [real, &planned].map(|pass| pass["peak_bytes"].as_integer().unwrap() as f64);
+        assert!((planned / real - 1.0).abs() < 0.1, "{planned} against {real}");
+    }
+    project.run("status runs/run").exits(0).says("finished").says("100%");
+    project.run("plan run.toml --dry-run").exits(0).says("planned-fit.toml");
+    project.run("status nothing").exits(2).says("not a gantrain run");
+}
+
+#[test]
+fn a_rehearsal_leaves_no_trace_in_the_experiment() {
+    let project = Project::new(&TINY.replace("steady_kimg = 0.008", "steady_kimg = 0.44"));
+    project.run("run.toml --steps 2").exits(0);
+    project.run("run.toml --auto-fit --steps 120").exits(0).says("rehearsing 8x8");
+    project.run("run.toml --auto-fit --steps 120 --out rehearsed").exits(0).says("rehearsing 8x8");
+    project.run("run.toml --steps 120 --out plain").exits(0);
+    assert!(
+        ["runs/run", "rehearsed"]
+            .iter()
+            .all(|run| project.weights(run, 120) == project.weights("plain", 120))
+    );
+}
+
+#[test]
+fn a_job_script_keeps_what_users_typed_as_text() {
+    let project = Project::new(&format!(
+        "{TINY}\n[cluster]\ntime = 90\ngpus = 1\nsetup = ['echo ready']\noptions = ['--comment=a b']\n"
+    ));
+    let submit =
+        |out| {
+            Ran::of(project.spawn_words(
+                "true",
+                ["submit", "run.toml", "--dry-run", "--mem", "2G", "--out", out],
+            ))
+        };
+    let script = submit("a b'$(touch x)%j")
+        .exits(0)
+        .says("--mem=2048M")
+        .says("--gres=gpu:1")
+        .says("--comment=\"a b\"")
+        .says("%%j/slurm/1/%j.log")
+        .output;
+    project.write("job.sh", script.replace("exec ", "printf '<%s>' "));
+    let printed =
+        Command::new("bash").arg("job.sh").current_dir(project.path("")).output().unwrap().stdout;
+    assert!(String::from_utf8(printed).unwrap().contains("/a b'$(touch x)%j>"));
+    assert_eq!(project.snapshot("").len(), 2);
+    submit("two\nlines").exits(2).says("cannot be given to sbatch");
+    Ran::of(project.spawn_after("export PATH=/nonexistent", "submit run.toml"))
+        .exits(2)
+        .says("cannot run sbatch");
+    assert!(!project.path("runs/run").exists());
+}
