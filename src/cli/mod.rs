@@ -31,12 +31,14 @@ Examples:
   gantrain init quickstart               write quickstart.toml
   gantrain --auto-fit quickstart.toml    train; the same command again resumes
   gantrain --auto-fit paper.toml --data ~/celeba-hq --memory 6GiB
+  gantrain verify paper.toml --memory 6GiB
+  gantrain submit paper.toml --time 24:00:00 --mem 16G --gpus 1
 
 Exit codes:
   0 finished, 1 failed, 2 bad arguments, config or data, 3 does not fit,
   75 stopped by a signal with a checkpoint saved";
 
-/// Trains GANs through running out of memory, without changing the experiment.
+/// Trains GANs and diffusion models through running out of memory, without changing the experiment.
 #[derive(Parser)]
 #[command(version, after_help = EXAMPLES, arg_required_else_help = true)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]

@@ -195,7 +195,13 @@ impl Shape {
             Resize::Crop(_) | Resize::Whole(_) => filtered(FilterType::CatmullRom),
         };
         let resize = if picture.channels == 1 { resize::<U8> } else { resize::<U8x3> };
-        resize(picture, size, &options).map(Cow::Owned)
+        if !self.copies() {
+            return resize(picture, size, &options).map(Cow::Owned);
+        }
+        // Pillow goes across first, and the order shows wherever the filter overshoots.
+        let across = resize(picture, [picture.height as usize, size[1]], &options)?;
+        resize(Picture { width: size[1] as u32, values: &across, ..picture }, size, &options)
+            .map(Cow::Owned)
     }
 }
 

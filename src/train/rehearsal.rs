@@ -165,7 +165,7 @@ impl Session<'_> {
     /// Every stage is worked through without computing. Then whatever the first step will not try
     /// is tried for real: the last stage, sampling and saving. Only plans come of it.
     pub(super) fn rehearse(&mut self) -> Result<()> {
-        if !self.auto_fit || self.is_done() {
+        if !self.auto_fit || self.is_done() || self.prepared_stage.is_some() {
             return Ok(());
         }
         let (experiment, step, held) =

@@ -38,6 +38,7 @@ fn a_run_folder_holds_what_the_manual_promises() {
         "fit.toml",
         "lock",
         "metrics.jsonl",
+        "pulse.json",
         "samples/step-00000005.png",
         "samples/step-00000010.png",
     ];

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::support::{MIB, Project, Ran, TINY};
 
-/// It holds over 100 MiB when it is whole, and under 40 in chunks.
+/// It holds about 70 MiB when it is whole, and under 40 in chunks.
 const HUNGRY: &str = "recipe = 'pggan'\ndata.path = 'synthetic'\nschedule.start_resolution = 64\n\
     model = { resolution = 64, latent_size = 8, fmap_base = 512, fmap_max = 16 }\ntrain = { batch_size = 16, sample_count = 1 }\n";
 
@@ -120,7 +120,7 @@ fn an_abort_tightens_at_once_and_a_crash_never() {
     let once = |worker| {
         has_begun("runs/run")
             && project.events("runs/run", "restart").is_empty()
-            && resident(worker) > Some(80 * MIB)
+            && resident(worker) > Some(56 * MIB)
     };
     watch(project.spawn_after("ulimit -c 0", "run.toml --auto-fit --steps 3"), "ABRT", once)
         .exits(0)
@@ -129,7 +129,7 @@ fn an_abort_tightens_at_once_and_a_crash_never() {
     let crashed = watch(
         project.spawn_after("ulimit -c 0", "run.toml --auto-fit --out crashed"),
         "ILL",
-        |worker| resident(worker) > Some(80 * MIB),
+        |worker| resident(worker) > Some(56 * MIB),
     );
     assert!(
         !crashed

@@ -148,7 +148,12 @@ fn no_operation_allocates_more_than_it_reserved() {
                 .into_iter()
                 .flat_map(|plan| others(&larger).map(move |experiment| (experiment, plan))),
         ) {
-            let promised = Cell::new(u64::MAX);
+            let promised = Rc::new(Cell::new(u64::MAX));
+            // Describing the networks is no operation, and comes before the first.
+            let begin = {
+                let promised = promised.clone();
+                move || promised.set(u64::MAX)
+            };
             let device = Device::for_tests(Precision::F64).on_reserve(move |bytes| {
                 let (used, allowed) =
                     (meter::take_highest(), promised.replace(meter::live() + bytes + BOOKKEEPING));
@@ -165,8 +170,11 @@ fn no_operation_allocates_more_than_it_reserved() {
             );
             let mut session = start_with_plan(&experiment, out.path(), &stage, plan, &device);
             while session.prepared_stage.as_ref() != Some(&stage) {
+                begin();
                 session.take_step().unwrap();
             }
+            device.reserve_on_device(0).unwrap();
+            begin();
             session.draw_samples().unwrap();
             device.reserve_on_device(0).unwrap();
         }
