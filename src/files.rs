@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-/// UTF-8, or the UTF-16 that some Windows programs write. The byte-order mark is dropped.
+/// UTF-8, or the UTF-16 that some Windows programs write. The byte-order mark is dropped, and lines end in LF.
 pub fn decode_text(bytes: Vec<u8>) -> Option<String> {
     let wide = |unit: fn([u8; 2]) -> u16| {
         String::from_utf16(&Vec::from_iter(bytes.as_chunks().0.iter().copied().map(unit))).ok()
@@ -16,7 +16,12 @@ pub fn decode_text(bytes: Vec<u8>) -> Option<String> {
         [0xFE, 0xFF, ..] => wide(u16::from_be_bytes),
         _ => String::from_utf8(bytes).ok(),
     };
-    Some(text.filter(|text| !text.contains('\0'))?.trim_start_matches('\u{feff}').to_owned())
+    Some(
+        text.filter(|text| !text.contains('\0'))?
+            .trim_start_matches('\u{feff}')
+            .replace("\r\n", "\n")
+            .replace('\r', "\n"),
+    )
 }
 
 pub fn write_text(path: &Path, text: &str) -> Result<()> {

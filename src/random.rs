@@ -23,7 +23,8 @@ impl Key {
         Self(0).with(seed)
     }
 
-    /// The family for a purpose.
+    /// The family for a purpose. Unrolled inside a loop, it takes LLVM's vectoriser exponential time.
+    #[inline(never)]
     pub fn named(self, purpose: &str) -> Self {
         purpose.bytes().fold(self.with(purpose.len() as u64), |key, byte| key.with(byte.into()))
     }
@@ -56,6 +57,7 @@ impl Key {
 
     /// Where this key's permutation of `0..len` sends `index`. It needs no table: a Feistel network
     /// permutes the next power of four, and is applied until the result is in range.
+    #[inline(never)]
     pub fn shuffle(self, index: u64, len: u64) -> u64 {
         assert!(index < len);
         let half_bits = len.next_power_of_two().trailing_zeros().div_ceil(2).max(2);

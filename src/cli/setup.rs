@@ -11,6 +11,7 @@ use crate::device::{Choice, Device, Limit, Precision, Request, Source};
 use crate::error::bad_input;
 use crate::models::Experiment;
 use crate::size::Size;
+use crate::train::CONFIG;
 
 #[derive(clap::Args)]
 pub struct Setup {
@@ -20,7 +21,7 @@ pub struct Setup {
 
     /// auto, cpu, cuda[:N] or wgpu[:N]
     #[arg(long, default_value = "auto")]
-    pub device: Choice,
+    device: Choice,
 
     /// The device's budget, such as 900M or 1.5GiB; on the CPU, for the whole process [default: what is available]
     #[arg(long, value_name = "SIZE")]
@@ -52,6 +53,12 @@ impl Setup {
         named.or(default).ok_or_else(|| {
             bad_input!("{} has no name to give the run; pass --out", config.display())
         })
+    }
+
+    /// Goes on with the run's own copy of the config, as the user may have edited theirs since.
+    pub fn continue_run(&mut self, run: &Path, device: Choice) {
+        (self.config, self.device, self.data, self.set) =
+            (Some(run.join(CONFIG)), device, None, Vec::new());
     }
 
     /// Those that choose the device, for another process.

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use super::setup::Setup;
 use super::terminal::{print, say};
 use crate::cluster::slurm::{Script, Task, Ticket, sbatch};
-use crate::config::{Override, Sweep};
+use crate::config::{DataPath, Override, Sweep};
 use crate::error::bad_input;
 use crate::files::write_text;
 use crate::fit::Record;
@@ -193,6 +193,17 @@ fn runs(arguments: &Arguments, out: &Path) -> Result<Vec<(PathBuf, Experiment)>>
             if name.is_empty() { out.to_owned() } else { out.join(name) },
             arguments.setup.experiment(&[arguments.resources.overrides(), changes].concat())?,
         );
+        // Set-up lines may copy the data to the node first.
+        if let DataPath::Path(data) = &experiment.config.data
+            && !data.exists()
+            && experiment.config.cluster.setup.is_empty()
+            && !arguments.dry_run
+        {
+            return Err(bad_input!(
+                "there is no data at {}; set `data.path` or --data",
+                data.display()
+            ));
+        }
         check_folder(&run, &experiment).map(|()| (run, experiment))
     };
     combinations.into_iter().map(run).collect()

@@ -9,9 +9,9 @@ use super::terminal::{Terminal, say, summarise};
 use super::{DOES_NOT_FIT, FAILED, STOPPED, exit_code};
 use crate::cluster::Death;
 use crate::cluster::slurm::Job;
-use crate::cluster::supervisor::{self, Ending, Outcome};
+use crate::cluster::supervisor::{self, Ending, Outcome, Stopper};
 use crate::device::Halt;
-use crate::train::{Diverged, Options, Session, newest_step};
+use crate::train::{Diverged, Options, Session, newest_step, note_failure};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -47,7 +47,14 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<u8> {
     let out = arguments.setup.folder(arguments.out.clone())?;
     if let Some(brief) = supervisor::brief() {
-        let result = train(arguments, out, brief.death);
+        let is_unattended = arguments.job_script.is_some() || brief.death.is_some();
+        let result = train(arguments, out.clone(), brief.death);
+        if let Err(error) = &result
+            && is_unattended
+            && error.downcast_ref() != Some(&Halt::Stopped)
+        {
+            note_failure(&out, &format!("{error:#}"));
+        }
         let is_poisoned = result
             .as_ref()
             .is_err_and(|error| matches!(error.downcast_ref(), Some(Halt::Poisoned(_))));
@@ -71,14 +78,14 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let Some(outcome) = supervisor::supervise(&out, &|| newest_step(&out)) else {
         return train(arguments, out, None).map(|()| 0);
     };
-    let Outcome { ending, was_warned } = outcome?;
+    let Outcome { ending, stopped_by } = outcome?;
     let code = conclude(ending, arguments.auto_fit, &out);
     match &mut job {
-        Some(job) if code == STOPPED && was_warned => {
+        Some(job) if code == STOPPED && stopped_by == Some(Stopper::TimeLimit) => {
             say("the time limit is near, so the job goes back in the queue");
             job.requeue(newest_step(&out) > saved)?
         }
-        Some(job) if code != STOPPED => {
+        Some(job) if code != STOPPED || stopped_by == Some(Stopper::User) => {
             job.dismiss_follow_up().unwrap_or_else(|error| say(&format!("WARNING: {error:#}")))
         }
         // Only the follow-up job can tell a time-out from a cancellation.
@@ -99,13 +106,16 @@ fn conclude(ending: Ending, auto_fit: bool, out: &Path) -> u8 {
         (true, false) => "If memory is why, run again with --auto-fit. ",
         (false, _) => "",
     };
+    note_failure(out, &story);
     say(&format!("error: {story}. {advice}What was saved is in {}.", out.display()));
     if is_for_memory { DOES_NOT_FIT } else { FAILED }
 }
 
 fn train(mut arguments: Arguments, out: PathBuf, death: Option<Death>) -> Result<()> {
     let same_device = death.as_ref().and_then(|death| death.device.as_ref()?.parse().ok());
-    arguments.setup.device = same_device.unwrap_or(arguments.setup.device);
+    if let Some(device) = same_device {
+        arguments.setup.continue_run(&out, device);
+    }
     // After a restart, what the user gave is known to be sound.
     let (experiment, device) = arguments
         .setup

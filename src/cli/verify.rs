@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::setup::Setup;
 use super::terminal::{Narrator, print, say};
+use crate::device::Precision;
 use crate::train::{Comparison, verify};
 
 #[derive(clap::Args)]
@@ -33,15 +34,20 @@ pub fn run(Arguments { setup, fit }: Arguments) -> Result<()> {
     })?;
     ensure!(
         failed.is_empty(),
-        "the plans disagree in the {} update, by more than rounding explains",
-        failed.join(" and the ")
+        "the plans disagree in the {} update, by more than rounding explains{}",
+        failed.join(" and the "),
+        if device.precision() == Precision::Bf16 {
+            ". bf16 is coarse, so confirm that with --set train.precision=f32"
+        } else {
+            ""
+        }
     );
     print("The plans give the same gradients.");
     Ok(())
 }
 
 fn describe(comparison: &Comparison) -> String {
-    let Comparison { update, stage, fitted, other, difference, jitter } = comparison;
+    let Comparison { update, stage, fitted, other, difference, jitter, .. } = comparison;
     let plans = fitted
         .iter()
         .map(|(pass, plan)| format!("  {pass} pass: {plan}\n    against {}\n", other[pass]));

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -16,6 +17,10 @@ const FORMAT: u32 = 1;
 const TIGHTENED: f64 = 0.8;
 /// Two sizes are similar if the smaller is at least this share of the larger.
 const SIMILAR: f64 = 0.9;
+/// A healthy run's size is steady too, so kills far apart are no pattern.
+const REMEMBERED_SECONDS: u64 = 6 * 3600;
+/// A budget counts all of the program's code, of which this much may not be resident.
+const UNTOUCHED_CODE: u64 = 20 << 20;
 
 /// How the supervisor saw a worker end.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -55,8 +60,8 @@ struct Kills {
     /// The limit that the run knew of. Under another, these kills say nothing.
     known_bytes: u64,
     known_source: Source,
-    /// At the latest kill.
-    resident_bytes: Option<u64>,
+    /// The resident size at the latest kill of a worker, and its Unix time.
+    latest: Option<(u64, u64)>,
     /// The learnt limit, and how far it may stretch if no exact plan fits it.
     learnt_bytes: Option<(u64, u64)>,
 }
@@ -112,7 +117,7 @@ impl Inquest {
             format: FORMAT,
             known_bytes: limit.bytes,
             known_source: limit.source,
-            resident_bytes: None,
+            latest: None,
             learnt_bytes: None,
         };
         let mut kills = earlier
@@ -124,6 +129,7 @@ impl Inquest {
             return Self { kills, finding: None };
         };
 
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         let manner = death.map_or(Manner::Killed, |death| death.manner);
         beat.resident_bytes = death.map_or(0, |death| death.peak_resident).max(beat.resident_bytes);
         let (resident, was_learnt) = (beat.resident_bytes, beat.limit_source == Source::Kills);
@@ -144,16 +150,20 @@ impl Inquest {
                         >= if was_learnt { TIGHTENED * TIGHTENED } else { SIMILAR }
                             * beat.limit_bytes as f64;
                 is_near_limit
-                    || kills.resident_bytes.is_some_and(|before| share(before, resident) >= SIMILAR)
+                    || (death.is_some()
+                        && kills.latest.is_some_and(|(before, at)| {
+                            share(before, resident) >= SIMILAR && now < at + REMEMBERED_SECONDS
+                        }))
             }
             Manner::Crashed(_) | Manner::Poisoned => false,
         };
-        if same_limit && manner == Manner::Killed {
-            kills.resident_bytes = Some(resident);
+        if same_limit && manner == Manner::Killed && death.is_some() {
+            kills.latest = Some((resident, now));
         }
         let tightened_to = (is_for_memory && same_limit && may_change).then(|| {
-            let at_most = resident.min(beat.limit_bytes - beat.limit_bytes / 32);
-            kills.learnt_bytes.insert(((TIGHTENED * at_most as f64) as u64, at_most)).0
+            let below_last = beat.limit_bytes - beat.limit_bytes / 32;
+            let bytes = (TIGHTENED * resident.min(below_last) as f64) as u64;
+            kills.learnt_bytes.insert((bytes, below_last.min(resident + UNTOUCHED_CODE))).0
         });
         Self { kills, finding: Some(Finding { cause: manner.describe(), beat, tightened_to }) }
     }
@@ -208,6 +218,6 @@ fn the_limit_tightens_only_on_evidence() {
     assert_eq!(tightenings(Source::Flag, true, &[(Some(Manner::Poisoned), 1000); 2]), [None; 2]);
     assert_eq!(tightenings(Source::Flag, false, &[(killed, 1000); 2]), [None; 2]);
     // With the whole job gone, only closeness to a limit that kills counts.
-    assert_eq!(tightenings(Source::Flag, true, &[(None, 9500)]), [None]);
+    assert_eq!(tightenings(Source::Flag, true, &[(None, 9500); 2]), [None; 2]);
     assert_eq!(tightenings(Source::Slurm, true, &[(None, 5000), (None, 9500)]), [None, Some(7600)]);
 }

@@ -26,8 +26,17 @@ pub enum Ending {
 
 pub struct Outcome {
     pub ending: Ending,
-    /// Slurm's warning of the time limit arrived.
-    pub was_warned: bool,
+    pub stopped_by: Option<Stopper>,
+}
+
+/// Who sent a signal. If several did, the last here counts.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stopper {
+    /// Slurm's warning.
+    TimeLimit,
+    /// TERM, which may mean a time-out, preemption or a cancellation.
+    Scheduler,
+    User,
 }
 
 /// In a worker, this also ties its life to the supervisor's.
@@ -60,7 +69,7 @@ mod system {
     use std::process::{Command, ExitStatus};
 
     use anyhow::Context;
-    use signal_hook::consts::{SIGABRT, SIGCHLD, SIGKILL, SIGUSR1};
+    use signal_hook::consts::{SIGABRT, SIGCHLD, SIGKILL, SIGTERM, SIGUSR1};
     use signal_hook::iterator::Signals;
 
     use super::*;
@@ -86,9 +95,14 @@ mod system {
 
     pub fn supervise(run: &Path, newest_step: &dyn Fn() -> u64) -> Option<Result<Outcome>> {
         let mut received = Vec::new();
+        let stopper = |&signal: &i32| match signal {
+            SIGUSR1 => Stopper::TimeLimit,
+            SIGTERM => Stopper::Scheduler,
+            _ => Stopper::User,
+        };
         Some(
             keep_alive(run, newest_step, &mut received)
-                .map(|ending| Outcome { ending, was_warned: received.contains(&SIGUSR1) }),
+                .map(|ending| Outcome { ending, stopped_by: received.iter().map(stopper).max() }),
         )
     }
 

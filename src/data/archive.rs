@@ -46,7 +46,7 @@ impl Archive {
             entries.next_entry().map_err(|error| unreadable(&self.path, error))?
         {
             let (name, method) = (
-                String::from_utf8_lossy(entry.file_path().as_bytes()).replace('\\', "/"),
+                readable(entry.file_path().as_bytes()).replace('\\', "/"),
                 entry.compression_method(),
             );
             if entry.flags().bits() & ENCRYPTED != 0
@@ -83,6 +83,24 @@ impl Archive {
         };
         Ok(entry.verifying_reader(unpacked))
     }
+}
+
+/// Names in older encodings stay distinct.
+fn readable(name: &[u8]) -> String {
+    str::from_utf8(name).map_or_else(
+        |_| {
+            name.iter()
+                .map(|&byte| {
+                    if byte.is_ascii() {
+                        char::from(byte).to_string()
+                    } else {
+                        format!("%{byte:02X}")
+                    }
+                })
+                .collect()
+        },
+        str::to_owned,
+    )
 }
 
 fn unreadable(path: &Path, error: rawzip::Error) -> anyhow::Error {

@@ -10,8 +10,10 @@ use anyhow::Result;
 use super::archive;
 use super::collection::Collection;
 use super::dataset::{Dataset, Group};
+use super::decode::has_decodable_extension;
 use super::folder::Folder;
 use super::idx::{self, Idx};
+use super::listing::Listing;
 use super::lists::{self, Family, Rota};
 use super::npy::{self, Npy};
 use super::outline::Outlines;
@@ -76,6 +78,24 @@ impl Dataset {
             Arrangement::Lists(ref families) => (found.lists(families, device)?, Vec::new()),
         };
         Ok(Self { arrangement, training, held_out, rota: Rota::default() })
+    }
+
+    /// A folder without the files that only their content shows to be images, as the first release read it.
+    pub fn by_extension(path: &DataPath, device: &Device) -> Option<Self> {
+        let DataPath::Path(root) = path else { return None };
+        let mut listing = Listing::scan(root, device).ok()?;
+        let mut kept = Vec::from_iter(
+            (0..listing.files.len()).map(|index| has_decodable_extension(listing.relative(index))),
+        )
+        .into_iter();
+        listing.files.retain(|_| kept.next() == Some(true));
+        let training = vec![whole(Collection::Single(Arc::new(Folder::from(listing))))];
+        Some(Self {
+            arrangement: Arrangement::Single,
+            training,
+            held_out: Vec::new(),
+            rota: Rota::default(),
+        })
     }
 }
 

@@ -100,10 +100,19 @@ impl Dataset {
         };
         let sources =
             self.training[..own_sources].iter().flat_map(|group| group.collection.sources());
+        let conditions =
+            self.training.iter().filter(|group| !group.conditions.is_empty()).map(|group| {
+                let mut crc = flate2::Crc::new();
+                crc.update(bytemuck::cast_slice(&group.conditions));
+                crc.sum()
+            });
         Fingerprint {
             synthetic: matches!(self.training[0].collection, Collection::Synthetic(_)),
             images: self.epoch_len(false),
-            checksum: sources.fold(0, |sum: u32, source| sum.rotate_left(1) ^ source.checksum()),
+            checksum: sources
+                .map(|source| source.checksum())
+                .chain(conditions)
+                .fold(0, |sum: u32, part| sum.rotate_left(1) ^ part),
         }
     }
 

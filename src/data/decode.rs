@@ -9,7 +9,7 @@ use image::{
     Limits,
 };
 
-use super::source::{MOST_PIXELS, Picture, Read, Visitor, Workspace};
+use super::source::{MOST_PIXELS, Picture, Read, Visitor, Workspace, usual_range};
 use super::{jpeg, rare_tiff};
 use crate::size::KIB;
 
@@ -18,7 +18,7 @@ const DECODER_TABLES: u64 = 512 * KIB;
 const BYTES_PER_COLUMN: u64 = 512;
 /// Formats that phones write, and that no decoder here reads.
 const UNREAD_BRANDS: [&[u8]; 5] = [b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypmsf1", b"ftypavif"];
-const UNREAD_EXTENSIONS: [&str; 4] = ["heic", "heif", "avif", "jxl"];
+const UNREAD_EXTENSIONS: [&str; 6] = ["heic", "heif", "avif", "jxl", "jp2", "tga"];
 
 /// What reading a file of this length takes before its header is known. The JPEG decoder makes its own copy.
 pub fn file_need(len: u64) -> u64 {
@@ -29,8 +29,11 @@ pub fn has_image_extension(name: &std::path::Path) -> bool {
     let is_unread = |extension: &std::ffi::OsStr| {
         UNREAD_EXTENSIONS.iter().any(|unread| extension.eq_ignore_ascii_case(unread))
     };
+    has_decodable_extension(name) || name.extension().is_some_and(is_unread)
+}
+
+pub fn has_decodable_extension(name: &std::path::Path) -> bool {
     ImageFormat::from_path(name).is_ok_and(|format| format.reading_enabled())
-        || name.extension().is_some_and(is_unread)
 }
 
 /// By a file's first bytes. The signatures of BMP and PNM are two letters, so more has to fit there.
@@ -62,6 +65,9 @@ pub fn read(
         }
         Ok(ImageFormat::Jpeg) if !jpeg::is_complete(bytes) => return damaged("it is cut short"),
         Ok(format) => format,
+        Err(_) if [b"II+\0", b"MM\0+"].iter().any(|big| bytes.starts_with(*big)) => {
+            ImageFormat::Tiff
+        }
         Err(_) => return damaged("it is not an image in a format that gantrain reads"),
     };
     let admit = |(width, height): (u32, u32), need: &dyn Fn(u64) -> u64| match u64::from(width)
@@ -126,8 +132,28 @@ pub fn lay_over_white(values: &mut Vec<u8>) {
     values.truncate(3 * pixels);
 }
 
+/// The values of black and white, where the type does not say.
+pub fn range_of(values: &[f32]) -> [f32; 2] {
+    let finite = values.iter().filter(|value| value.is_finite());
+    let (least, most) =
+        finite.fold((0.0f32, 0.0f32), |(least, most), &value| (least.min(value), most.max(value)));
+    usual_range(least.into(), most.into(), true)
+        .map_or([least, most], |range| range.map(|value| value as f32))
+}
+
 /// To 8-bit grey or RGB.
-pub fn normalise(image: DynamicImage, orientation: Orientation) -> DynamicImage {
+pub fn normalise(mut image: DynamicImage, orientation: Orientation) -> DynamicImage {
+    let channels = image.color().channel_count().into();
+    let floats: &mut [f32] = match &mut image {
+        DynamicImage::ImageRgb32F(floats) => floats,
+        DynamicImage::ImageRgba32F(floats) => floats,
+        _ => &mut [],
+    };
+    let [black, white] = range_of(floats);
+    floats
+        .chunks_exact_mut(channels)
+        .flat_map(|pixel| pixel.iter_mut().take(3))
+        .for_each(|value| *value = (*value - black) / (white - black));
     let (width, height, colour) = (image.width(), image.height(), image.color());
     let mut image: DynamicImage = match (colour.has_alpha(), colour.has_color()) {
         (true, _) => {

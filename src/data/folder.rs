@@ -37,7 +37,7 @@ impl Folder {
         let folder = Self::from(Listing::scan(root, device)?);
         if folder.files.is_empty() {
             return Err(bad_input!(
-                "{} holds no images; gantrain reads PNG, JPEG, WebP, BMP, TIFF, GIF and PNM files",
+                "{} holds no images; gantrain reads PNG, JPEG, WebP, BMP, TIFF, GIF and PNM files, and a .npy file by its own path",
                 root.display()
             ));
         }

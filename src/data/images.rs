@@ -55,6 +55,10 @@ impl Images {
         self.samples.len()
     }
 
+    pub fn truncate(&mut self, len: usize) {
+        self.samples.truncate(len);
+    }
+
     /// The images in each sample.
     pub fn parts(&self) -> usize {
         self.samples[0].parts.len()

@@ -127,7 +127,7 @@ fn read_list(
     device.reserve_on_host(3 * len)?;
     let text = decode_text(fs::read(path).map_err(unreadable)?)
         .ok_or_else(|| bad_input!("{} is not UTF-8 text; save it as UTF-8", path.display()))?;
-    for (number, line) in (1..).zip(text.lines().flat_map(|line| line.split('\r'))) {
+    for (number, line) in (1..).zip(text.lines()) {
         let wrong = |problem: String| bad_input!("{}:{number}: {problem}", path.display());
         let Some((name, numbers)) = parse_line(line, conditions).map_err(wrong)? else { continue };
         // The reference's lists are relative to the folder above their own.

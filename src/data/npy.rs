@@ -9,7 +9,7 @@ use anyhow::Result;
 use burn::tensor::f16;
 use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
 
-use super::source::{MOST_PIXELS, Picture, Read, Source, Visitor, Workspace};
+use super::source::{MOST_PIXELS, Picture, Read, Source, Visitor, Workspace, usual_range};
 use crate::device::Device;
 use crate::error::bad_input;
 use crate::size::KIB;
@@ -88,12 +88,14 @@ impl Npy {
         for index in (0..npy.len()).step_by(npy.len().div_ceil(SURVEYED)) {
             let survey = |_, value: f64| {
                 crc.update(&value.to_le_bytes());
-                (least, most) = (value.min(least), value.max(most));
+                if value.is_finite() {
+                    (least, most) = (value.min(least), value.max(most));
+                }
             };
             npy.for_each_value(index, survey).map_err(unreadable)?;
         }
         npy.checksum = crc.sum();
-        npy.range = element.range(least, most).ok_or_else(|| {
+        npy.range = usual_range(least, most, element.kind == TypeChar::Float).ok_or_else(|| {
             bad_input!("{name} has values from {least} to {most}. Scale them to [0, 1], [−1, 1] or [0, 255]")
         })?;
         Ok(npy)
@@ -234,20 +236,6 @@ impl Element {
             _ => bits as f64,
         }
     }
-
-    /// The first usual range that holds these extremes, give or take the overshoot of resizing.
-    fn range(self, least: f64, most: f64) -> Option<[f64; 2]> {
-        let usual: &[[f64; 2]] = match self.kind {
-            TypeChar::Bool => &[[0.0, 1.0]],
-            TypeChar::Float => &[[0.0, 1.0], [-1.0, 1.0], [0.0, 255.0]],
-            _ => &[[0.0, 255.0], [-128.0, 127.0], [0.0, 65535.0]],
-        };
-        let slack = if self.kind == TypeChar::Float { 0.2 } else { 0.0 };
-        usual
-            .iter()
-            .copied()
-            .find(|&[black, white]| least >= black - slack * white && most <= white + slack * white)
-    }
 }
 
 /// Also gives where the values start, and the file's length.
@@ -278,6 +266,8 @@ fn read_axes(shape: &[u64], order: Order) -> Option<([Axis; 5], bool)> {
         .find(|&place| matches!(shape[place], 1 | 3 | 4))
         .map_or(absent, |place| axes.remove(place));
     match axes[..] {
+        // That is more likely one colour image than many that are three pixels wide.
+        [_, _, columns] if shape.len() == 3 && matches!(columns.len, 3 | 4) => None,
         [image, rows, columns] => Some(([absent, image, rows, columns, channels], false)),
         [class, image, rows, columns] => Some(([class, image, rows, columns, channels], true)),
         _ => None,

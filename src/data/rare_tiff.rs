@@ -1,4 +1,4 @@
-//! The TIFFs that the `image` crate turns down: palettes, grey with alpha, and the grey of scientific cameras.
+//! The TIFFs that the `image` crate turns down: palettes, YCbCr, grey with alpha, and the grey of scientific cameras.
 
 use std::io::Cursor;
 
@@ -8,7 +8,7 @@ use tiff::ColorType;
 use tiff::decoder::{Decoder, DecodingResult, Limits};
 use tiff::tags::Tag;
 
-use super::decode::{Admission, normalise};
+use super::decode::{Admission, normalise, range_of};
 use super::source::Read;
 
 const PHOTOMETRIC: u16 = 262;
@@ -38,17 +38,15 @@ pub fn decode(bytes: &[u8], admit: impl Admission) -> Option<Result<DynamicImage
         ColorType::GrayA(bits) | ColorType::Multiband { bit_depth: bits, num_samples: 2 } => {
             (bits, 2)
         }
+        ColorType::YCbCr(8) => (8, 3),
         _ => return None,
     };
     let (samples, is_float) = numbers(decoder.read_image().ok()?, bits, width as usize * channels)?;
-    let top = samples.iter().copied().fold(0.0, f32::max);
     // Floats and wide integers seldom fill their type.
-    let white = match bits {
-        ..=16 if !is_float => ((1u32 << bits) - 1) as f32,
-        _ => [1.0, 255.0, 65535.0]
-            .into_iter()
-            .find(|&white| top <= 1.2 * white && (is_float || white > 1.0))
-            .unwrap_or(top),
+    let [black, white] = if bits <= 16 && !is_float {
+        [0.0, ((1u32 << bits) - 1) as f32]
+    } else {
+        range_of(&samples)
     };
     let pixel = |x: u32, y: u32| {
         let sample = |channel| {
@@ -57,7 +55,7 @@ pub fn decode(bytes: &[u8], admit: impl Admission) -> Option<Result<DynamicImage
                 .copied()
                 .unwrap_or(0.0)
         };
-        let shade = |channel| (sample(channel) * 255.0 / white + 0.5) as u8;
+        let shade = |channel| ((sample(channel) - black) * 255.0 / (white - black) + 0.5) as u8;
         let listed = |palette: &Vec<u16>, channel: usize| {
             palette
                 .get(channel * palette.len() / 3 + sample(0) as usize)
@@ -65,6 +63,13 @@ pub fn decode(bytes: &[u8], admit: impl Admission) -> Option<Result<DynamicImage
         };
         let [red, green, blue] = [0, 1, 2]
             .map(|channel| palette.as_ref().map_or(shade(0), |palette| listed(palette, channel)));
+        if channels == 3 {
+            let [luma, blue, red] = [sample(0) + 0.5, sample(1) - 128.0, sample(2) - 128.0];
+            return Rgba(
+                [luma + 1.402 * red, luma - 0.344 * blue - 0.714 * red, luma + 1.772 * blue, 255.0]
+                    .map(|value| value as u8),
+            );
+        }
         Rgba([red, green, blue, if channels == 2 { shade(1) } else { 255 }])
     };
     Some(Ok(normalise(RgbaImage::from_fn(width, height, pixel).into(), orientation)))

@@ -20,6 +20,19 @@ pub struct Picture<'a> {
     pub format: &'static str,
 }
 
+/// The values of black and white: the first usual pair that holds these extremes, give or take the
+/// overshoot of resizing.
+pub fn usual_range(least: f64, most: f64, are_floats: bool) -> Option<[f64; 2]> {
+    let (signed, slack) = if are_floats { ([-1.0, 1.0], 0.2) } else { ([-128.0, 127.0], 0.0) };
+    // Values that were normalised by their deviation only look like very dark bytes.
+    let is_standardised = are_floats && least < 0.0 && most < 16.0;
+    let usual = [[0.0, 1.0], signed, [0.0, 255.0], [0.0, 65535.0]];
+    let mut usual = usual.into_iter().filter(|&[black, white]| {
+        (black >= 0.0 || least < 0.0) && (white <= 1.0 || !is_standardised)
+    });
+    usual.find(|&[black, white]| least >= black - slack * white && most <= white + slack * white)
+}
+
 /// The outcome of reading a picture within an allowance of memory.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Read {

@@ -165,9 +165,9 @@ impl Commit {
         }
     }
 
-    /// If so, the state is neither the old one nor the new, and must not be saved.
-    pub fn is_half_done(&self) -> bool {
-        self.has_changed_state && !self.changes.is_empty()
+    /// If it has and then failed, the state must not be saved.
+    pub fn has_changed_state(&self) -> bool {
+        self.has_changed_state
     }
 
     /// Each group of new values is verified before it replaces the old ones. After an error,

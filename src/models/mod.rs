@@ -181,7 +181,9 @@ impl Experiment {
 
     pub fn read(mut document: Document) -> Result<Self> {
         let name = Config::recipe_name(&mut document)?;
-        let Some(&(_, read, sample_count)) = RECIPES.iter().find(|recipe| recipe.0 == name) else {
+        let Some(&(_, read, sample_count)) =
+            RECIPES.iter().find(|recipe| recipe.0.eq_ignore_ascii_case(&name))
+        else {
             let names = RECIPES.map(|(name, ..)| format!("\"{name}\"")).join(", ");
             return Err(document
                 .invalid("recipe", format!("must be one of {names}, at the top of the file")));

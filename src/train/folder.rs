@@ -16,7 +16,7 @@ pub const METRICS: &str = "metrics.jsonl";
 pub const EVENTS: &str = "events.jsonl";
 pub const CHECKPOINTS: &str = "checkpoints";
 pub const SAMPLES: &str = "samples";
-const LOCK: &str = "lock";
+pub const LOCK: &str = "lock";
 /// Tells our `config.toml` from a user's own.
 pub const CONFIG_HEADING: &str = "# Written by gantrain: every setting of this run.\n";
 

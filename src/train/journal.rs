@@ -9,7 +9,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use super::folder::{EVENTS, METRICS, RunFolder};
+use super::folder::{EVENTS, METRICS, RunFolder, is_in_use};
 use super::status::json_lines;
 use crate::device::Limit;
 use crate::fit::{self, Listener};
@@ -150,6 +150,23 @@ pub fn has_saved(run: &Path) -> bool {
     json_lines(&run.join(EVENTS)).any(|event| event["event"] == "checkpoint")
 }
 
+/// Leaves word of a failure that no session could record, for `gantrain status` to find.
+pub fn note_failure(run: &Path, cause: &str) {
+    let last = json_lines(&run.join(EVENTS)).last().unwrap_or_default();
+    if last["cause"] != cause
+        && !is_in_use(run)
+        && let Ok(_lock) = RunFolder::open(run)
+    {
+        let (step, event) = (
+            last["step"].as_u64().unwrap_or(0),
+            Event::Stop { cause: cause.to_owned(), failed: true },
+        );
+        // The error itself is on its way to the user.
+        let _ = Log::open(run.join(EVENTS), u64::MAX)
+            .and_then(|mut log| log.append_event(step, &event));
+    }
+}
+
 /// A file with one JSON object on each line.
 struct Log {
     path: PathBuf,
@@ -172,6 +189,18 @@ impl Log {
             file.set_len(kept).map(|()| file)
         };
         Ok(Self { file: open().with_context(|| format!("cannot open {}", path.display()))?, path })
+    }
+
+    fn append_event(&mut self, step: u64, event: &impl Serialize) -> Result<()> {
+        #[derive(Serialize)]
+        struct Stamped<T> {
+            #[serde(flatten)]
+            event: T,
+            step: u64,
+            time: u64,
+        }
+        let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        self.append(&Stamped { event, step, time })
     }
 
     fn append(&mut self, entry: &impl Serialize) -> Result<()> {
@@ -214,18 +243,10 @@ impl<'d> Journal<'d> {
     }
 
     fn announce(&mut self, step: u64, event: &impl Serialize, line: Option<String>) -> Result<()> {
-        #[derive(Serialize)]
-        struct Stamped<T> {
-            #[serde(flatten)]
-            event: T,
-            step: u64,
-            time: u64,
-        }
         if let Some(line) = line {
             self.display.line(&format!("step {step}: {line}"));
         }
-        let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-        self.events.append(&Stamped { event, step, time })
+        self.events.append_event(step, event)
     }
 }
 

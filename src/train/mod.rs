@@ -22,8 +22,9 @@ use anyhow::Result;
 
 pub use checkpoint::newest_step;
 
+pub use folder::CONFIG;
 pub use grid::Grid;
-pub use journal::{Display, Metrics, Status};
+pub use journal::{Display, Metrics, Status, note_failure};
 pub use plan::{Forecast, plan};
 pub use session::{Session, Summary};
 pub use start::{Options, check_folder};

@@ -16,6 +16,9 @@ pub struct Progress {
     pub schedule_images: u64,
     /// Time spent training, over every resume.
     pub seconds: f64,
+    /// The batch size that the unfinished step began with.
+    #[serde(default)]
+    pub begun_with: Option<usize>,
     /// What the committed updates of the unfinished step reported.
     pub loss: BTreeMap<String, f64>,
     pub grad_norm: BTreeMap<String, f64>,

@@ -127,7 +127,7 @@ impl Rehearsal<'_> {
         bench.prepare(state)?;
         for update in stage.layout().updates.into_iter().filter(|_| trains) {
             let outcome = loop {
-                let batch = bench.load(leg.start)?;
+                let batch = bench.load(leg.start, None)?;
                 if let Some(outcome) = bench.compute(&update, &batch, state)? {
                     break outcome;
                 }

@@ -41,8 +41,8 @@ impl<'s> Session<'s> {
     ) -> Result<Self> {
         let Experiment { config, recipe, resolved } = experiment;
         let imported = import_record(options.fit_file.as_deref(), &config.fit)?;
-        let dataset = Dataset::open(&config.data, recipe.arrangement(), &device)?;
-        let data = dataset.fingerprint();
+        let mut dataset = Dataset::open(&config.data, recipe.arrangement(), &device)?;
+        let mut data = dataset.fingerprint();
 
         let folder = RunFolder::open(&options.out)?;
         let config_text = format!("{CONFIG_HEADING}{}", toml::to_string(resolved)?);
@@ -59,6 +59,17 @@ impl<'s> Session<'s> {
             checkpoints.restore(&device, policy.room_for_state(&record, &device))
         })?;
         if let Some(restored) = &restored {
+            let as_before = || {
+                Dataset::by_extension(&config.data, &device)
+                    .filter(|set| set.fingerprint() == restored.notes.data)
+            };
+            if let Some(same) = (data != restored.notes.data
+                && recipe.arrangement() == Arrangement::Single)
+                .then(as_before)
+                .flatten()
+            {
+                (data, dataset) = (same.fingerprint(), same);
+            }
             identity::check_data(folder.root(), &restored.notes.data, &data)?;
         }
         // The checkpoint says which deviations its weights have been through.

@@ -8,7 +8,7 @@ use anyhow::Result;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::folder::{CONFIG, CONFIG_HEADING, EVENTS, FIT, METRICS, is_in_use};
+use super::folder::{CONFIG, CONFIG_HEADING, EVENTS, FIT, LOCK, METRICS, is_in_use};
 use crate::cluster::{Beat, slurm};
 use crate::error::bad_input;
 use crate::fit::{Deviation, Record};
@@ -113,7 +113,8 @@ impl RunStatus {
 fn is_run(path: &Path) -> bool {
     let has_our_config = fs::read(path.join(CONFIG))
         .is_ok_and(|config| config.starts_with(CONFIG_HEADING.trim_end().as_bytes()));
-    (has_our_config && (path.join(EVENTS).exists() || path.join(FIT).exists()))
+    (has_our_config && path.join(FIT).exists())
+        || (path.join(EVENTS).exists() && path.join(LOCK).exists())
         || slurm::Ticket::read(path).is_some()
 }
 

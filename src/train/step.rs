@@ -53,7 +53,8 @@ impl Session<'_> {
         let mut data_seconds = 0.0;
         let (batch_size, peak_bytes) = loop {
             let asked = Instant::now();
-            let batch = self.workbench(stage, number).0.load(images_seen)?;
+            let begun_with = self.progress.begun_with;
+            let batch = self.workbench(stage, number).0.load(images_seen, begun_with)?;
             data_seconds += asked.elapsed().as_secs_f64();
             for (path, cause) in self.loader.take_newly_damaged() {
                 self.journal.event(number, Event::DamagedImage { path, cause })?;
@@ -66,7 +67,7 @@ impl Session<'_> {
         self.state.end_step();
         self.executor.watch_for_leaks(number, is_new_stage, &self.state, &mut self.journal)?;
         let progress = &mut self.progress;
-        (progress.step, progress.next_update) = (number, 0);
+        (progress.step, progress.next_update, progress.begun_with) = (number, 0, None);
         progress.images += batch_size as u64;
         progress.seconds = self.seconds_before + self.started.elapsed().as_secs_f64();
         self.unlogged = Some(Metrics {
@@ -133,9 +134,10 @@ impl Session<'_> {
                 Commit::new(*update, outcome, state),
             );
             let applied = bench.commit(&mut commit, state);
-            self.torn = commit.is_half_done();
+            self.torn = applied.is_err() && commit.has_changed_state();
             applied?;
             self.progress.next_update += 1;
+            self.progress.begun_with.get_or_insert(batch.batch_size);
             self.progress
                 .loss
                 .extend(losses.into_iter().map(|(name, value)| (name.to_owned(), value)));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::start::import_record;
 use super::workbench::Workbench;
@@ -17,6 +17,8 @@ use crate::random::Key;
 
 const F64_BOUND: f64 = 1e-9;
 const TIMES_JITTER: f64 = 10.0;
+/// bf16's last digit is so large that ten times its effect would pass anything.
+const BF16_BOUND: f64 = 0.05;
 /// In a small network, rounding flips a ReLU only now and then. One jitter may not.
 const MOST_JITTERS: u64 = 4;
 
@@ -29,11 +31,13 @@ pub struct Comparison {
     pub difference: f64,
     /// The same for inputs that differ in their last digit. It is not measured in f64.
     pub jitter: Option<f64>,
+    pub precision: Precision,
 }
 
 impl Comparison {
     pub fn bound(&self) -> f64 {
-        self.jitter.map_or(F64_BOUND, |jitter| TIMES_JITTER * jitter)
+        let bound = self.jitter.map_or(F64_BOUND, |jitter| TIMES_JITTER * jitter);
+        if self.precision == Precision::Bf16 { bound.min(BF16_BOUND) } else { bound }
     }
 
     pub fn agrees(&self) -> bool {
@@ -81,7 +85,7 @@ pub fn verify(
         key,
     };
     bench.prepare(&mut state)?;
-    let batch = bench.load(0)?;
+    let batch = bench.load(0, None)?;
     for update in stage.layout().updates {
         let outcome = bench.with_task(&update, &batch, &state, |executor, task, listener| {
             compare(executor, task, update.name, device, listener, report)
@@ -124,11 +128,16 @@ fn compare(
     report: &mut dyn FnMut(&Comparison),
 ) -> Result<Outcome> {
     let outcome = executor.run(task, listener)?.expect("no inexact remedy is allowed");
+    ensure!(
+        outcome.gradient_norm.is_finite(),
+        "the {update}'s gradient is {} from the start, so no plans can be compared",
+        outcome.gradient_norm
+    );
     let reference = Reference::set_aside(outcome, device)?;
     let [fitted, other] = executor.contrast(task);
-    if fitted == other {
+    if let Some(pass) = fitted.keys().find(|&pass| fitted[pass] == other[pass]) {
         return Err(bad_input!(
-            "the {update} update has only one plan that can run, and two identical plans prove nothing. Allow more memory, or more of split, recompute and offload in `fit.remedies`"
+            "the {pass} pass has only one plan that can run, and two identical plans prove nothing. Allow more memory, or more of split, recompute and offload in `fit.remedies`"
         ));
     }
     let compute = |plans: &Plans, jitter| {
@@ -144,6 +153,7 @@ fn compare(
         other,
         difference,
         jitter: None,
+        precision: device.precision(),
     };
     for round in (0..MOST_JITTERS).filter(|_| device.precision() != Precision::F64) {
         drop(outcome);
@@ -184,7 +194,7 @@ impl Reference {
             let difference = device.add(ours.load(device)?, theirs, -1.0)?;
             squares += device.fetch_one(&device.sum_of_squares(&difference)?)?.sum();
         }
-        Ok(squares.sqrt() / self.norm)
+        Ok(if squares == 0.0 { 0.0 } else { squares.sqrt() / self.norm })
     }
 }
 

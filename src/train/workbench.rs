@@ -65,14 +65,19 @@ impl Workbench<'_> {
 })
     }
 
-    /// At the batch size that is in force.
-    pub fn load(&mut self, images_seen: u64) -> Result<Loaded> {
+    /// At the batch size that is in force. If that has shrunk since the step was `begun_with` another,
+    /// these are the first of the same samples.
+    pub fn load(&mut self, images_seen: u64, begun_with: Option<usize>) -> Result<Loaded> {
         let (configured, device) = (self.stage.request(images_seen), self.device);
         let batch_size =
             self.executor.record().batch_size(&self.stage.name(), configured.batch_size);
-        let images = self.persist("data", "loading a batch", |loader| {
-            loader.load(Request { batch_size, ..configured }, device)
+        let mut images = self.persist("data", "loading a batch", |loader| {
+            loader.load(
+                Request { batch_size: begun_with.unwrap_or(batch_size), ..configured },
+                device,
+            )
         })?;
+        images.truncate(batch_size);
         Ok(Loaded { images, batch_size })
     }
 

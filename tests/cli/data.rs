@@ -55,8 +55,8 @@ fn every_kind_of_file_is_decoded_skipped_or_ignored_in_a_folder_and_in_an_archiv
         assert_eq!(dumped.len(), expected.values().filter(|expected| expected.is_object()).count());
     }
     // The archive is the same data set, so it resumes a run that began on the folder.
-    project.run("run.toml --data kinds --steps 11").exits(0).says("cut-short.jpg");
-    project.run("run.toml --data kinds.zip --steps 12").exits(0).says("resuming");
+    project.run("run.toml --data kinds --steps 12").exits(0).says("cut-short.jpg");
+    project.run("run.toml --data kinds.zip --steps 13").exits(0).says("resuming");
 }
 
 #[test]

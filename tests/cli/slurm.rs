@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::support::{MIB, Project, Ran, TINY};
 
 /// It runs for long enough to be interrupted.
-const STEPS: &str = "--steps 600 --set train.log_every=10";
+const STEPS: &str = "--steps 3000 --set train.log_every=10";
 
 fn project() -> Project {
     Project::new(&format!(
@@ -61,7 +61,7 @@ fn is_training(status: &Value) -> bool {
 }
 
 fn is_done(status: &Value) -> bool {
-    status["state"] == "stopped" && status["step"] == 600
+    status["state"] == "stopped" && status["step"] == 3000
 }
 
 #[test]
@@ -130,11 +130,11 @@ fn a_job_killed_for_memory_is_followed_up_a_bounded_number_of_times() {
     // The first job gets a neighbour that takes it over its limit, and so does every job of the second run.
     let greedy = |condition| {
         format!(
-            "cluster.setup=['export RAYON_NUM_THREADS=1', '{condition} (sleep 3; head -c 400M /dev/zero | tail | sleep 9) &']"
+            "cluster.setup=['export RAYON_NUM_THREADS=1', '{condition} (sleep 2; head -c 400M /dev/zero | tail | sleep 9) &']"
         )
     };
     for (out, setup, steps) in
-        [("once", greedy("[ -z \"$2\" ] &&"), "600"), ("always", greedy(""), "1000000")]
+        [("once", greedy("[ -z \"$after_job\" ] &&"), "3000"), ("always", greedy(""), "1000000")]
     {
         let words = [
             "submit",

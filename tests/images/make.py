@@ -57,6 +57,8 @@ def add_colour_models():
         ("cmyk.jpg", colour.convert("CMYK"), "JPEG", {}),
         ("cmyk.tif", colour.convert("CMYK"), "TIFF", packed),
         ("lzw.tiff", colour, "TIFF", {"compression": "tiff_lzw"}),
+        ("ycbcr.tif", colour.convert("YCbCr"), "TIFF", packed),
+        ("big.tif", colour, "TIFF", {"big_tiff": True}),
         ("progressive.jpeg", colour, "JPEG", {"progressive": True}),
         ("IMG_0001.JPG", colour, "JPEG", {}),
         ("web.webp", colour, "WEBP", {"quality": 95}),

@@ -8,6 +8,9 @@ use crate::config::Cluster;
 use crate::error::bad_input;
 use crate::size::MIB;
 
+/// `module` is a function, which a job's shell may not have been given. All of /etc/profile would reset PATH.
+const LOAD_MODULES: &str = r#"type module >/dev/null 2>&1 || for file in /etc/profile.d/*{modules,lmod}.sh; do [ ! -r "$file" ] || . "$file"; done"#;
+
 /// One run of a submission.
 pub struct Task {
     pub config: PathBuf,
@@ -37,12 +40,20 @@ impl Script<'_> {
             });
         }
         lines.push(String::new());
-        // `module` is a function, which a job's shell may not have been given.
-        if !self.cluster.setup.is_empty() {
-            lines.extend(
-                ["type module >/dev/null 2>&1 || . /etc/profile >/dev/null 2>&1", "set -e"]
-                    .map(String::from),
+        if self.trains {
+            // A file that a set-up line sources would see the arguments as its own.
+            lines.push(
+                "# A follow-up job is told how many more may come, and which job it follows."
+                    .to_owned(),
             );
+            lines.push(format!(
+                "follow_ups=${{1:-{}}} after_job=${{2:-}}; set --",
+                self.cluster.follow_ups
+            ));
+        }
+
+        if !self.cluster.setup.is_empty() {
+            lines.extend([LOAD_MODULES, "set -e"].map(String::from));
             lines.extend(self.cluster.setup.iter().cloned());
         }
         let choose = |task: &Task| {
@@ -68,14 +79,9 @@ impl Script<'_> {
             Vec::from_iter(words.map(for_shell)).join(" ")
         );
         if self.trains {
-            lines.push(
-                "# A follow-up job is told how many more may come, and which job it follows."
-                    .to_owned(),
-            );
             command += &format!(
-                " \\\n    --job-script {} --follow-ups \"${{1:-{}}}\" ${{2:+--after-job \"$2\"}}",
-                for_shell(text_of(self.path)?),
-                self.cluster.follow_ups
+                r#" --job-script {} --follow-ups "$follow_ups" ${{after_job:+--after-job "$after_job"}}"#,
+                for_shell(text_of(self.path)?)
             );
         }
         Ok(lines.join("\n") + "\n" + &command + "\n")

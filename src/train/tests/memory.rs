@@ -304,33 +304,40 @@ fn bf16_is_close_to_f32_and_the_same_under_every_plan() {
         session.take_step().unwrap();
         let (stage, half) = (session.stage(), full.in_bf16().unwrap());
         let images = session.loader.load(stage.request(0), &full).unwrap();
-        let update = stage.layout().updates[0];
-        let gradient = |device: &Device, plan: Plan| {
-            let plans = Plans::from(PASSES.map(|pass| (pass.to_owned(), plan)));
-            let mut attempt = Attempt::new(
-                device,
-                &session.state,
-                &plans,
-                Role::Training { network: update.network },
-                3,
+        for update in stage.layout().updates {
+            let gradient = |device: &Device, chunk, recompute, offload| {
+                let plans = Plans::from(
+                    PASSES.map(|pass| (pass.to_owned(), Plan { chunk, recompute, offload })),
+                );
+                let mut attempt = Attempt::new(
+                    device,
+                    &session.state,
+                    &plans,
+                    Role::Training { network: update.network },
+                    3,
+                );
+                stage.update(update.name, &mut attempt, &images, session.key).unwrap();
+                Vec::from_iter(
+                    attempt.finish().unwrap().gradient_values(device).into_values().flatten(),
+                )
+            };
+            let [exact, rounded] =
+                [&full, &half].map(|device| gradient(device, None, 0, Offload::Nothing));
+            let distance = |other: &[f64]| {
+                let squares = rounded.iter().zip(other).map(|(a, b)| (a - b).powi(2)).sum::<f64>();
+                (squares / other.iter().map(|value| value * value).sum::<f64>()).sqrt()
+            };
+            let (error, split) =
+                (distance(&exact), distance(&gradient(&half, Some(1), 1, Offload::Nothing)));
+            let report = format!(
+                "{} of {}: {error:.1e} from f32, {split:.1e} from its chunks",
+                update.name,
+                experiment.recipe.describe()
             );
-            stage.update(update.name, &mut attempt, &images, session.key).unwrap();
-            Vec::from_iter(
-                attempt.finish().unwrap().gradient_values(device).into_values().flatten(),
-            )
-        };
-        let (exact, rounded) = (gradient(&full, Plan::default()), gradient(&half, Plan::default()));
-        let squares =
-            |values: &mut dyn Iterator<Item = f64>| values.map(|value| value * value).sum::<f64>();
-        let error = (squares(&mut exact.iter().zip(&rounded).map(|(a, b)| a - b))
-            / squares(&mut exact.iter().copied()))
-        .sqrt();
-        println!("{}: {error:e}", experiment.recipe.describe());
-        assert!((1e-4..0.25).contains(&error), "{}: {error:e}", experiment.recipe.describe());
-        assert!(
-            gradient(&half, Plan { chunk: None, recompute: 2, offload: Offload::Borders })
-                == rounded
-        );
+            println!("{report}");
+            assert!((1e-4..0.25).contains(&error) && split < 0.05, "{report}");
+            assert!(gradient(&half, None, 2, Offload::Borders) == rounded);
+        }
     }
 }
 
