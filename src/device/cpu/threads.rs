@@ -16,10 +16,14 @@ pub fn start_threads(at_most: usize) {
     let _ = rayon::ThreadPoolBuilder::new().num_threads(count).use_current_thread().build_global();
 }
 
-/// Compiles `work`, and what is inlined into it, for the widest vectors that this processor has.
+/// Compiles `work`, and what is inlined into it, for AVX2 too, and runs that where the processor has it.
 #[inline(always)]
 pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
-    pulp::Arch::new().dispatch(work)
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx2) = pulp::x86::V3::try_new() {
+        return avx2.vectorize(work);
+    }
+    work()
 }
 
 /// How many threads [`share`] puts on this many tasks.

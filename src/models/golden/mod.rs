@@ -272,6 +272,10 @@ fn golden_cases_match_under_every_plan() {
     files.retain(|file| {
         file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"))
     });
+    let only = std::env::var("GANTRAIN_GOLDEN_ONLY").unwrap_or_default();
+    files.retain(|file| {
+        only.split(',').any(|start| file.file_name().unwrap().to_string_lossy().starts_with(start))
+    });
     files.sort();
     assert!(!files.is_empty(), "{} holds no cases", folder.display());
     let check = |file: &PathBuf| {

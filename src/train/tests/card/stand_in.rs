@@ -46,8 +46,10 @@ fn refusing_any_allocation_of_a_step_is_noticed_and_leaks_nothing() {
             session.state.moments.values().all(|moments| moments.steps == steps),
             "an update was lost or repeated"
         );
-        card.verify(&Vec::from_iter(session.state.weights.values().map(|weight| &weight.array)))
-            .unwrap();
+        let weights = Vec::from_iter(
+            session.state.weights.values().filter_map(|weight| weight.array.on_device()),
+        );
+        card.verify(&Vec::from_iter(&weights)).unwrap();
         card.recover();
         (driver.get(Field::Allocations) - before[0], driver.get(Field::Refused) - before[1])
     };

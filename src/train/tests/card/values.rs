@@ -9,7 +9,7 @@ fn assert_same_weights(actual: &Session, expected: &Session, bound: f64) {
             .state
             .weights
             .values()
-            .flat_map(|weight| session.device.to_vec(&weight.array))
+            .flat_map(|weight| weight.array.to_vec(&session.device))
             .collect::<Vec<_>>()
     };
     let worst =
@@ -57,14 +57,17 @@ fn wgpu_recovers_from_a_refused_buffer_with_an_unchanged_result() {
         attempt.pass("sample", |pass| {
             let there_and_back =
                 |tape: &mut _, x| nn::upsample(tape, x).and_then(|x| nn::downsample(tape, x));
-            pass.emit(pass.input([1, SIDE, SIDE], value)?, there_and_back, |actual| {
-                let index = seen.replace(seen.get() + 1);
-                wrong.set(
-                    wrong.get()
-                        + usize::from(
-                            actual != value(index / (SIDE * SIDE), index % (SIDE * SIDE)),
-                        ),
-                );
+            pass.each_chunk(true, |pass| {
+                let output = pass.map(&pass.input([1, SIDE, SIDE], value)?, there_and_back)?;
+                pass.show(&output, |actual| {
+                    let index = seen.replace(seen.get() + 1);
+                    wrong.set(
+                        wrong.get()
+                            + usize::from(
+                                actual != value(index / (SIDE * SIDE), index % (SIDE * SIDE)),
+                            ),
+                    );
+                })
             })
         })
     };
@@ -73,6 +76,8 @@ fn wgpu_recovers_from_a_refused_buffer_with_an_unchanged_result() {
         stage: "test",
         role: Role::Sampling,
         batch_size,
+        samples: batch_size,
+        is_brief: false,
         accepts_batch: None,
         state: &session.state,
         work: &work,
