@@ -64,9 +64,7 @@ def waiting(
     train(gantrain, preset, folder, *settings)
     lines = Path(f"{folder}-run/metrics.jsonl").read_text().splitlines()
     steps = [json.loads(line) for line in lines[len(lines) // 2 :]]
-    waited, total = (
-        sum(step[key] for step in steps) for key in ["data_seconds", "step_seconds"]
-    )
+    waited, total = (sum(step[key] for step in steps) for key in ["data_seconds", "step_seconds"])
     print(f"{preset} at {steps[0]['stage']}: waits for {waited / total:.3%} of the time")
 
 

@@ -1,4 +1,4 @@
-//! gantrain trains GANs through running out of memory, without changing the experiment.
+//! gantrain trains GANs and diffusion models through running out of memory, without changing the experiment.
 //!
 //! Imports point one way: `cli` → `train` → `fit` and `models` → `nn` → `engine` → `device`.
 

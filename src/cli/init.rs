@@ -50,11 +50,17 @@ const PRESETS: &[Preset] = &[
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    #[arg(value_parser = PossibleValuesParser::new(PRESETS.iter().map(|preset| PossibleValue::new(preset.name).help(preset.about))))]
+    #[arg(value_parser = preset_names())]
     preset: String,
 
     /// The file or folder to write to, or - for standard output [default: PRESET.toml]
     path: Option<PathBuf>,
+}
+
+fn preset_names() -> PossibleValuesParser {
+    PossibleValuesParser::new(
+        PRESETS.iter().map(|preset| PossibleValue::new(preset.name).help(preset.about)),
+    )
 }
 
 pub fn run(Arguments { preset: name, path }: Arguments) -> Result<()> {

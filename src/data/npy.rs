@@ -69,7 +69,8 @@ impl Npy {
             return Err(bad_input!("{name} ends too early; copy or download it again"));
         }
         let fitting = |(axes, _): &([Axis; 5], bool)| axes[2].len * axes[3].len <= MOST_PIXELS;
-        let (axes, has_classes) = (bytes > 0).then(|| read_axes(shape, header.order())).flatten().filter(fitting).ok_or_else(|| {
+        let found = (bytes > 0).then(|| read_axes(shape, header.order())).flatten();
+        let (axes, has_classes) = found.filter(fitting).ok_or_else(|| {
             bad_input!("{name} has the shape {shape:?}. Images are [classes, images, height, width, channels], with 1, 3 or 4 channels; the classes and the channels may be left out")
         })?;
 

@@ -92,7 +92,8 @@ impl Shape {
 
     /// Whether the result depends on a picture's exact width.
     pub fn follows_size(self) -> bool {
-        matches!(self.resize, Resize::Crop(canvas) | Resize::Whole(canvas) if !matches!(canvas, Canvas::Fixed(_) | Canvas::Stretched(_)))
+        let (Resize::Crop(canvas) | Resize::Whole(canvas)) = self.resize else { return false };
+        !matches!(canvas, Canvas::Fixed(_) | Canvas::Stretched(_))
     }
 
     /// The most that [`Self::render`] allocates for a picture of this size.
@@ -100,7 +101,7 @@ impl Shape {
         let [rows, columns] =
             self.canvas([height as usize, width as usize]).map(|side| side as u64);
         let (width, height) = (u64::from(width), u64::from(height));
-        let copy = if self.copies() { width * height } else { 0 };
+        let copy = if self.has_canvas() { width * height } else { 0 };
         let pixels = copy + rows * columns + (height * columns).max(rows * width);
         3 * pixels + 2 * COEFFICIENT_BYTES * (rows.max(columns) + width.max(height)) + 16 * KIB
     }
@@ -120,7 +121,7 @@ impl Shape {
         }
         // The references turn a picture grey before they resize it.
         let channels =
-            if self.copies() { picture.channels.min(self.channels) } else { picture.channels };
+            if self.has_canvas() { picture.channels.min(self.channels) } else { picture.channels };
         let values = cut(picture, &columns, channels);
         let picture = Picture { width: columns.len() as u32, channels, values: &values, ..picture };
         let canvas = self.resized(picture, part.canvas)?;
@@ -161,7 +162,7 @@ impl Shape {
         Ok(Read::Done)
     }
 
-    fn copies(self) -> bool {
+    fn has_canvas(self) -> bool {
         matches!(self.resize, Resize::Crop(_) | Resize::Whole(_))
     }
 
@@ -195,7 +196,7 @@ impl Shape {
             Resize::Crop(_) | Resize::Whole(_) => filtered(FilterType::CatmullRom),
         };
         let resize = if picture.channels == 1 { resize::<U8> } else { resize::<U8x3> };
-        if !self.copies() {
+        if !self.has_canvas() {
             return resize(picture, size, &options).map(Cow::Owned);
         }
         // Pillow goes across first, and the order shows wherever the filter overshoots.

@@ -34,17 +34,20 @@ pub struct Block {
 impl Device {
     /// Lets the CPU park arrays in `folder`, or else in the first usual place that is on a disk.
     pub fn with_scratch(self, folder: Option<&Path>) -> anyhow::Result<Self> {
-        let scratch = match folder {
-
-            Some(folder) => Some(fs::create_dir_all(folder).and_then(|()| Scratch::open(folder)).map_err(|error| {
-                bad_input!("`fit.scratch_dir` cannot be {}: {error}. Choose a folder on a local disk", folder.display())
-            })?),
-            None => {
-                let named = VARIABLES.into_iter().filter_map(std::env::var_os).map(PathBuf::from);
-                let usual = FOLDERS.into_iter().map(PathBuf::from).chain([std::env::temp_dir()]);
-                named.chain(usual).find_map(|folder| Scratch::open(&folder).ok())
-            }
+        let open = |folder: &Path| {
+            let opened = fs::create_dir_all(folder).and_then(|()| Scratch::open(folder));
+            opened.map_err(|error| {
+                bad_input!(
+                    "`fit.scratch_dir` cannot be {}: {error}. Choose a folder on a local disk",
+                    folder.display()
+                )
+            })
         };
+        let scratch = folder.map(open).transpose()?.or_else(|| {
+            let named = VARIABLES.into_iter().filter_map(std::env::var_os).map(PathBuf::from);
+            let usual = FOLDERS.into_iter().map(PathBuf::from).chain([std::env::temp_dir()]);
+            named.chain(usual).find_map(|folder| Scratch::open(&folder).ok())
+        });
         Ok(Self { scratch: scratch.map(Rc::new), ..self })
     }
 
