@@ -186,22 +186,30 @@ impl Shape {
         if [picture.height as usize, picture.width as usize] == size {
             return Ok(picture.values.into());
         }
-        let filtered = |filter| ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
-        let options = match self.resize {
-            Resize::Pyramid { .. } => filtered(FilterType::Lanczos3).fit_into_destination(None),
-            Resize::Nearest => ResizeOptions::new().resize_alg(ResizeAlg::Nearest),
-            Resize::Crop(Canvas::ShortSide(_)) | Resize::Whole(Canvas::Stretched(_)) => {
-                filtered(FilterType::Bilinear)
-            }
-            Resize::Crop(_) | Resize::Whole(_) => filtered(FilterType::CatmullRom),
-        };
         let resize = if picture.channels == 1 { resize::<U8> } else { resize::<U8x3> };
-        if !self.has_canvas() {
-            return resize(picture, size, &options).map(Cow::Owned);
-        }
+        let filter = match self.resize {
+            Resize::Nearest => {
+                return resize(picture, size, &ResizeOptions::new().resize_alg(ResizeAlg::Nearest))
+                    .map(Cow::Owned);
+            }
+            Resize::Pyramid { .. } => FilterType::Lanczos3,
+            Resize::Crop(Canvas::ShortSide(_)) | Resize::Whole(Canvas::Stretched(_)) => {
+                FilterType::Bilinear
+            }
+            Resize::Crop(_) | Resize::Whole(_) => FilterType::CatmullRom,
+        };
+        let (width, height) = (f64::from(picture.width), f64::from(picture.height));
+        let [columns, rows] =
+            if self.has_canvas() { [width, height] } else { [width.min(height); 2] };
+        let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
         // Pillow goes across first, and the order shows wherever the filter overshoots.
-        let across = resize(picture, [picture.height as usize, size[1]], &options)?;
-        resize(Picture { width: size[1] as u32, values: &across, ..picture }, size, &options)
+        let across = resize(
+            picture,
+            [picture.height as usize, size[1]],
+            &options.crop((width - columns) / 2.0, 0.0, columns, height),
+        )?;
+        let across = Picture { width: size[1] as u32, values: &across, ..picture };
+        resize(across, size, &options.crop(0.0, (height - rows) / 2.0, size[1] as f64, rows))
             .map(Cow::Owned)
     }
 }
