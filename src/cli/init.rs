@@ -44,7 +44,7 @@ const PRESETS: &[Preset] = &[
     preset!("hisd-small", "a small HiSD on built-in images, in a few minutes"),
     preset!("hisd-celebahq", "the HiSD paper's run at 128 px"),
     preset!("hisd-celebahq-256", "HiSD's official run at 256 px"),
-    preset!("ddpm-small", "a small diffusion model on built-in images, in about ten minutes"),
+    preset!("ddpm-small", "a small diffusion model on built-in images, in under ten minutes"),
     preset!("ddpm-128", "DDPM at 128 px, as in denoising-diffusion-pytorch"),
 ];
 

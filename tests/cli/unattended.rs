@@ -57,9 +57,15 @@ fn fifty_kills_at_any_moment_change_no_bit_and_leave_no_orphan() {
         "format = 1\n[[pass]]\nname = 'penalty'\nstage = '8x8'\nchunk = 3\nrecompute = 1\n",
     );
     let train = "run.toml --fit plan.toml --set train.checkpoint_every=1 --set train.log_every=1 --set train.sample_every=7";
+    let logged = || {
+        fs::read_to_string(project.path("runs/run/metrics.jsonl"))
+            .map_or(0, |text| text.lines().count())
+    };
     for round in 0..50u64 {
-        let mut supervisor = project.spawn(train);
-        sleep(Duration::from_millis(20 + round * 7919 % 110));
+        let (logged_before, mut supervisor) = (logged(), project.spawn(train));
+        // Every other kill comes after a new step, however slow the machine is. The rest may come while starting.
+        project.wait_until(|| round % 2 == 0 || logged() > logged_before);
+        sleep(Duration::from_millis(round * 7919 % 83));
         let worker = worker_of(&supervisor);
         supervisor.kill().and_then(|()| supervisor.wait()).unwrap();
         project.wait_until(|| worker.and_then(resident).unwrap_or(0) == 0);
