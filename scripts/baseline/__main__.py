@@ -1,0 +1,70 @@
+"""Trains a preset on random data, and prints the seconds of each step as a JSON object."""
+
+import argparse
+import json
+import time
+from collections.abc import Callable
+
+import torch
+
+from . import ddpm, lofgan, pix2pix
+from .training import Trainer
+
+PRESETS: dict[str, Callable[[torch.device], Trainer]] = {
+    "pix2pix-facades": pix2pix.facades,
+    "lofgan-flowers": lofgan.flowers,
+    "ddpm-128": ddpm.at_128,
+}
+
+
+def time_steps(trainer: Trainer, batch: int, steps: int, device: torch.device) -> list[float]:
+    on_card = device.type == "cuda"
+
+    def now() -> float:
+        if on_card:
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    seconds = []
+    for step in range(steps):
+        if on_card and step == 1:
+            # cuDNN's search for algorithms reserves memory that training never needs again.
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        # A loader would prepare this in the background, so it is not timed.
+        inputs = trainer.random_batch(batch)
+        started = now()
+        losses = trainer.step([tensor.to(device) for tensor in inputs])
+        seconds.append(now() - started)
+        for name, loss in losses.items():
+            if not loss.isfinite():
+                raise SystemExit(f"step {step + 1}: the loss `{name}` is {loss.item()}")
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m baseline", description=__doc__)
+    parser.add_argument("case", choices=PRESETS)
+    parser.add_argument("--batch", type=int, required=True)
+    parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    options = parser.parse_args()
+    if min(options.batch, options.steps, options.threads) < 1:
+        parser.error("--batch, --steps and --threads must be at least 1")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error(f"PyTorch {torch.__version__} finds no CUDA device")
+
+    torch.manual_seed(0)
+    torch.set_num_threads(options.threads)
+    torch.backends.cudnn.benchmark = True
+    device = torch.device(options.device)
+    seconds = time_steps(PRESETS[options.case](device), options.batch, options.steps, device)
+    report = {"case": options.case, "torch": torch.__version__, "step_seconds": seconds}
+    if device.type == "cuda":
+        report["peak_reserved_bytes"] = torch.cuda.max_memory_reserved()
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main()

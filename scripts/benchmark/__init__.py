@@ -1,0 +1,1 @@
+"""The parts of scripts/bench. They use the standard library only."""

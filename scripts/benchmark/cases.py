@@ -1,0 +1,61 @@
+"""What is compared with what."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Run:
+    preset: str
+    batch: int
+    steps: int
+    trainer: Literal["gantrain", "PyTorch"] = "gantrain"
+    auto_fit: bool = False
+    budget: str | None = None
+
+    def __str__(self) -> str:
+        flags = " --auto-fit" * self.auto_fit + (f" --memory {self.budget}" if self.budget else "")
+        return f"{self.trainer}{flags}, batch {self.batch}, {self.steps} steps"
+
+
+@dataclass(frozen=True)
+class Case:
+    """Its ratios are the subject's figures over the reference's."""
+
+    subject: Run
+    reference: Run
+    rounds: int = 1
+
+    def resized(self, batch: int | None, steps: int | None) -> "Case":
+        """`batch` is the reference's. The subject's stays in proportion to it."""
+
+        def resize(run: Run) -> Run:
+            multiple = run.batch // self.reference.batch
+            return replace(
+                run, batch=batch * multiple if batch else run.batch, steps=steps or run.steps
+            )
+
+        return Case(resize(self.subject), resize(self.reference), self.rounds)
+
+
+def fitted(run: Run, budget: str | None = None) -> Run:
+    return replace(run, auto_fit=True, budget=budget)
+
+
+PIX2PIX = Run("pix2pix-facades", batch=1, steps=12)
+LOFGAN = Run("lofgan-flowers", batch=8, steps=3)
+DDPM = Run("ddpm-128", batch=8, steps=4)
+
+AGAINST_PYTORCH = {
+    run.preset: Case(run, replace(run, trainer="PyTorch")) for run in (PIX2PIX, LOFGAN, DDPM)
+}
+
+LONG_PIX2PIX = replace(PIX2PIX, steps=40)
+SMALL_DDPM = fitted(DDPM, "1536MiB")
+FITTING = {
+    # Any difference here is smaller than the drift between two runs, hence the rounds.
+    "auto-fit-spare": Case(fitted(LONG_PIX2PIX), LONG_PIX2PIX, rounds=3),
+    "lofgan-3072": Case(fitted(LOFGAN, "3072MiB"), LOFGAN),
+    "ddpm-1536": Case(SMALL_DDPM, DDPM),
+    "ddpm-batch-80": Case(replace(SMALL_DDPM, batch=80, steps=2), SMALL_DDPM),
+}
