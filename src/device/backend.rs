@@ -161,6 +161,16 @@ pub struct AdamStep {
     pub epsilon: f64,
 }
 
+/// Everything that Adam does to a weight and its moments, given the gradient.
+#[derive(Clone, Copy, Debug)]
+pub struct AdamRule {
+    pub gradient_scale: f64,
+    pub weight_decay: f64,
+    pub beta1: f64,
+    pub beta2: f64,
+    pub step: AdamStep,
+}
+
 /// An operation, as far as its workspace depends on it.
 #[derive(Clone, Copy)]
 #[cfg_attr(not(feature = "gpu"), expect(dead_code, reason = "the CPU's passes need no workspace"))]

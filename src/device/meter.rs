@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 pub const LARGE_BLOCK: usize = 32 << 10;
 const PAGE: usize = 4096;
 const ALLOCATOR_HEADER: usize = 32;
+const HUGE_BLOCK: usize = 4 << 20;
 const SPARE_SLOTS: usize = 512;
 
 // Signed, since a small block may be freed by a thread on the other account.
@@ -176,9 +177,12 @@ impl Meter {
         account.fetch_sub(footprint(layout.size()) as i64, Relaxed);
     }
 
-    fn discharge_if_refused(pointer: *mut u8, layout: Layout) -> *mut u8 {
+    /// Sees to a block that the system has just given, or refused.
+    fn settle(pointer: *mut u8, layout: Layout) -> *mut u8 {
         if pointer.is_null() {
             Self::discharge(layout);
+        } else if layout.size() >= HUGE_BLOCK {
+            super::process::ask_for_huge_pages(pointer, layout.size());
         }
         pointer
     }
@@ -190,7 +194,7 @@ unsafe impl GlobalAlloc for Meter {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         Self::admit(layout).unwrap_or_else(|| {
             // SAFETY: the caller guarantees a layout of non-zero size.
-            Self::discharge_if_refused(unsafe { System.alloc(layout) }, layout)
+            Self::settle(unsafe { System.alloc(layout) }, layout)
         })
     }
 
@@ -202,7 +206,7 @@ unsafe impl GlobalAlloc for Meter {
                 pointer
             }
             // SAFETY: the caller guarantees a layout of non-zero size.
-            None => Self::discharge_if_refused(unsafe { System.alloc_zeroed(layout) }, layout),
+            None => Self::settle(unsafe { System.alloc_zeroed(layout) }, layout),
         }
     }
 

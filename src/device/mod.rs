@@ -30,7 +30,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use array::Ledger;
 pub use array::{Array, Dims, Fetched, Precision};
 use backend::Backend;
-pub use backend::{AdamStep, Affine, Axis, Curve, Factor, Resampling, Window};
+pub use backend::{AdamRule, AdamStep, Affine, Axis, Curve, Factor, Resampling, Window};
 pub use choice::{Choice, Request};
 pub use formula::Formula;
 use host_budget::HostBudget;

@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
+use super::array::with_element;
 use super::backend::{
-    AdamStep, Affine, Axis, Backend, Centred, ConvShape, Curve, Factor, Resampling, Window, Work,
+    AdamRule, AdamStep, Affine, Axis, Backend, Centred, ConvShape, Curve, Factor, Resampling,
+    Window, Work,
 };
-use super::{Array, Device, Dims, Result};
+use super::{Array, Device, Dims, Result, Stored, cpu};
 
 const SCALAR: Dims = [1; 4];
 
@@ -239,6 +241,29 @@ impl Device {
         self.run(weight.dims(), Work::Passes(2, weight.dims()), |backend| {
             backend.descend(weight, first, second, step)
         })
+    }
+
+    /// Adam's whole step, over the old values. That is safe only where it cannot fail half way: on
+    /// the CPU, with arrays that nothing else holds. Elsewhere it gives `None` and changes nothing.
+    pub fn advance_in_place(
+        &self,
+        (weight, first, second): (&mut Stored, Option<&mut Stored>, &mut Stored),
+        gradient: &Array,
+        rule: AdamRule,
+    ) -> Option<()> {
+        if self.is_on_card() || self.is_dry_run() {
+            return None;
+        }
+        let first = match first {
+            Some(first) => Some(first.claimed()?),
+            None => None,
+        };
+        let (weight, second) = (weight.claimed()?, second.claimed()?);
+        with_element!(self.precision, T => {
+            let first = first.map(Array::slice_mut);
+            cpu::adam::advance::<T>(weight.slice_mut(), first, second.slice_mut(), gradient.slice(), rule)
+        });
+        Some(())
     }
 
     fn run(

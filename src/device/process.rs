@@ -52,12 +52,22 @@ mod heap {
         // SAFETY: malloc_trim releases only pages that hold no allocation.
         unsafe { libc::malloc_trim(0) };
     }
+
+    /// A fresh block then faults in 2 MiB at a time, and walking down its planes misses the TLB less.
+    pub fn ask_for_huge_pages(block: *mut u8, len: usize) {
+        let offset = block.addr() % 4096;
+        // SAFETY: this advice changes no contents, and is refused where it does not apply.
+        unsafe {
+            libc::madvise(block.wrapping_sub(offset).cast(), offset + len, libc::MADV_HUGEPAGE)
+        };
+    }
 }
 
 #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
 mod heap {
     pub fn tame_heap() {}
     pub fn trim_heap() {}
+    pub fn ask_for_huge_pages(_: *mut u8, _: usize) {}
 }
 
-pub use heap::{tame_heap, trim_heap};
+pub use heap::{ask_for_huge_pages, tame_heap, trim_heap};

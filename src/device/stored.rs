@@ -62,6 +62,14 @@ impl Stored {
         }
     }
 
+    /// The array, if it is on the device and nothing else holds it.
+    pub(super) fn claimed(&mut self) -> Option<&mut Array> {
+        match self.place.get_mut() {
+            Place::OnDevice(array) => array.claim().then_some(array),
+            Place::Parked(..) => None,
+        }
+    }
+
     /// The array on the device. A parked one stays parked, and this is a copy.
     pub fn load(&self, device: &Device) -> Result<Array> {
         let (parked, original) = match &mut *self.place.borrow_mut() {

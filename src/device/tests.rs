@@ -154,6 +154,37 @@ fn check_convolution(case: &Case, input: Dims, weight: Dims, window: Window) {
     });
 }
 
+/// Ragged channels and edges, several slabs and bands, and each size of tile.
+#[test]
+fn wide_convolutions_match_burn() {
+    let layers = [
+        ([3, 37, 23, 23], 50, 3, Window::reflecting(1, 1)),
+        ([1, 24, 37, 201], 31, 3, Window::reflecting(1, 1)),
+        ([2, 300, 13, 17], 210, 3, Window::zeros(1, 1)),
+        ([5, 64, 10, 13], 64, 3, Window::zeros(1, 0)),
+        ([1, 40, 43, 25], 33, 4, Window::zeros(1, 1)),
+        ([2, 32, 29, 30], 48, 4, Window::reflecting(1, 1)),
+        ([1, 30, 90, 71], 80, 4, Window::zeros(2, 1)),
+        ([3, 32, 40, 40], 64, 4, Window::reflecting(2, 1)),
+    ];
+    for case in cases("wide", 1).filter(|case| !case.device.is_on_card()) {
+        for (input, outputs, kernel, window) in layers {
+            let weight = [outputs, input[1], kernel, kernel];
+            let shape = super::backend::ConvShape { input, weight, window };
+            assert!(super::cpu::winograd::tile_side(shape).is_some(), "{shape:?}");
+            check_convolution(&case, input, weight, window);
+        }
+    }
+}
+
+#[test]
+fn convolutions_of_a_few_pixels_with_a_large_weight_match_burn() {
+    for case in cases("few", 1).filter(|case| !case.device.is_on_card()) {
+        check_convolution(&case, [1, 288, 4, 4], [40, 288, 4, 4], Window::zeros(2, 1));
+        check_convolution(&case, [3, 70, 16, 20], [300, 70, 1, 1], Window::zeros(1, 0));
+    }
+}
+
 #[test]
 fn the_convolutions_of_dense_layers_match_burn() {
     for case in cases("dense", 1).take(2) {

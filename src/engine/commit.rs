@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::state::average_name;
 use super::{Moments, Outcome, State, Weight};
-use crate::device::{AdamStep, Array, Device, Result, Stored};
+use crate::device::{AdamRule, AdamStep, Array, Device, Result, Stored};
 
 /// A weight's new value and two new moments exist beside the old ones for a moment.
 const COPIES: u64 = 3;
@@ -38,6 +38,11 @@ pub struct Update {
 impl Update {
     pub fn new(name: &'static str, network: &'static str, adam: Adam) -> Self {
         Self { name, network, adam, average: None, clip: None, own_rate: None }
+    }
+
+    fn adam_for(&self, weight: &str) -> Adam {
+        let own_rate = self.own_rate.filter(|(prefix, _)| weight.starts_with(prefix));
+        Adam { rate: own_rate.map_or(self.adam.rate, |(_, rate)| rate), ..self.adam }
     }
 }
 
@@ -180,6 +185,11 @@ impl Commit {
             device.unverified_allowance()
         };
         while !self.changes.is_empty() {
+            if self.descend_in_place(device, state).is_some() {
+                self.changes.pop_front();
+                self.has_changed_state = true;
+                continue;
+            }
             let pending = self.compute_group(device, state, allowance)?;
             let parts = pending.values().flat_map(|(weight, moments)| {
                 moments.iter().flat_map(Moments::arrays).chain([&weight.array])
@@ -196,6 +206,23 @@ impl Commit {
             names.iter().try_for_each(|name| state.settle(device, name))?;
         }
         Ok(())
+    }
+
+    /// Makes the next change without a copy, if the device can.
+    fn descend_in_place(&self, device: &Device, state: &mut State) -> Option<()> {
+        let Change::Descend(name, gradient) = self.changes.front()? else { return None };
+        let (weight, moments) = (state.weights.get_mut(&**name)?, state.moments.get_mut(&**name)?);
+        let adam @ Adam { beta1, beta2, weight_decay, .. } = self.update.adam_for(name);
+        let step = adam.step(moments.steps + 1);
+        let rule =
+            AdamRule { gradient_scale: self.gradient_scale, weight_decay, beta1, beta2, step };
+        device.advance_in_place(
+            (&mut weight.array, moments.first.as_mut(), &mut moments.second),
+            gradient,
+            rule,
+        )?;
+        moments.steps += 1;
+        Some(())
     }
 
     /// At least one change, and more while they fit the allowance and the budget.
@@ -228,11 +255,7 @@ impl Commit {
         };
         match change {
             Change::Descend(name, gradient) => {
-                let Update { adam, own_rate, .. } = self.update;
-                let rate = own_rate
-                    .filter(|(prefix, _)| name.starts_with(prefix))
-                    .map_or(adam.rate, |(_, rate)| rate);
-                let (weight, moments) = Adam { rate, ..adam }.advance(
+                let (weight, moments) = self.update.adam_for(name).advance(
                     device,
                     &state.weight(name).load(device)?,
                     &state.moments[&**name],

@@ -3,10 +3,11 @@
 use rayon::prelude::*;
 
 use super::Real;
-use super::matmul::{Matrix, multiply, packing_space};
-use super::pointwise::{GRAIN, rewrite, sum_pairs};
-use super::threads::{vectorised, workers_for};
-use crate::device::{Array, Axis, Dims, Factor};
+use super::matmul::Packing;
+use super::matrix::{Matrix, SharedOutput, written_by};
+use super::pointwise::{rewrite, sum_pairs};
+use super::threads::{GRAIN, share, vectorised};
+use crate::device::{Array, Axis, Factor};
 
 /// Columns whose running values are held on the stack together.
 const BAND: usize = 128;
@@ -15,27 +16,31 @@ pub fn matmul<T: Real>(left: Factor<&Array>, right: Factor<&Array>, scale: T) ->
     let ([samples, channels, rows, _], columns) = (left.dims(), right.dims()[3]);
     let factors = [left, right]
         .map(|factor| (factor.planes.slice(), factor.planes.dims(), factor.transposed));
-    let mut y = vec![T::zero(); samples * channels * rows * columns];
-    y.par_chunks_exact_mut(rows * columns).enumerate().for_each(|(plane, product)| {
-        let [left, right] = factors.map(|(values, [.., rows, columns], transposed)| {
-            let matrix = Matrix::new(&values[plane * rows * columns..], rows, columns, columns);
-            if transposed { matrix.transposed() } else { matrix }
-        });
-        multiply(product, false, scale, left, right);
-    });
-    y
-}
-
-pub fn matmul_workspace([samples, channels, rows, depth]: Dims, [.., columns]: Dims) -> usize {
-    workers_for(samples * channels) * packing_space(rows, depth, columns)
+    let write = |y: &SharedOutput<T>| {
+        share(samples * channels, Packing::new, |packing, plane| {
+            let [left, right] = factors.map(|(values, [.., rows, columns], transposed)| {
+                let matrix = Matrix::new(&values[plane * rows * columns..], rows, columns, columns);
+                if transposed { matrix.transposed() } else { matrix }
+            });
+            // SAFETY: each task has its own plane.
+            let product = unsafe { y.block(plane * rows * columns, rows, columns, columns) };
+            packing.multiply(product, false, scale, left, right);
+        })
+    };
+    // SAFETY: each plane is written whole, and not added to.
+    unsafe { written_by(samples * channels * rows * columns, write) }
 }
 
 pub fn softmax<T: Real>(x: Array, axis: Axis) -> Array {
     let width = x.dims()[3];
     rewrite_groups(x, axis, |_, values: &mut [T]| {
         if axis == Axis::Columns {
-            let top =
-                values.iter().fold(T::neg_infinity(), |top, &x| if x > top { x } else { top });
+            let higher = |top: T, x: T| if x > top { x } else { top };
+            let (runs, rest) = values.as_chunks::<16>();
+            let tops = runs.iter().fold([T::neg_infinity(); 16], |tops, run| {
+                std::array::from_fn(|lane| higher(tops[lane], run[lane]))
+            });
+            let top = tops.iter().chain(rest).copied().fold(T::neg_infinity(), higher);
             vectorised(
                 #[inline(always)]
                 || values.iter_mut().for_each(|x| *x = (*x - top).quick_exp()),

@@ -9,7 +9,9 @@ use burn::tensor::Tensor;
 use super::pointwise::{
     self, channel_sums, descend, map, map_with, pixel_norm, pool, rewrite, spread, sum_by, zip,
 };
-use super::{Convolution, Real, attention, half, matmul, planes, resample};
+use super::threads::filled;
+use super::winograd::with_convolution;
+use super::{Real, attention, half, planes, resample};
 use crate::device::array::with_element;
 use crate::device::backend::{AdamStep, Backend, Centred, ConvShape, Kernels, Work};
 use crate::device::host_budget::HostBudget;
@@ -31,9 +33,19 @@ macro_rules! array {
 
 impl Cpu {
     pub fn new(precision: Precision, budget: Rc<HostBudget>) -> Self {
-        matmul::warm_up();
+        warm_up();
         Self { precision, budget }
     }
+}
+
+/// Makes each thread allocate the permanent buffer of burn's matrix product now, where the budget sees it.
+fn warm_up() {
+    let multiply = || {
+        let square = Array::from_vec(vec![0f32; 32 * 32], [1, 1, 32, 32]).to_burn();
+        drop(square.clone().matmul(square));
+    };
+    multiply();
+    rayon::broadcast(|_| multiply());
 }
 
 impl Backend for Cpu {
@@ -65,12 +77,16 @@ impl Backend for Cpu {
 impl Kernels for Cpu {
     fn workspace(&self, work: Work) -> u64 {
         let elements = match work {
-            Work::Conv(shape) => Convolution::new(shape).forward_workspace(),
-            Work::ConvInputGradient(shape) => Convolution::new(shape).input_gradient_workspace(),
-            Work::ConvWeightGradient(shape) => Convolution::new(shape).weight_gradient_workspace(),
-            Work::Matmul(left, right) => attention::matmul_workspace(left, right),
+            Work::Conv(shape) => with_convolution!(shape, conv => conv.forward_workspace()),
+            Work::ConvInputGradient(shape) => {
+                with_convolution!(shape, conv => conv.input_gradient_workspace())
+            }
+            Work::ConvWeightGradient(shape) => {
+                with_convolution!(shape, conv => conv.weight_gradient_workspace())
+            }
+
             Work::Resample(resampling, input) => resample::workspace(resampling, input),
-            Work::Passes(..) => 0,
+            Work::Matmul(..) | Work::Passes(..) => 0,
         };
         self.precision.bytes([elements, 1, 1, 1]) as u64
     }
@@ -88,7 +104,7 @@ impl Kernels for Cpu {
     }
 
     fn full(&self, dims: Dims, value: f64) -> Array {
-        array!(self, dims, T => vec![T::of(value); dims.iter().product()])
+        array!(self, dims, T => filled(dims.iter().product(), T::of(value)))
     }
 
     fn conv(
@@ -99,8 +115,9 @@ impl Kernels for Cpu {
         bias: Option<&Array>,
         scale: f64,
     ) -> Array {
-        let conv = Convolution::new(shape);
-        array!(self, shape.output(), T => conv.forward(x.slice(), weight.slice(), bias.map(Array::slice), T::of(scale)))
+        array!(self, shape.output(), T => with_convolution!(shape, conv => {
+            conv.forward(x.slice(), weight.slice(), bias.map(Array::slice), T::of(scale))
+        }))
     }
 
     fn conv_input_gradient(
@@ -110,8 +127,9 @@ impl Kernels for Cpu {
         upstream: &Array,
         scale: f64,
     ) -> Array {
-        let conv = Convolution::new(shape);
-        array!(self, shape.input, T => conv.input_gradient(weight.slice(), upstream.slice(), T::of(scale)))
+        array!(self, shape.input, T => with_convolution!(shape, conv => {
+            conv.input_gradient(weight.slice(), upstream.slice(), T::of(scale))
+        }))
     }
 
     fn add_conv_weight_gradient(
@@ -122,12 +140,13 @@ impl Kernels for Cpu {
         upstream: &Array,
         scale: f64,
     ) -> Array {
-        let conv = Convolution::new(shape);
         with_element!(self.precision, T => {
             if !total.claim() {
                 total = rewrite(total, |_, _: &mut [T]| ());
             }
-            conv.add_weight_gradient(total.slice_mut(), x.slice(), upstream.slice(), T::of(scale));
+            with_convolution!(shape, conv => {
+                conv.add_weight_gradient(total.slice_mut(), x.slice(), upstream.slice(), T::of(scale))
+            });
         });
         total
     }
@@ -249,14 +268,10 @@ impl Kernels for Cpu {
         let (outer, inner): (usize, usize) =
             (dims[..axis].iter().product(), dims[axis + 1..].iter().product());
         array!(self, dims, T => {
-            let mut values = Vec::with_capacity(dims.iter().product());
-            for outer in 0..outer {
-                for (part, range) in parts {
-                    let start = (outer * part.dims()[axis] + range.start) * inner;
-                    values.extend_from_slice(&part.slice()[start..][..range.len() * inner]);
-                }
-            }
-            values
+            let parts = Vec::from_iter(parts.iter().map(|(part, range)| {
+                (&part.slice()[range.start * inner..], range.len() * inner, part.dims()[axis] * inner)
+            }));
+            pointwise::join::<T>(&parts, outer)
         })
     }
 

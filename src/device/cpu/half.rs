@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::pointwise::GRAIN;
+use super::threads::GRAIN;
 
 const UPPER: u32 = 0xFFFF_0000;
 

@@ -1,78 +1,197 @@
-//! A bounds-checked, single-threaded view of the `gemm` crate.
+//! Matrix products on one thread, from the `gemm` crate's micro-kernels.
+//!
+//! The crate's own driver repacks both operands on the heap for every call. Convolutions make
+//! thousands of small products whose operands are already in cache, and mostly in the right layout.
+
+use gemm_common::microkernel::MicroKernelFn;
 
 use super::Real;
+use super::copy::copy;
+use super::matrix::{Matrix, Target};
+use super::threads::runs;
 
-/// `gemm` pads the panels that it packs to a multiple of at most this many rows.
-const PANEL: usize = 64;
+/// A whole number of any micro-kernel's widths.
+pub const PANEL: usize = 64;
+/// A whole number of any processor's vectors.
+pub const LANES: usize = 16;
+const DEPTH: usize = 256;
+/// Rows of a left factor that are packed together.
+const BAND: usize = 48;
+/// With no more rows than this, the right factor is read once, so packing it would not pay.
+pub const FEW_ROWS: usize = 24;
+/// As many rows of a matrix in main memory as the processor prefetches at once.
+const STREAMS: usize = 16;
 
+/// For each number of vectors across, the kernels for each number of rows down.
 #[derive(Clone, Copy)]
-pub struct Matrix<'a, T> {
-    values: &'a [T],
+pub struct MicroKernels<T: 'static> {
+    table: &'static [MicroKernelFn<T>],
+    lanes: usize,
+    vectors: usize,
     rows: usize,
-    columns: usize,
-    row_stride: usize,
-    column_stride: usize,
 }
 
-impl<'a, T> Matrix<'a, T> {
-    pub fn new(values: &'a [T], rows: usize, columns: usize, row_stride: usize) -> Self {
-        assert!(rows > 0 && columns > 0 && (rows - 1) * row_stride + columns <= values.len());
-        Self { values, rows, columns, row_stride, column_stride: 1 }
+macro_rules! micro_kernels {
+    ($name:ident, $family:ident, $T:ident) => {
+        /// Those that this processor can run, the fastest first.
+        pub fn $name() -> impl Iterator<Item = MicroKernels<$T>> {
+            macro_rules! of {
+                ($set:ident, $bytes:expr) => {{
+                    use $family::microkernel::$set::$T::{MR_DIV_N, NR, UKR};
+                    let lanes = $bytes / size_of::<$T>();
+                    MicroKernels { table: UKR.as_flattened(), lanes, vectors: MR_DIV_N, rows: NR }
+                }};
+            }
+            [
+                #[cfg(target_arch = "x86_64")]
+                is_x86_feature_detected!("avx512f").then_some(of!(avx512f, 64)),
+                #[cfg(target_arch = "x86_64")]
+                is_x86_feature_detected!("fma").then_some(of!(fma, 32)),
+                #[cfg(target_arch = "aarch64")]
+                Some(of!(neon, 16)),
+                Some(of!(scalar, size_of::<$T>())),
+            ]
+            .into_iter()
+            .flatten()
+        }
+    };
+}
+micro_kernels!(kernels_for_f32, gemm_f32, f32);
+micro_kernels!(kernels_for_f64, gemm_f64, f64);
+
+#[repr(align(64))]
+struct Aligned<T>(T);
+
+/// Room on a worker's stack for the operands that need packing.
+pub struct Packing<T> {
+    panel: Aligned<[T; DEPTH * PANEL]>,
+    band: Aligned<[T; DEPTH * BAND]>,
+}
+
+impl<T: Real> Packing<T> {
+    pub fn new() -> Self {
+        Self {
+            panel: Aligned([T::zero(); DEPTH * PANEL]),
+            band: Aligned([T::zero(); DEPTH * BAND]),
+        }
     }
 
-    pub fn transposed(self) -> Self {
-        Self {
-            values: self.values,
-            rows: self.columns,
-            columns: self.rows,
-            row_stride: self.column_stride,
-            column_stride: self.row_stride,
+    /// Writes `scale · left · right` to `output`, or adds it to what is there.
+    pub fn multiply(
+        &mut self,
+        mut output: Target<T>,
+        add: bool,
+        scale: T,
+        left: Matrix<T>,
+        right: Matrix<T>,
+    ) {
+        let (rows, all) = (0..left.rows, 0..right.columns);
+        if left.rows <= FEW_ROWS && right.column_stride == 1 && all.end.is_multiple_of(LANES) {
+            for depth in runs(0..left.columns, STREAMS) {
+                let (left, add) = (left.part(rows.clone(), depth.clone()), add || depth.start > 0);
+                let output = output.part(rows.clone(), all.clone());
+                multiply_in_place(output, add, scale, left, right.part(depth, all.clone()));
+            }
+            return;
+        }
+        let even_depth = left.columns.div_ceil(left.columns.div_ceil(DEPTH));
+        for columns in runs(all, PANEL) {
+            for depth in runs(0..left.columns, even_depth) {
+                let panel = Target::new(&mut self.panel.0, depth.len(), columns.len(), PANEL);
+                copy(right.part(depth.clone(), columns.clone()), panel, false);
+                let right = Matrix::new(&self.panel.0, depth.len(), columns.len(), PANEL);
+                // Columns far apart would fight over the same lines of the cache.
+                let is_scattered = left.column_stride > PANEL;
+                for rows in runs(rows.clone(), if is_scattered { BAND } else { left.rows }) {
+                    let mut left = left.part(rows.clone(), depth.clone());
+                    if is_scattered {
+                        let band = Target::new(&mut self.band.0, depth.len(), rows.len(), BAND);
+                        copy(left.transposed(), band, false);
+                        left =
+                            Matrix::new(&self.band.0, depth.len(), rows.len(), BAND).transposed();
+                    }
+                    let output = output.part(rows, columns.clone());
+                    multiply_in_place(output, add || depth.start > 0, scale, left, right);
+                }
+            }
         }
     }
 }
 
-/// Writes `scale · left · right` to the start of `output`, row by row, or adds it to what is there.
-pub fn multiply<T: Real>(output: &mut [T], add: bool, scale: T, left: Matrix<T>, right: Matrix<T>) {
-    assert!(left.columns == right.rows && left.rows * right.columns <= output.len());
-    // SAFETY: `Matrix::new` and the assertion above keep every access inside the three slices,
-    // and `output` cannot overlap the inputs because it is borrowed mutably.
-    unsafe {
-        gemm::gemm(
-            left.rows,
-            right.columns,
-            left.columns,
-            output.as_mut_ptr(),
-            1,
-            right.columns as isize,
-            add,
-            left.values.as_ptr(),
-            left.column_stride as isize,
-            left.row_stride as isize,
-            right.values.as_ptr(),
-            right.column_stride as isize,
-            right.row_stride as isize,
-            T::one(),
-            scale,
-            false,
-            false,
-            false,
-            gemm::Parallelism::None,
+/// [`Packing::multiply`] for a right factor whose rows are contiguous, and can be read in whole vectors.
+#[inline]
+pub fn multiply_in_place<T: Real>(
+    output: Target<T>,
+    add: bool,
+    scale: T,
+    left: Matrix<T>,
+    right: Matrix<T>,
+) {
+    T::micro_kernels().multiply(output, add, scale, left, right)
+}
+
+impl<T: Real> MicroKernels<T> {
+    fn multiply(
+        self,
+        mut output: Target<T>,
+        add: bool,
+        scale: T,
+        left: Matrix<T>,
+        right: Matrix<T>,
+    ) {
+        assert!(
+            [left.rows, left.columns, right.columns] == [output.rows, right.rows, output.columns]
         );
+        let read = (right.rows - 1) * right.row_stride + right.columns.next_multiple_of(self.lanes);
+        assert!(right.column_stride == 1 && read <= right.values().len());
+        for columns in runs(0..right.columns, self.lanes * self.vectors) {
+            let kernels = &self.table[(columns.len() - 1) / self.lanes * self.rows..];
+            for rows in runs(0..left.rows, self.rows) {
+                // SAFETY: the processor has this kernel's instructions. It works on the transposes,
+                // inside the views' checked bounds and the whole vectors asserted above.
+                unsafe {
+                    kernels[rows.len() - 1](
+                        columns.len(),
+                        rows.len(),
+                        left.columns,
+                        output.start().add(rows.start * output.row_stride + columns.start),
+                        right.values().as_ptr().add(columns.start),
+                        left.values().as_ptr().add(rows.start * left.row_stride),
+                        output.row_stride as isize,
+                        1,
+                        right.row_stride as isize,
+                        left.column_stride as isize,
+                        left.row_stride as isize,
+                        T::one(),
+                        scale,
+                        u8::from(add),
+                        false,
+                        false,
+                        false,
+                        std::ptr::null(),
+                    );
+                }
+            }
+        }
     }
 }
 
-/// The most elements that [`multiply`] allocates: a packed copy of each operand.
-pub fn packing_space(rows: usize, depth: usize, columns: usize) -> usize {
-    (rows + columns + 2 * PANEL) * depth
-}
-
-/// Makes each thread allocate `gemm`'s permanent buffer now, where the budget sees it.
-pub fn warm_up() {
-    let multiply_something = || {
-        let values = [0.0f32; 32 * 32];
-        let square = Matrix::new(&values, 32, 32, 32);
-        multiply(&mut [0.0; 32 * 32], false, 1.0, square, square);
-    };
-    multiply_something();
-    rayon::broadcast(|_| multiply_something());
+#[test]
+fn every_set_of_micro_kernels_gives_the_same_product() {
+    fn check<T: Real>(kernels: MicroKernels<T>) {
+        // Small whole numbers, so that every order of summing is exact.
+        let values =
+            Vec::from_iter((0..999).map(|index| T::of(f64::from(index * index % 7) - 3.0)));
+        let (left, right) =
+            (Matrix::new(&values, 9, 13, 14).transposed(), Matrix::new(&values, 9, 75, 80));
+        let mut product = vec![T::one(); 13 * 75];
+        kernels.multiply(Target::new(&mut product, 13, 75, 75), true, T::of(2.0), left, right);
+        for (index, actual) in product.into_iter().enumerate() {
+            let terms =
+                (0..9).map(|k| (values[k * 14 + index / 75] * values[k * 80 + index % 75]).widen());
+            assert_eq!(actual.widen(), 1.0 + 2.0 * terms.sum::<f64>());
+        }
+    }
+    kernels_for_f32().for_each(check);
+    kernels_for_f64().for_each(check);
 }

@@ -1,20 +1,25 @@
 //! CPU kernels for the operations where burn's are slow or need large temporaries.
 //!
-//! No sum is split between threads, so the same shapes and thread count give the same bits.
+//! No sum depends on which thread takes which task, so the same shapes and thread count give the same bits.
 
+pub mod adam;
 mod attention;
 mod backend;
 mod columns;
 mod conv;
+mod copy;
 mod half;
 mod matmul;
+mod matrix;
 mod planes;
 mod pointwise;
 mod resample;
 mod threads;
+pub mod winograd;
 
 pub use backend::Cpu;
 use conv::Convolution;
+use matmul::MicroKernels;
 pub use threads::start_threads;
 
 /// An element type that the kernels compute in.
@@ -25,9 +30,14 @@ pub trait Real:
     fn widen(self) -> f64;
     /// `exp`, in a form that the compiler can vectorise.
     fn quick_exp(self) -> Self;
+    fn micro_kernels() -> MicroKernels<Self>;
 }
 
 impl Real for f32 {
+    fn micro_kernels() -> MicroKernels<Self> {
+        matmul::kernels_for_f32().next().expect("the scalar ones run anywhere")
+    }
+
     fn of(value: f64) -> Self {
         value as f32
     }
@@ -59,6 +69,10 @@ impl Real for f32 {
 }
 
 impl Real for f64 {
+    fn micro_kernels() -> MicroKernels<Self> {
+        matmul::kernels_for_f64().next().expect("the scalar ones run anywhere")
+    }
+
     fn of(value: f64) -> Self {
         value
     }

@@ -3,7 +3,8 @@
 use rayon::prelude::*;
 
 use super::Real;
-use super::pointwise::{GRAIN, rewrite, sum_pairs};
+use super::pointwise::{rewrite, sum_pairs};
+use super::threads::GRAIN;
 use crate::device::backend::Centred;
 use crate::device::{Affine, Array};
 

@@ -3,15 +3,14 @@
 use rayon::prelude::*;
 
 use super::Real;
-use super::threads::{SharedOutput, block, vectorised};
+use super::matrix::{SharedOutput, written_by};
+use super::threads::{GRAIN, block, filled, vectorised};
 use crate::device::{AdamStep, Array, Curve, Dims};
 
-/// Fewer elements than this are not worth another thread's attention.
-pub const GRAIN: usize = 16 << 10;
 /// Pixels whose norms are held on the stack together.
 const NORM_BLOCK: usize = 256;
 /// Independent partial sums, which the compiler turns into vectors.
-const LANES: usize = 8;
+const LANES: usize = 32;
 
 pub fn zip<T: Real>(a: &[T], b: &[T], combine: impl Fn(T, T) -> T + Sync + Copy) -> Vec<T> {
     zip3(a, b, b, move |a, b, _| combine(a, b))
@@ -126,20 +125,29 @@ fn zip3<T: Real>(
     y
 }
 
-/// Sums in f64, whatever the elements are.
-pub fn sum_by<T: Real>(values: &[T], term: impl Fn(f64) -> f64) -> f64 {
+/// Sums in f64, whatever the elements are, and in an order that the threads do not affect.
+pub fn sum_by<T: Real>(values: &[T], term: impl Fn(f64) -> f64 + Send + Copy) -> f64 {
+    if values.len() > 4 * GRAIN {
+        let (first, second) = values.split_at(values.len() / 2);
+        let sums = rayon::join(move || sum_by(first, term), move || sum_by(second, term));
+        return sums.0 + sums.1;
+    }
     let (runs, rest) = values.as_chunks::<LANES>();
     let mut sums = [0.0; LANES];
-    for run in runs {
-        sums.iter_mut().zip(run).for_each(|(sum, value)| *sum += term(value.widen()));
-    }
+    vectorised(
+        #[inline(always)]
+        || {
+            for run in runs {
+                sums.iter_mut().zip(run).for_each(|(sum, value)| *sum += term(value.widen()));
+            }
+        },
+    );
     sums.into_iter().chain(rest.iter().map(|value| term(value.widen()))).sum()
 }
 
 /// Sums blocks in the elements' own precision, and those sums in f64.
 pub fn sum_pairs<T: Real>(a: &[T], b: &[T], term: impl Fn(T, T) -> T) -> f64 {
-    const BLOCK: usize = 512;
-    const LANES: usize = 16;
+    const BLOCK: usize = 1024;
     let block_sum = |(a, b): (&[T], &[T])| {
         let ((a_runs, a_rest), (b_runs, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
         let mut sums = [T::zero(); LANES];
@@ -149,7 +157,16 @@ pub fn sum_pairs<T: Real>(a: &[T], b: &[T], term: impl Fn(T, T) -> T) -> f64 {
         let rest = a_rest.iter().zip(b_rest).map(|(&a, &b)| term(a, b));
         sums.into_iter().chain(rest).map(T::widen).sum::<f64>()
     };
-    a.chunks(BLOCK).zip(b.chunks(BLOCK)).map(block_sum).sum()
+    vectorised(
+        #[inline(always)]
+        || {
+            let mut sum = 0.0;
+            for pair in a.chunks(BLOCK).zip(b.chunks(BLOCK)) {
+                sum += block_sum(pair);
+            }
+            sum
+        },
+    )
 }
 
 pub fn channel_sums<T: Real>(x: &[T], [samples, channels, height, width]: Dims) -> Vec<T> {
@@ -166,7 +183,7 @@ pub fn channel_sums<T: Real>(x: &[T], [samples, channels, height, width]: Dims) 
 }
 
 pub fn spread<T: Real>(x: &[T], width: usize, factor: T) -> Vec<T> {
-    let mut y = vec![T::zero(); 4 * x.len()];
+    let mut y = filled(4 * x.len(), T::zero());
     let rows = y.par_chunks_exact_mut(4 * width).zip(x.par_chunks_exact(width));
     rows.with_min_len(GRAIN.div_ceil(4 * width)).for_each(|(pair, row)| {
         let (upper, lower) = pair.split_at_mut(2 * width);
@@ -181,7 +198,7 @@ pub fn spread<T: Real>(x: &[T], width: usize, factor: T) -> Vec<T> {
 }
 
 pub fn pool<T: Real>(x: &[T], width: usize, factor: T) -> Vec<T> {
-    let mut y = vec![T::zero(); x.len() / 4];
+    let mut y = filled(x.len() / 4, T::zero());
     let rows = y.par_chunks_exact_mut(width / 2).zip(x.par_chunks_exact(2 * width));
     rows.with_min_len(GRAIN.div_ceil(2 * width)).for_each(|(row, pair)| {
         let (upper, lower) = pair.split_at(width);
@@ -199,10 +216,10 @@ pub fn pixel_norm<T: Real>(x: &[T], upstream: Option<&[T]>, dims: Dims, epsilon:
     let [samples, channels, height, width] = dims;
     let (pixels, count) = (height * width, T::of(channels as f64));
     let blocks = pixels.div_ceil(NORM_BLOCK);
-    let mut y = vec![T::zero(); x.len()];
-    let output = SharedOutput::new(&mut y);
+
     let tasks = (0..samples * blocks).into_par_iter();
-    tasks.with_min_len(GRAIN.div_ceil(channels * pixels.min(NORM_BLOCK))).for_each(|task| {
+    let tasks = tasks.with_min_len(GRAIN.div_ceil(channels * pixels.min(NORM_BLOCK)));
+    let normalise = |output: &SharedOutput<T>, task: usize| {
         let run = block(task % blocks, NORM_BLOCK, pixels);
         let starts =
             (0..channels).map(|channel| (task / blocks * channels + channel) * pixels + run.start);
@@ -233,6 +250,27 @@ pub fn pixel_norm<T: Real>(x: &[T], upstream: Option<&[T]>, dims: Dims, epsilon:
                 }
             }
         }
+    };
+    // SAFETY: the tasks cover every channel of every pixel.
+    unsafe { written_by(x.len(), |output| tasks.for_each(|task| normalise(output, task))) }
+}
+
+/// Each part gives a run from each of `count` stretches: its values, the run's length and the stretch's.
+pub fn join<T: Real>(parts: &[(&[T], usize, usize)], count: usize) -> Vec<T> {
+    let joined: usize = parts.iter().map(|part| part.1).sum();
+    let mut y = Vec::with_capacity(count * joined);
+    let stretches =
+        y.spare_capacity_mut()[..count * joined].par_chunks_exact_mut(joined).enumerate();
+    stretches.with_min_len(GRAIN.div_ceil(joined)).for_each(|(index, mut rest)| {
+        for &(values, len, stride) in parts {
+            let target = rest.split_off_mut(..len).expect("the lengths add up");
+            let runs = target
+                .par_chunks_mut(4 * GRAIN)
+                .zip(values[index * stride..][..len].par_chunks(4 * GRAIN));
+            runs.for_each(|(target, run)| _ = target.write_copy_of_slice(run));
+        }
     });
+    // SAFETY: the parts fill each stretch, and the stretches the first `count · joined` elements.
+    unsafe { y.set_len(count * joined) };
     y
 }

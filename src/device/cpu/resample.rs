@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::Real;
-use super::pointwise::GRAIN;
+use super::threads::{GRAIN, filled};
 use crate::device::{Dims, Resampling};
 
 /// The input column of each tap of each output column.
@@ -26,7 +26,7 @@ pub fn forward<T: Real>(
 ) -> Vec<T> {
     let Resampling { size: [rows, row_len], taps, .. } = resampling;
     let (columns, factor) = (columns(resampling, width), T::of(resampling.factor()));
-    let mut y = vec![T::zero(); resampling.output(input).iter().product()];
+    let mut y = filled(resampling.output(input).iter().product(), T::zero());
     let planes = y.par_chunks_exact_mut(rows * row_len).zip(x.par_chunks_exact(height * width));
     planes.with_min_len(GRAIN.div_ceil(height * width)).for_each_init(
         || vec![T::zero(); width],
@@ -53,7 +53,7 @@ pub fn gradient<T: Real>(
 ) -> Vec<T> {
     let Resampling { size: [rows, row_len], taps, .. } = resampling;
     let (columns, factor) = (columns(resampling, width), T::of(resampling.factor()));
-    let mut gradient = vec![T::zero(); input.iter().product()];
+    let mut gradient = filled(input.iter().product(), T::zero());
     let planes = gradient
         .par_chunks_exact_mut(height * width)
         .zip(upstream.par_chunks_exact(rows * row_len));

@@ -1,10 +1,14 @@
 //! Sharing a kernel's work between threads.
 
-use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
+
+/// Fewer elements than this are not worth another thread's attention.
+pub const GRAIN: usize = 16 << 10;
 
 /// Starts the pool, with the calling thread as a member so that small kernels wake nobody.
 /// `RAYON_NUM_THREADS` overrides the count.
@@ -16,11 +20,13 @@ pub fn start_threads(at_most: usize) {
     let _ = rayon::ThreadPoolBuilder::new().num_threads(count).use_current_thread().build_global();
 }
 
-/// Compiles `work`, and what is inlined into it, for AVX2 too, and runs that where the processor has it.
+/// Compiles `work`, and what is inlined into it, for AVX-512 and AVX2 too, and runs the best that the processor has.
 #[inline(always)]
 pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
-    if let Some(avx2) = pulp::x86::V3::try_new() {
+    if let Some(avx512) = pulp::x86::V4::try_new() {
+        return avx512.vectorize(work);
+    } else if let Some(avx2) = pulp::x86::V3::try_new() {
         return avx2.vectorize(work);
     }
     work()
@@ -46,32 +52,47 @@ pub fn share<S>(tasks: usize, scratch: impl Fn() -> S + Sync, run: impl Fn(&mut 
     });
 }
 
+/// Scratch space that lasts over several rounds of [`share`].
+pub struct Spaces<S, F> {
+    idle: Mutex<Vec<S>>,
+    make: F,
+}
+
+impl<S: Send, F: Fn() -> S + Sync> Spaces<S, F> {
+    pub fn new(make: F) -> Self {
+        Self { idle: Mutex::default(), make }
+    }
+
+    pub fn share(&self, tasks: usize, run: impl Fn(&mut S, usize) + Sync) {
+        let idle = || self.idle.lock().unwrap_or_else(PoisonError::into_inner);
+        let run_in_a_space = |(): &mut (), task| {
+            let found = idle().pop();
+            let mut space = found.unwrap_or_else(&self.make);
+            run(&mut space, task);
+            idle().push(space);
+        };
+        share(tasks, || (), run_in_a_space);
+    }
+}
+
 /// The `index`th run of `size` items out of `total`.
 pub fn block(index: usize, size: usize, total: usize) -> Range<usize> {
     index * size..total.min((index + 1) * size)
 }
 
-/// An output whose tasks write interleaved parts, which `split_at_mut` cannot express.
-pub struct SharedOutput<'a, T> {
-    start: *mut T,
-    len: usize,
-    borrow: PhantomData<&'a mut [T]>,
+/// `range` in runs of `size`, the last of which may be shorter.
+#[inline]
+pub fn runs(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
 }
 
-// SAFETY: threads reach the elements only through `part`, whose callers keep the parts disjoint.
-unsafe impl<T: Send> Sync for SharedOutput<'_, T> {}
-
-impl<'a, T> SharedOutput<'a, T> {
-    pub fn new(values: &'a mut [T]) -> Self {
-        Self { start: values.as_mut_ptr(), len: values.len(), borrow: PhantomData }
-    }
-
-    /// # Safety
-    ///
-    /// No other part that overlaps this one may be in use at the same time.
-    pub unsafe fn part(&self, start: usize, len: usize) -> &'a mut [T] {
-        assert!(start + len <= self.len);
-        // SAFETY: the part is in bounds, and the caller guarantees that it is not aliased.
-        unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
-    }
+/// A vector of one value, written by all the threads.
+pub fn filled<T: Copy + Send + Sync>(len: usize, value: T) -> Vec<T> {
+    let mut values = Vec::with_capacity(len);
+    values.spare_capacity_mut()[..len]
+        .par_chunks_mut(4 * GRAIN)
+        .for_each(|run| run.fill(MaybeUninit::new(value)));
+    // SAFETY: the runs cover the first `len` elements.
+    unsafe { values.set_len(len) };
+    values
 }
