@@ -1,10 +1,13 @@
 //! Reading people's text files, and writing files so that a crash or a full disk leaves none half done.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+
+use crate::error::bad_input;
+use crate::size::MIB;
 
 /// UTF-8, or the UTF-16 that some Windows programs write. The byte-order mark is dropped, and lines end in LF.
 pub fn decode_text(bytes: Vec<u8>) -> Option<String> {
@@ -22,6 +25,23 @@ pub fn decode_text(bytes: Vec<u8>) -> Option<String> {
             .replace("\r\n", "\n")
             .replace('\r', "\n"),
     )
+}
+
+/// For settings, where a large file is a mistake.
+pub fn read_small_text(path: &Path) -> Result<String> {
+    let (name, mut bytes) = (path.display(), Vec::new());
+    File::open(path)
+        .and_then(|file| file.take(MIB + 1).read_to_end(&mut bytes))
+        .map_err(|error| bad_input!("cannot read {name}: {error}"))?;
+    Some(bytes).filter(|bytes| bytes.len() as u64 <= MIB).and_then(decode_text).ok_or_else(|| {
+        bad_input!("{name} is not a text file of settings; pass weights with --weights")
+    })
+}
+
+pub fn starts_with(path: &Path, text: &str) -> bool {
+    let mut start = vec![0; text.len()];
+    File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+        && start == text.as_bytes()
 }
 
 pub fn write_text(path: &Path, text: &str) -> Result<()> {

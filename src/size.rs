@@ -1,4 +1,4 @@
-//! Amounts of memory, as people write and read them.
+//! Amounts of memory and time, as people write and read them.
 
 use std::fmt;
 use std::str::FromStr;
@@ -62,6 +62,15 @@ impl fmt::Display for Size {
             bytes if bytes < 10 * GIB => write!(f, "{:.0} MiB", in_units_of(MIB)),
             _ => write!(f, "{:.1} GiB", in_units_of(GIB)),
         }
+    }
+}
+
+pub fn duration(seconds: f64) -> String {
+    match seconds.round() as u64 {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m {:02}s", seconds / 60, seconds % 60),
+        seconds @ ..86400 => format!("{}h {:02}m", seconds / 3600, seconds / 60 % 60),
+        seconds => format!("{}d {}h", seconds / 86400, seconds / 3600 % 24),
     }
 }
 

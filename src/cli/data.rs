@@ -21,7 +21,13 @@ const PLAIN_SHAPE: Shape =
     Shape { channels: 3, size: [128; 2], resize: Resize::Pyramid { full_side: 128 } };
 const SIZES_LISTED: usize = 5;
 
+const EXAMPLES: &str = "\
+Examples:
+  gantrain data ~/photos
+  gantrain data paper.toml --data ~/photos --preview seen.png";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 #[command(mut_arg("config", |config| config.value_name("PATH|CONFIG").help("A data set, or a config whose data to check as its recipe reads it")))]
 pub struct Arguments {
     #[command(flatten)]

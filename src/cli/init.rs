@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::builder::{PossibleValue, PossibleValuesParser};
@@ -48,7 +48,13 @@ const PRESETS: &[Preset] = &[
     preset!("ddpm-128", "DDPM at 128 px, as in denoising-diffusion-pytorch"),
 ];
 
+const EXAMPLES: &str = "\
+Examples:
+  gantrain init quickstart
+  gantrain init pggan-celebahq faces.toml";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     #[arg(value_parser = preset_names())]
     preset: String,
@@ -68,28 +74,40 @@ pub fn run(Arguments { preset: name, path }: Arguments) -> Result<()> {
         PRESETS.iter().find(|preset| preset.name == name).expect("clap has checked the name");
     let file_name = format!("{name}.toml");
     let path = match path {
-        Some(path) if path.as_os_str() == "-" => {
-            return Ok(std::io::stdout().write_all(preset.text.as_bytes())?);
-        }
         Some(path) if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") => {
             path.join(file_name)
         }
         path => path.unwrap_or(file_name.into()),
     };
+    if !write_new(&path, preset.text, &format!("name another file: gantrain init {name} FILE"))? {
+        return Ok(());
+    }
     let shown = path.display();
-    let created =
-        path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| File::create_new(&path));
-    created.and_then(|mut file| file.write_all(preset.text.as_bytes())).map_err(
-        |error| match error.kind() {
-            ErrorKind::AlreadyExists => {
-                bad_input!("{shown} already exists; name another file: gantrain init {name} FILE")
-            }
-            _ => bad_input!("cannot write {shown}: {error}"),
-        },
-    )?;
     let data = if preset.text.contains("builtin:") { "" } else { " --data IMAGES" };
     say(&format!("Wrote {shown}. Train with:\n  gantrain --auto-fit {shown}{data}"));
     Ok(())
+}
+
+pub fn preset_text(name: &str) -> Option<&'static str> {
+    PRESETS.iter().find(|preset| preset.name == name).map(|preset| preset.text)
+}
+
+/// It never replaces a file. Returns whether it wrote one, since `-` is standard output.
+pub fn write_new(path: &Path, text: &str, advice: &str) -> Result<bool> {
+    if path == "-" {
+        std::io::stdout().write_all(text.as_bytes())?;
+        return Ok(false);
+    }
+    let shown = path.display();
+    let created =
+        path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| File::create_new(path));
+    match created.and_then(|mut file| file.write_all(text.as_bytes())) {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            Err(bad_input!("{shown} already exists; {advice}"))
+        }
+        Err(error) => Err(bad_input!("cannot write {shown}: {error}")),
+    }
 }
 
 #[cfg(test)]

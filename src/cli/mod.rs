@@ -1,8 +1,15 @@
 //! The command line and its exit codes.
 
+mod completions;
 mod data;
+mod eval;
+mod export;
+mod import;
 mod init;
+mod model;
 mod plan;
+mod report;
+mod sample;
 mod setup;
 mod status;
 mod submit;
@@ -33,6 +40,8 @@ Examples:
   gantrain --auto-fit paper.toml --data ~/celeba-hq --memory 6GiB
   gantrain verify paper.toml --memory 6GiB
   gantrain submit paper.toml --time 24:00:00 --mem 16G --gpus 1
+  gantrain import flower_lofgan.yaml     write a config from a paper's own
+  gantrain sample runs/quickstart        make pictures; eval, report and export work alike
 
 Exit codes:
   0 finished, 1 failed, 2 bad arguments, config or data, 3 does not fit,
@@ -53,6 +62,8 @@ struct Cli {
 enum Command {
     /// Write a commented config to start from
     Init(init::Arguments),
+    /// Turn a paper repository's YAML file or command line into a config
+    Import(import::Arguments),
     /// Check a data set: decode every image, count sizes and formats, and draw what the model will see
     Data(data::Arguments),
     /// Compute a step under the fitted plan and a very different one, and compare the gradients
@@ -63,6 +74,16 @@ enum Command {
     Submit(Box<submit::Arguments>),
     /// Show the state, progress, recoveries and exactness of runs
     Status(status::Arguments),
+    /// Make pictures with a trained generator, or translate images and video
+    Sample(Box<sample::Arguments>),
+    /// Measure a generator: sliced Wasserstein distance, FID and KID
+    Eval(eval::Arguments),
+    /// Write one HTML page about a run
+    Report(report::Arguments),
+    /// Write a run's networks as safetensors files that PyTorch loads
+    Export(export::Arguments),
+    /// Print a shell's completion script
+    Completions(completions::Arguments),
 }
 
 fn run() -> anyhow::Result<u8> {
@@ -84,6 +105,12 @@ fn run() -> anyhow::Result<u8> {
         Some(Command::Plan(arguments)) => plan::run(arguments),
         Some(Command::Submit(arguments)) => submit::run(*arguments),
         Some(Command::Status(arguments)) => status::run(arguments),
+        Some(Command::Import(arguments)) => import::run(arguments),
+        Some(Command::Sample(arguments)) => sample::run(*arguments),
+        Some(Command::Eval(arguments)) => eval::run(arguments),
+        Some(Command::Report(arguments)) => report::run(arguments),
+        Some(Command::Export(arguments)) => export::run(arguments),
+        Some(Command::Completions(arguments)) => completions::run(arguments),
     };
     done.map(|()| 0)
 }

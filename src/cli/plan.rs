@@ -10,7 +10,13 @@ use crate::device::{Device, process};
 use crate::size::{MIB, Size};
 use crate::train::{Forecast, plan};
 
+const EXAMPLES: &str = "\
+Examples:
+  gantrain plan paper.toml --memory 6GiB
+  gantrain plan paper.toml --data synthetic --dry-run";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     #[command(flatten)]
     setup: Setup,

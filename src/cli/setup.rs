@@ -76,20 +76,33 @@ impl Setup {
     }
 
     pub fn experiment(&self, more: &[Override]) -> Result<Experiment> {
+        self.read(&self.config(), more)
+    }
+
+    /// Whether the flags may have changed what a run's config says.
+    pub fn overrides_anything(&self) -> bool {
+        self.data.is_some()
+            || self
+                .set
+                .iter()
+                .any(|change| !["eval.", "fit."].iter().any(|table| change.key.starts_with(table)))
+    }
+
+    fn read(&self, config: &Path, more: &[Override]) -> Result<Experiment> {
         let data = self.data.iter().map(|path| Override::from_flag("--data", "data.path", path));
         Experiment::open(
-            &self.config(),
+            config,
             &Vec::from_iter(self.set.iter().cloned().chain(data).chain(more.iter().cloned())),
         )
     }
 
     /// Signals stop the device's computations.
     pub fn open(&self) -> Result<(Experiment, Device)> {
-        self.open_on(self.device)
+        self.open_config(&self.config(), &[], false)
     }
 
     pub fn open_on_cpu(&self) -> Result<(Experiment, Device)> {
-        self.open_on(Choice::Cpu)
+        self.open_config(&self.config(), &[], true)
     }
 
     /// For work that has no config.
@@ -111,8 +124,14 @@ impl Setup {
             .with_scratch(fit.scratch_dir.as_deref())
     }
 
-    fn open_on(&self, choice: Choice) -> Result<(Experiment, Device)> {
-        let experiment = self.experiment(&[])?;
+    pub fn open_config(
+        &self,
+        config: &Path,
+        more: &[Override],
+        on_cpu: bool,
+    ) -> Result<(Experiment, Device)> {
+        let (experiment, choice) =
+            (self.read(config, more)?, if on_cpu { Choice::Cpu } else { self.device });
         let device =
             self.open_device(choice, experiment.config.train.precision, &experiment.config.fit)?;
         Ok((experiment, device))

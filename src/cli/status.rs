@@ -7,7 +7,13 @@ use anyhow::Result;
 use super::terminal::{print, table};
 use crate::train::RunStatus;
 
+const EXAMPLES: &str = "\
+Examples:
+  gantrain status runs
+  gantrain status runs/quickstart --json";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// Run folders, or folders that hold runs
     #[arg(value_name = "RUN", default_value = "runs")]

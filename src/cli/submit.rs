@@ -17,7 +17,12 @@ use crate::train::check_folder;
 
 const MOST_RUNS: usize = 1000;
 
+const EXAMPLES: &str = "\
+Examples:
+  gantrain submit paper.toml --time 24:00:00 --mem 16G --gpus 1";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     #[command(flatten)]
     setup: Setup,

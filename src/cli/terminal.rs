@@ -9,6 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use crate::device::{Memory, process};
 use crate::fit::{Event, Listener};
 use crate::size::Size;
+pub use crate::size::duration;
 use crate::train::{Display, Metrics, Status, Summary};
 
 const BAR_LENGTH: u64 = 1000;
@@ -171,6 +172,10 @@ impl Drop for Terminal {
     }
 }
 
+pub fn summary_row(label: &str, text: &str) -> String {
+    format!("  {label:<12}{text}")
+}
+
 pub fn summarise(summary: &Summary, stopped: bool) -> String {
     let Summary { step, steps_taken, images, recoveries, limit, .. } = summary;
     let taken = duration(Duration::as_secs_f64(&summary.elapsed));
@@ -187,7 +192,7 @@ pub fn summarise(summary: &Summary, stopped: bool) -> String {
             "Reached step {step} ({images} images) in {taken}. Run again without --steps to go on."
         ),
     }];
-    let mut row = |label: &str, text: String| lines.push(format!("  {label:<12}{text}"));
+    let mut row = |label: &str, text: String| lines.push(summary_row(label, &text));
     if summary.deviations.is_empty() {
         row("exact", "yes, this is the configured experiment".to_owned());
     }
@@ -211,13 +216,4 @@ pub fn summarise(summary: &Summary, stopped: bool) -> String {
         path.into_iter().for_each(|path| row(label, path.display().to_string()));
     }
     lines.join("\n")
-}
-
-pub fn duration(seconds: f64) -> String {
-    match seconds.round() as u64 {
-        seconds @ ..60 => format!("{seconds}s"),
-        seconds @ ..3600 => format!("{}m {:02}s", seconds / 60, seconds % 60),
-        seconds @ ..86400 => format!("{}h {:02}m", seconds / 3600, seconds / 60 % 60),
-        seconds => format!("{}d {}h", seconds / 86400, seconds / 3600 % 24),
-    }
 }

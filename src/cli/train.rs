@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 
 use super::setup::Setup;
 use super::terminal::{Terminal, say, summarise};
-use super::{DOES_NOT_FIT, FAILED, STOPPED, exit_code};
+use super::{BAD_INPUT, DOES_NOT_FIT, FAILED, STOPPED, exit_code};
 use crate::cluster::Death;
 use crate::cluster::slurm::Job;
 use crate::cluster::supervisor::{self, Ending, Outcome, Stopper};
@@ -76,7 +76,9 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     };
     let saved = newest_step(&out);
     let Some(outcome) = supervisor::supervise(&out, &|| newest_step(&out)) else {
-        return train(arguments, out, None).map(|()| 0);
+        let code = exit_code(train(arguments, out.clone(), None).map(|()| 0));
+        leave_report(&out, code);
+        return Ok(code);
     };
     let Outcome { ending, stopped_by } = outcome?;
     let code = conclude(ending, arguments.auto_fit, &out);
@@ -91,7 +93,15 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         // Only the follow-up job can tell a time-out from a cancellation.
         _ => {}
     }
+    leave_report(&out, code);
     Ok(code)
+}
+
+/// The worker has given its memory back by now. After a signal there is no time, and bad input has changed nothing.
+fn leave_report(run: &Path, code: u8) {
+    if ![STOPPED, BAD_INPUT].contains(&code) {
+        super::report::after_training(run, code == 0);
+    }
 }
 
 fn conclude(ending: Ending, auto_fit: bool, out: &Path) -> u8 {

@@ -9,7 +9,12 @@ use super::terminal::{Narrator, print, say};
 use crate::device::Precision;
 use crate::train::{Comparison, verify};
 
+const EXAMPLES: &str = "\
+Examples:
+  gantrain verify paper.toml --memory 6GiB";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     #[command(flatten)]
     setup: Setup,

@@ -170,6 +170,18 @@ impl Document {
         Ok(path)
     }
 
+    /// [`Self::resolve_path`] for a list.
+    pub fn resolve_paths(&mut self, key: &str, paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+        let paths = paths.iter().map(|path| self.locate(key, path)).collect::<Result<Vec<_>>>()?;
+        let (section, leaf) = key.split_once('.').unwrap_or(("", key));
+        self.record(
+            section,
+            leaf,
+            Vec::from_iter(paths.iter().map(|path| path.to_string_lossy().into_owned())).into(),
+        );
+        Ok(paths)
+    }
+
     /// Every key that was read, defaults included.
     pub fn into_resolved(self) -> Table {
         self.resolved

@@ -3,6 +3,7 @@
 
 mod cluster;
 mod document;
+mod eval;
 mod overrides;
 mod per_resolution;
 mod sweep;
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 pub use cluster::Cluster;
 pub use document::Document;
+pub use eval::{Eval, Metric};
 pub use overrides::Override;
 pub use per_resolution::PerResolution;
 pub use sweep::Sweep;
@@ -33,6 +35,7 @@ pub struct Config {
     pub data: DataPath,
     pub fit: Fit,
     pub cluster: Cluster,
+    pub eval: Eval,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,6 +55,8 @@ pub struct Train {
     pub checkpoint_every: u64,
     pub checkpoint_minutes: f64,
     pub keep_checkpoints: usize,
+    /// Files of weights to start from, instead of random ones.
+    pub initial_weights: Vec<PathBuf>,
 }
 
 impl Default for Train {
@@ -65,6 +70,7 @@ impl Default for Train {
             checkpoint_every: 5000,
             checkpoint_minutes: 30.0,
             keep_checkpoints: 5,
+            initial_weights: Vec::new(),
         }
     }
 }
@@ -154,8 +160,12 @@ impl Config {
             .scratch_dir
             .map(|folder| document.resolve_path("fit.scratch_dir", &folder))
             .transpose()?;
+        let mut train = document.section("train", Train { sample_count, ..Train::default() })?;
+        train.initial_weights =
+            document.resolve_paths("train.initial_weights", &train.initial_weights)?;
         Ok(Self {
-            train: document.section("train", Train { sample_count, ..Train::default() })?,
+            train,
+            eval: Eval::read(document)?,
             data: path.map_or(Ok(DataPath::Missing), |path| resolve_data(document, &path))?,
             fit,
             cluster: document.section("cluster", Cluster::default())?,
@@ -163,7 +173,8 @@ impl Config {
     }
 
     pub fn validate(&self, document: &Document) -> Result<()> {
-        let Self { train, data, .. } = self;
+        let Self { train, data, eval, .. } = self;
+        eval.validate(document)?;
         document.require(
             "data.path",
             *data != DataPath::Missing,

@@ -11,7 +11,7 @@ const DEEPEST_KEY: usize = 8;
 
 #[derive(Clone, Debug)]
 pub struct Override {
-    pub(super) key: String,
+    pub key: String,
     pub(super) value: Value,
     /// As the user typed it, for errors.
     pub(super) flag: String,
@@ -40,7 +40,11 @@ impl FromStr for Override {
 impl Override {
     /// For a flag that stands for a key whose value is text.
     pub fn from_flag(flag: &str, key: &str, text: &str) -> Self {
-        Self { key: key.to_owned(), value: text.into(), flag: format!("{flag} {text}") }
+        Self::standing_for(format!("{flag} {text}"), key, text.into())
+    }
+
+    pub fn standing_for(flag: String, key: &str, value: Value) -> Self {
+        Self { key: key.to_owned(), value, flag }
     }
 
     pub(super) fn apply(&self, mut table: &mut Table) -> Result<()> {

@@ -229,7 +229,11 @@ impl Dataset {
         }
     }
 
-    fn groups(&self, held_out: bool) -> &[Group] {
+    pub(super) fn has_held_out(&self) -> bool {
+        !self.held_out.is_empty()
+    }
+
+    pub(super) fn groups(&self, held_out: bool) -> &[Group] {
         if held_out && !self.held_out.is_empty() { &self.held_out } else { &self.training }
     }
 }

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::cache::Cache;
-use super::{Dataset, Request};
+use super::{Bitmap, Dataset, Request};
+use crate::device::{self, Device};
 
 pub struct Images {
     pub(super) dataset: Arc<Dataset>,
@@ -78,6 +79,12 @@ impl Images {
     /// In [−1, 1]. `index` runs over channels, rows and columns.
     pub fn value(&self, sample: usize, part: usize, index: usize) -> f64 {
         f64::from(self.samples[sample].parts[part].pixels[index]) / 127.5 - 1.0
+    }
+
+    pub fn bitmap(&self, sample: usize, part: usize, device: &Device) -> device::Result<Bitmap> {
+        let mut bitmap = Bitmap::blank(self.dims(part), device)?;
+        bitmap.pixels.copy_from_slice(&self.samples[sample].parts[part].pixels);
+        Ok(bitmap)
     }
 
     /// One of the numbers that its list gives a sample.

@@ -15,7 +15,7 @@ use super::cache::Cache;
 use super::dataset::Draw;
 use super::images::{Part, Sample};
 use super::source::Read;
-use super::{Canvas, Dataset, Images, Request, Resize, Shape};
+use super::{Arrangement, Canvas, Dataset, Images, Order, Request, Resize, Shape};
 use crate::device::{Device, meter};
 use crate::error::bad_input;
 use crate::random::Key;
@@ -115,6 +115,22 @@ impl Loader {
         }
         let mut images = self.allocate(request, device)?;
         self.complete(&mut images, device).map(|()| images)
+    }
+
+    /// How many different images a part of the samples can be, and the order that goes through them.
+    pub fn round_of(&self, held_out: bool, part: usize) -> (usize, Order) {
+        let dataset = &self.reader.dataset;
+        match dataset.arrangement {
+            Arrangement::Unpaired { .. } => (
+                dataset.groups(held_out)[part].members.len(),
+                Order::KeepingLast { shuffled: false },
+            ),
+            _ => (dataset.epoch_len(held_out), Order::Epochs),
+        }
+    }
+
+    pub fn has_held_out(&self) -> bool {
+        self.reader.dataset.has_held_out()
     }
 
     /// The files that were skipped for the first time since the last call, and why.

@@ -5,6 +5,7 @@
 
 mod archive;
 mod arrange;
+mod bitmap;
 mod cache;
 mod collection;
 mod dataset;
@@ -28,10 +29,12 @@ mod tests;
 mod transform;
 
 pub use arrange::Arrangement;
+pub use bitmap::{Bitmap, Files};
 pub use dataset::{Dataset, Fingerprint};
 pub use images::Images;
 pub use lists::Family;
 pub use loader::Loader;
 pub use order::{Order, Request};
+pub use source::MOST_PIXELS;
 pub use survey::Survey;
 pub use transform::{Canvas, Resize, Shape};

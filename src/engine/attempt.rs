@@ -11,6 +11,9 @@ use crate::random::Key;
 
 /// The name of the pass that draws pictures.
 pub const SAMPLE: &str = "sample";
+/// The passes of an evaluation, which make pictures and then measure them.
+pub const EVAL: &str = "eval";
+pub const INCEPTION: &str = "inception";
 
 /// Which weights an attempt sees, and which it differentiates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

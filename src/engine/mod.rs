@@ -22,12 +22,12 @@ mod tape;
 #[cfg(test)]
 mod tests;
 
-pub use attempt::{Attempt, Outcome, Role, SAMPLE};
+pub use attempt::{Attempt, EVAL, INCEPTION, Outcome, Role, SAMPLE};
 pub use batch::Batch;
 pub use commit::{Adam, Average, Commit, EpsilonPlacement, Update};
 pub use param::{Init, Param};
 pub use pass::Pass;
 pub use penalty::PENALTY;
 pub use plan::{Offload, Plan, Plans};
-pub use state::{Layout, Moments, POOL_PREFIX, State, Weight};
+pub use state::{Layout, Moments, POOL_PREFIX, State, Weight, average_name};
 pub use tape::{Tape, Value, Var};

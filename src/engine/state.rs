@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 
 use super::{Param, Update};
 use crate::device::{Device, Dims, Result, Stored};
@@ -62,13 +63,22 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// The first parts of the weights' names.
+    pub fn networks(&self) -> Vec<&str> {
+        let weights = self.params.iter().filter(|param| !param.is_buffer);
+        let mut networks = Vec::from_iter(weights.filter_map(|param| param.name.split('.').next()));
+        networks.sort_unstable();
+        networks.dedup();
+        networks
+    }
+
     fn trainer_of(&self, param: &Param) -> Option<&Update> {
         self.updates
             .iter()
             .find(|update| !param.is_buffer && param.name.starts_with(update.network))
     }
 
-    fn averages(&self, param: &Param) -> bool {
+    pub fn averages(&self, param: &Param) -> bool {
         self.updates
             .iter()
             .filter_map(|update| update.average)
@@ -87,17 +97,9 @@ impl State {
         }
         for param in &layout.params {
             let (name, dims) = (param.name.to_string(), Weight::dims_for(&param.shape));
-            let key = key.named(&name);
             let average = layout.averages(param).then(|| average_name(&name));
             for name in average.into_iter().chain([name.clone()]) {
-                if !self.weights.contains_key(&name) {
-                    let array = param.first_value(device, key)?;
-                    device.verify(&[&array])?;
-                    self.weights.insert(
-                        name.clone(),
-                        Weight { shape: param.shape.clone(), array: array.into() },
-                    );
-                }
+                self.ensure(name, param, key, device)?;
             }
             if let Some(update) =
                 layout.trainer_of(param).filter(|_| !self.moments.contains_key(&name))
@@ -111,6 +113,16 @@ impl State {
                 self.moments.insert(name.clone(), moments);
             }
             [average_name(&name), name].iter().try_for_each(|name| self.settle(device, name))?;
+        }
+        Ok(())
+    }
+
+    /// Gives `name`, which is `param` or its average, the first value of both, unless it has one.
+    pub fn ensure(&mut self, name: String, param: &Param, key: Key, device: &Device) -> Result<()> {
+        if let Entry::Vacant(entry) = self.weights.entry(name) {
+            let array = param.first_value(device, key.named(&param.name))?;
+            device.verify(&[&array])?;
+            entry.insert(Weight { shape: param.shape.clone(), array: array.into() });
         }
         Ok(())
     }
@@ -215,6 +227,6 @@ impl State {
     }
 }
 
-pub(super) fn average_name(name: &str) -> String {
+pub fn average_name(name: &str) -> String {
     format!("{AVERAGE_PREFIX}{name}")
 }

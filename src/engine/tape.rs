@@ -178,6 +178,11 @@ impl<'a> Tape<'a> {
         })
     }
 
+    /// An array that is no part of the state.
+    pub fn constant(&self, array: &Array) -> Var {
+        Var::constant(array.clone())
+    }
+
     /// A constant for this chunk, from `element(place of the sample in the whole batch, index within the sample)`.
     pub fn draw(&self, dims: Dims, element: impl Fn(usize, usize) -> f64) -> Result<Var> {
         let first = self.mode.first_sample;

@@ -13,7 +13,7 @@ use super::recovery::{History, Next};
 use super::remedy::{Change, Search};
 use crate::config::{Fit, Remedy};
 use crate::device::{self, Device, Halt};
-use crate::engine::{Attempt, Offload, Outcome, Plan, Plans, Role, SAMPLE, State};
+use crate::engine::{Attempt, EVAL, INCEPTION, Offload, Outcome, Plan, Plans, Role, SAMPLE, State};
 use crate::random::Key;
 
 /// A plan is reconsidered when the limit is this much above the one that it was chosen for.
@@ -213,7 +213,9 @@ impl Executor {
     /// The plans in force. If only sampling offloads the state, training has it back.
     pub fn plans(&self, task: &Task) -> Plans {
         let mut plans = self.record.plans(task.stage);
-        plans.retain(|pass, _| task.role == Role::Sampling || pass != SAMPLE);
+        plans.retain(|pass, _| {
+            task.role == Role::Sampling || ![SAMPLE, EVAL, INCEPTION].contains(&pass.as_str())
+        });
         plans
     }
 

@@ -4,6 +4,7 @@
 mod checks;
 mod cyclegan;
 mod ddpm;
+mod generation;
 #[cfg(test)]
 mod golden;
 mod hisd;
@@ -21,6 +22,8 @@ use crate::data::{Arrangement, Images, Request, Shape};
 use crate::device;
 use crate::engine::{Attempt, Batch, Layout, Pass};
 use crate::random::Key;
+use generation::as_input;
+pub use generation::{Choices, Commission, Generation, Inputs, Seed};
 
 type ReadRecipe = fn(&mut Document) -> Result<Box<dyn Recipe>>;
 
@@ -156,12 +159,28 @@ pub trait Stage {
 
     fn preview(&self, count: usize) -> Preview;
 
+    /// How to load an image for the generator or to compare with: as previews do, or else as training does.
+    fn example(&self) -> Request {
+        self.preview(1).request.unwrap_or_else(|| self.request(0))
+    }
+
     /// Draws the preview. Its pictures have the size of `images`, or else of the training images.
     fn sample(
         &self,
         attempt: &mut Attempt,
         images: Option<&Images>,
         key: Key,
+        easel: &mut dyn Easel,
+    ) -> device::Result<()>;
+
+    /// It fails if the recipe does not offer these choices.
+    fn generation(&self, choices: &Choices) -> Result<Generation>;
+
+    /// Paints the pictures, one after another, at place 0.
+    fn generate(
+        &self,
+        attempt: &mut Attempt,
+        commission: &Commission,
         easel: &mut dyn Easel,
     ) -> device::Result<()>;
 }

@@ -182,7 +182,7 @@ fn own_retention(checkpoint: &Path) -> Option<usize> {
     config.get("train")?.get("keep_checkpoints")?.as_integer()?.try_into().ok()
 }
 
-fn step_of(name: &str) -> Option<u64> {
+pub fn step_of(name: &str) -> Option<u64> {
     name.strip_prefix("step-")?.parse().ok()
 }
 
@@ -212,7 +212,10 @@ fn write(folder: &Path, config: &str, state: &State, notes: Notes, device: &Devi
     }
     let exact = notes.deviations.is_empty();
     let write_tensors = |file, tensors| {
-        tensor_file::write(&folder.join(file), tensors, ("exact", exact.to_string()), device)
+        let metadata = [("exact".to_owned(), exact.to_string())].into();
+        write_durably(&folder.join(file), |file| {
+            tensor_file::write(file, tensors, &[], metadata, device)
+        })
     };
     let manifest = Manifest {
         format: FORMAT,
@@ -235,7 +238,37 @@ fn write(folder: &Path, config: &str, state: &State, notes: Notes, device: &Devi
     Ok(())
 }
 
-fn read(folder: &Path, device: &Device, room: u64) -> Result<(State, Notes)> {
+pub fn read_notes(folder: &Path) -> Result<Notes> {
+    read_manifest(folder).map(|manifest| manifest.notes).map_err(|error| unreadable(folder, error))
+}
+
+pub fn read_weights(
+    folder: &Path,
+    wanted: &dyn Fn(&str) -> bool,
+    device: &Device,
+) -> Result<BTreeMap<String, Weight>> {
+    let read = |manifest: Manifest| {
+        tensor_file::read(&folder.join(WEIGHTS), manifest.weights_crc32, device, wanted, |_| false)
+            .context(WEIGHTS)
+    };
+    read_manifest(folder).and_then(read).map_err(|error| unreadable(folder, error))
+}
+
+pub fn is_one(folder: &Path) -> bool {
+    folder.join(MANIFEST).is_file()
+}
+
+fn unreadable(folder: &Path, error: anyhow::Error) -> anyhow::Error {
+    match is_damage(&error) {
+        true => bad_input!(
+            "{} is damaged ({error:#}); choose another checkpoint with --step",
+            folder.display()
+        ),
+        false => error.context(format!("loading {}", folder.display())),
+    }
+}
+
+fn read_manifest(folder: &Path) -> Result<Manifest> {
     let manifest: serde_json::Value =
         serde_json::from_slice(&fs::read(folder.join(MANIFEST)).context(MANIFEST)?)
             .context(MANIFEST)?;
@@ -244,7 +277,11 @@ fn read(folder: &Path, device: &Device, room: u64) -> Result<(State, Notes)> {
             "it has format {format}, and this gantrain reads up to {FORMAT}; use a newer gantrain"
         ));
     }
-    let manifest: Manifest = serde_json::from_value(manifest).context(MANIFEST)?;
+    serde_json::from_value(manifest).context(MANIFEST)
+}
+
+fn read(folder: &Path, device: &Device, room: u64) -> Result<(State, Notes)> {
+    let manifest = read_manifest(folder)?;
     let named = folder.file_name().and_then(|name| step_of(name.to_str()?));
     ensure!(
         named == Some(manifest.notes.progress.step_reached()),
@@ -253,14 +290,22 @@ fn read(folder: &Path, device: &Device, room: u64) -> Result<(State, Notes)> {
     let sizes = [WEIGHTS, OPTIMIZER]
         .map(|file| fs::metadata(folder.join(file)).map_or(0, |file| file.len()));
     let offloaded = device.occupied() + sizes[0] + sizes[1] > room;
-    let weights =
-        tensor_file::read(&folder.join(WEIGHTS), manifest.weights_crc32, device, |name| {
-            offloaded && State::is_idle(name)
-        })
-        .context(WEIGHTS)?;
-    let mut stored =
-        tensor_file::read(&folder.join(OPTIMIZER), manifest.optimizer_crc32, device, |_| offloaded)
-            .context(OPTIMIZER)?;
+    let weights = tensor_file::read(
+        &folder.join(WEIGHTS),
+        manifest.weights_crc32,
+        device,
+        |_| true,
+        |name| offloaded && State::is_idle(name),
+    )
+    .context(WEIGHTS)?;
+    let mut stored = tensor_file::read(
+        &folder.join(OPTIMIZER),
+        manifest.optimizer_crc32,
+        device,
+        |_| true,
+        |_| offloaded,
+    )
+    .context(OPTIMIZER)?;
     let mut moments = BTreeMap::new();
     for (name, steps) in manifest.optimizer_steps {
         let mut take =

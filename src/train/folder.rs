@@ -16,6 +16,8 @@ pub const METRICS: &str = "metrics.jsonl";
 pub const EVENTS: &str = "events.jsonl";
 pub const CHECKPOINTS: &str = "checkpoints";
 pub const SAMPLES: &str = "samples";
+pub const SCORES: &str = "eval.jsonl";
+pub const BOARD: &str = "tensorboard";
 pub const LOCK: &str = "lock";
 /// Tells our `config.toml` from a user's own.
 pub const CONFIG_HEADING: &str = "# Written by gantrain: every setting of this run.\n";

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
+use crate::data::Bitmap;
 use crate::device::{self, Device, meter};
 use crate::files::write_atomically;
 use crate::size::KIB;
@@ -22,6 +23,7 @@ pub struct Grid {
     samples: usize,
     size: [usize; 2],
     strip: Vec<Place>,
+    zoom: usize,
 }
 
 /// The pictures at one place of the strips: one after another, each channel by channel.
@@ -44,7 +46,26 @@ impl Grid {
         )?;
         let place =
             |&channels: &usize| Place { channels, pixels: Vec::with_capacity(bytes(channels)) };
-        Ok(Self { samples, size, strip: strip.iter().map(place).collect() })
+        Ok(Self {
+            samples,
+            size,
+            strip: strip.iter().map(place).collect(),
+            zoom: (SMALLEST_CELL / size[0].max(size[1])).max(1),
+        })
+    }
+
+    /// Just this picture, as it is.
+    pub fn of(Bitmap { dims: [channels, size @ ..], pixels }: Bitmap) -> Self {
+        Self { samples: 1, size, strip: vec![Place { channels, pixels }], zoom: 1 }
+    }
+
+    pub fn size(&self) -> [usize; 2] {
+        self.size
+    }
+
+    /// Appends a whole picture of the grid's size.
+    pub fn put(&mut self, place: usize, picture: &Bitmap) {
+        self.strip[place].pixels.extend(&picture.pixels);
     }
 
     pub fn clear(&mut self) {
@@ -53,7 +74,7 @@ impl Grid {
 
     /// Appends a value in [−1, 1].
     pub fn paint(&mut self, place: usize, value: f64) {
-        self.strip[place].pixels.push(((value + 1.0) * 127.5).round() as u8);
+        self.strip[place].pixels.push(Bitmap::shade(value));
     }
 
     pub fn write(&self, path: &Path, device: &Device) -> Result<()> {
@@ -98,12 +119,8 @@ impl Grid {
         })
     }
 
-    fn zoom(&self) -> usize {
-        (SMALLEST_CELL / self.size[0].max(self.size[1])).max(1)
-    }
-
     fn pitch(&self, axis: usize) -> usize {
-        self.size[axis] * self.zoom() + GAP
+        self.size[axis] * self.zoom + GAP
     }
 
     fn span(&self, axis: usize, cells: usize) -> usize {
@@ -112,7 +129,7 @@ impl Grid {
 
     /// The cell and the picture's own coordinate at this coordinate of the sheet, unless it is a gap.
     fn locate(&self, axis: usize, coordinate: usize) -> Option<(usize, usize)> {
-        let within = coordinate % self.pitch(axis) / self.zoom();
+        let within = coordinate % self.pitch(axis) / self.zoom;
         (within < self.size[axis]).then_some((coordinate / self.pitch(axis), within))
     }
 }

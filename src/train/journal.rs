@@ -1,4 +1,4 @@
-//! What a run says as it goes: `metrics.jsonl`, `events.jsonl`, and the display.
+//! What a run says as it goes: its three logs, TensorBoard's files, and the display.
 
 use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
@@ -9,11 +9,13 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use super::folder::{EVENTS, METRICS, RunFolder, is_in_use};
+use super::board::Board;
+use super::folder::{BOARD, EVENTS, METRICS, RunFolder, SCORES, is_in_use};
 use super::status::json_lines;
 use crate::device::Limit;
+use crate::eval::Scores;
 use crate::fit::{self, Listener};
-use crate::size::Size;
+use crate::size::{MIB, Size};
 
 const FORMAT: u32 = 1;
 
@@ -167,6 +169,26 @@ pub fn note_failure(run: &Path, cause: &str) {
     }
 }
 
+/// Adds a line to the run's `eval.jsonl`. Earlier ones are history, and stay.
+pub fn record_scores(run: &Path, scores: &Scores) -> Result<()> {
+    Log::open(run.join(SCORES), u64::MAX)?.append(scores)
+}
+
+/// As a line of `eval.jsonl` has them.
+pub fn scores_as_json(scores: &Scores) -> Result<String> {
+    versioned(scores)
+}
+
+fn versioned(entry: &impl Serialize) -> Result<String> {
+    #[derive(Serialize)]
+    struct Versioned<T> {
+        #[serde(flatten)]
+        entry: T,
+        format: u32,
+    }
+    Ok(serde_json::to_string(&Versioned { entry, format: FORMAT })?)
+}
+
 /// A file with one JSON object on each line.
 struct Log {
     path: PathBuf,
@@ -204,13 +226,7 @@ impl Log {
     }
 
     fn append(&mut self, entry: &impl Serialize) -> Result<()> {
-        #[derive(Serialize)]
-        struct Versioned<T> {
-            #[serde(flatten)]
-            entry: T,
-            format: u32,
-        }
-        let line = serde_json::to_string(&Versioned { entry, format: FORMAT })? + "\n";
+        let line = versioned(entry)? + "\n";
         self.file
             .write_all(line.as_bytes())
             .with_context(|| format!("cannot write {}", self.path.display()))
@@ -220,6 +236,7 @@ impl Log {
 pub struct Journal<'d> {
     metrics: Log,
     events: Log,
+    board: Board,
     pub display: &'d mut dyn Display,
     /// Remedies taken by this process.
     pub recoveries: usize,
@@ -230,12 +247,35 @@ impl<'d> Journal<'d> {
     pub fn open(folder: &RunFolder, step: u64, display: &'d mut dyn Display) -> Result<Self> {
         let (metrics, events) =
             (Log::open(folder.path(METRICS), step)?, Log::open(folder.path(EVENTS), u64::MAX)?);
-        Ok(Self { metrics, events, display, recoveries: 0 })
+        Ok(Self {
+            metrics,
+            events,
+            board: Board::new(folder.path(BOARD), step + 1),
+            display,
+            recoveries: 0,
+        })
     }
 
     pub fn metrics(&mut self, metrics: &Metrics) -> Result<()> {
         self.display.logged(metrics);
-        self.metrics.append(metrics)
+        self.metrics.append(metrics)?;
+        let groups = [("loss", &metrics.loss), ("grad_norm", &metrics.grad_norm)];
+        let named = groups.into_iter().flat_map(|(group, values)| {
+            values.iter().map(move |(name, &value)| (format!("{group}/{name}"), value))
+        });
+        let others = [
+            ("memory/peak_mib", metrics.peak_bytes as f64 / MIB as f64),
+            ("time/step_seconds", metrics.step_seconds),
+        ];
+        self.board
+            .write(metrics.step, named.chain(others.map(|(name, value)| (name.to_owned(), value))))
+    }
+
+    pub fn scores(&mut self, run: &Path, scores: &Scores) -> Result<()> {
+        self.display.line(&format!("step {}: {scores}", scores.step));
+        record_scores(run, scores)?;
+        self.board
+            .write(scores.step, scores.named().map(|(name, score)| (format!("eval/{name}"), score)))
     }
 
     pub fn event(&mut self, step: u64, event: Event) -> Result<()> {

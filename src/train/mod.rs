@@ -1,6 +1,8 @@
 //! The training loop, and the run folder that it keeps.
 
+mod board;
 mod checkpoint;
+mod export;
 mod folder;
 mod grid;
 mod identity;
@@ -15,21 +17,26 @@ mod step;
 mod tensor_file;
 #[cfg(test)]
 mod tests;
+mod trained;
 mod verify;
 mod workbench;
 
 use anyhow::Result;
 
+use crate::config::Config;
+
 pub use checkpoint::newest_step;
 
-pub use folder::CONFIG;
+pub use export::export;
+pub use folder::{CONFIG, EVENTS, FIT, METRICS, SAMPLES, SCORES};
 pub use grid::Grid;
-pub use journal::{Display, Metrics, Status, note_failure};
+pub use journal::{Display, Metrics, Status, note_failure, record_scores, scores_as_json};
 pub use plan::{Forecast, plan};
 pub use session::{Session, Summary};
 pub use start::{Options, check_folder};
-pub use status::RunStatus;
+pub use status::{RunStatus, is_run, json_lines};
 pub use step::Diverged;
+pub use trained::Trained;
 pub use verify::{Comparison, verify};
 
 impl Session<'_> {
@@ -48,7 +55,7 @@ impl Session<'_> {
     }
 
     fn train(&mut self) -> Result<()> {
-        let train = &self.experiment.config.train;
+        let Config { train, eval, .. } = &self.experiment.config;
         loop {
             let (step, done) = (self.progress.step, self.is_done());
             if step > 0 && self.progress.next_update == 0 {
@@ -61,6 +68,9 @@ impl Session<'_> {
                 }
                 if done || is_due(step, train.sample_every) {
                     self.draw_samples()?;
+                }
+                if eval.every > 0 && (done || is_due(step, eval.every)) {
+                    self.evaluate()?;
                 }
             }
             if done {

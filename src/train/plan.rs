@@ -10,6 +10,7 @@ use super::start::check_history;
 use crate::data::{Dataset, Loader};
 use crate::device::Device;
 use crate::engine::{SAMPLE, State};
+use crate::eval::InceptionFile;
 use crate::fit::{Executor, Listener, Policy, Record};
 use crate::models::Experiment;
 use crate::random::Key;
@@ -50,7 +51,15 @@ pub fn plan(
         Vec::new(),
     );
     let legs = Leg::all_ahead(&**recipe, epoch, 0, last_step.unwrap_or(u64::MAX));
-    let mut rehearsal = Rehearsal { experiment, loader: &mut loader, device, key, step: 1 };
+    let inception = InceptionFile::for_training(&config.eval, &mut |_| {})?;
+    let mut rehearsal = Rehearsal {
+        experiment,
+        inception: inception.as_ref(),
+        loader: &mut loader,
+        device,
+        key,
+        step: 1,
+    };
     let (foreseen, checkpoint_bytes) = rehearsal.pretend(&executor, &legs, 0)?;
     let (mut record, steps) =
         (foreseen.record().clone(), legs.iter().map(|leg| leg.steps).sum::<u64>());

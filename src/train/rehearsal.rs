@@ -13,6 +13,7 @@ use super::workbench::Workbench;
 use crate::data::Loader;
 use crate::device::Device;
 use crate::engine::{Commit, Outcome, SAMPLE, State};
+use crate::eval::InceptionFile;
 use crate::fit::{self, Deaf, Executor, Listener};
 use crate::models::{Experiment, Position, Recipe};
 use crate::random::Key;
@@ -65,6 +66,7 @@ impl Leg {
 pub struct Rehearsal<'r> {
     pub experiment: &'r Experiment,
     pub loader: &'r mut Loader,
+    pub inception: Option<&'r InceptionFile>,
     pub device: &'r Device,
     pub key: Key,
     pub step: u64,
@@ -101,7 +103,7 @@ impl Rehearsal<'_> {
         Ok((twin, state.stored_bytes(self.device)))
     }
 
-    /// Takes a step if `trains`, which changes `state`. Then it samples briefly, and reads the state as saving does.
+    /// Takes a step if `trains`, which changes `state`. Then it samples and evaluates briefly, and reads the state as saving does.
     pub fn perform(
         &mut self,
         executor: &mut Executor,
@@ -149,6 +151,10 @@ impl Rehearsal<'_> {
                 done.set(share)
             })?;
         seconds.insert(SAMPLE, outcome.duration.as_secs_f64() / done.get());
+        let eval = &self.experiment.config.eval;
+        if eval.every > 0 {
+            bench.evaluate(state, eval, self.inception, true, &drop)?;
+        }
         bench.persist("checkpoint", "saving a checkpoint", |_| {
             Ok(state.arrays().try_for_each(|array| array.fetch(&device).map(drop))?)
         })?;
@@ -181,6 +187,7 @@ impl Session<'_> {
         let mut rehearsal = Rehearsal {
             experiment,
             loader: &mut self.loader,
+            inception: self.inception.as_ref(),
             device: &self.device,
             key: self.key,
             step,

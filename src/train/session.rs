@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::checkpoint::{Checkpoints, Notes};
-use super::folder::{FIT, RunFolder, SAMPLES};
+use super::folder::{FIT, RunFolder, SAMPLES, SCORES};
+use super::status::json_lines;
+use crate::eval::InceptionFile;
 
 use super::journal::{Event, Journal, Metrics, Status};
 use super::progress::Progress;
@@ -30,6 +32,7 @@ pub struct Session<'s> {
     pub(super) key: Key,
     pub(super) data: Fingerprint,
     pub(super) loader: Loader,
+    pub(super) inception: Option<InceptionFile>,
     /// It goes before the folder's lock does.
     pub(super) pulse: Pulse,
     pub(super) folder: RunFolder,
@@ -198,6 +201,26 @@ impl<'s> Session<'s> {
         }
         self.last_samples = Some(path);
         Ok(())
+    }
+
+    pub(super) fn evaluate(&mut self) -> Result<()> {
+        let (step, experiment) = (self.progress.step, self.experiment);
+        if step < self.first_step
+            && json_lines(&self.folder.path(SCORES)).any(|scores| scores["step"] == step)
+        {
+            return Ok(());
+        }
+        let (stage, gauge, inception) = (
+            self.stage(),
+            self.journal.display.gauge(format!("step {step}: evaluating")),
+            self.inception.take(),
+        );
+        let (mut bench, state) = self.workbench(&*stage, step);
+        let scores =
+            bench.evaluate(state, &experiment.config.eval, inception.as_ref(), false, &gauge);
+        self.inception = inception;
+        self.journal.scores(self.folder.root(), &scores?)?;
+        self.save_new_plans()
     }
 
     pub(super) fn close(&mut self, trained: &Result<()>) -> Result<()> {

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::checkpoint::{self, Checkpoints, Restored};
 use super::folder::{CHECKPOINTS, CONFIG, CONFIG_HEADING, FIT, METRICS, RunFolder};
@@ -18,9 +18,11 @@ use crate::data::{Arrangement, Dataset, Fingerprint, Loader};
 use crate::device::Device;
 use crate::engine::State;
 use crate::error::bad_input;
+use crate::eval::InceptionFile;
 use crate::fit::{Executor, Policy, Record};
 use crate::models::Experiment;
 use crate::random::Key;
+use crate::weights::InitialWeights;
 
 #[derive(Clone)]
 pub struct Options {
@@ -41,6 +43,7 @@ impl<'s> Session<'s> {
     ) -> Result<Self> {
         let Experiment { config, recipe, resolved } = experiment;
         let imported = import_record(options.fit_file.as_deref(), &config.fit)?;
+        let inception = InceptionFile::for_training(&config.eval, &mut |line| display.line(line))?;
         let mut dataset = Dataset::open(&config.data, recipe.arrangement(), &device)?;
         let mut data = dataset.fingerprint();
 
@@ -72,6 +75,13 @@ impl<'s> Session<'s> {
             }
             identity::check_data(folder.root(), &restored.notes.data, &data)?;
         }
+        let initial = restored.is_none().then(|| InitialWeights::open(experiment)).transpose()?;
+        let load = |initial: &InitialWeights| {
+            device
+                .despite_doubts(|| initial.load(&|_| true, &device))
+                .context("loading `train.initial_weights`")
+        };
+        let first_weights = initial.as_ref().map(load).transpose()?;
         // The checkpoint says which deviations its weights have been through.
         record.deviations =
             restored.as_ref().map(|restored| restored.notes.deviations.clone()).unwrap_or_default();
@@ -80,6 +90,10 @@ impl<'s> Session<'s> {
 
         folder.write_text(CONFIG, &config_text)?;
         introduce(display, experiment, &data, &folder, &device);
+        initial
+            .into_iter()
+            .flat_map(|initial| initial.describe())
+            .for_each(|line| display.line(&line));
         if has_trained && restored.is_none() {
             display.line("the last run here ended before its first checkpoint, so this one starts from step 1");
         }
@@ -105,7 +119,8 @@ impl<'s> Session<'s> {
             };
             journal.event(beat.step, restart)?;
         }
-        let (state, progress) = begin(restored, &checkpoints, &mut journal, &data, &device)?;
+        let (mut state, progress) = begin(restored, &checkpoints, &mut journal, &data, &device)?;
+        state.weights.extend(first_weights.into_iter().flatten());
         let pulse = Pulse::start(folder.root(), progress.step, &device)?;
 
         Ok(Self {
@@ -119,6 +134,7 @@ impl<'s> Session<'s> {
             key,
             data,
             loader,
+            inception,
             folder,
             checkpoints,
             journal,
@@ -142,7 +158,10 @@ impl<'s> Session<'s> {
 /// Fails if training the experiment in this folder would, for what the folder holds. It changes nothing.
 pub fn check_folder(root: &Path, experiment: &Experiment) -> Result<()> {
     RunFolder::check_ours(root)?;
-    check_history(root, experiment).map(drop)
+    if !check_history(root, experiment)? {
+        InitialWeights::open(experiment)?;
+    }
+    Ok(())
 }
 
 /// Whether the folder holds any training. If not it has nothing to lose, and its config may change.

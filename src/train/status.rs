@@ -110,7 +110,7 @@ impl RunStatus {
     }
 }
 
-fn is_run(path: &Path) -> bool {
+pub fn is_run(path: &Path) -> bool {
     let has_our_config = fs::read(path.join(CONFIG))
         .is_ok_and(|config| config.starts_with(CONFIG_HEADING.trim_end().as_bytes()));
     (has_our_config && path.join(FIT).exists())

@@ -12,7 +12,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 
 use crate::device::{Device, Precision, Stored};
 use crate::engine::Weight;
-use crate::files::write_durably;
+
 use crate::size::MIB;
 
 const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian");
@@ -25,48 +25,41 @@ fn dtype(device: &Device) -> Dtype {
     }
 }
 
-/// Returns the file's CRC-32.
+/// `counters` are the names of whole numbers, written as zero. Returns the file's CRC-32.
 pub fn write(
-    path: &Path,
+    file: &mut impl Write,
     tensors: &BTreeMap<String, Weight>,
-    (key, value): (&str, String),
+    counters: &[String],
+    metadata: HashMap<String, String>,
     device: &Device,
 ) -> Result<u32> {
+    let floats = tensors.iter().map(|(name, tensor)| (name, dtype(device), tensor.shape.clone()));
     let mut end = 0;
-    let describe = |(name, tensor): (&String, &Weight)| {
+    let describe = |(name, dtype, shape): (&String, Dtype, Vec<usize>)| {
         let start = end;
-        end += device.precision().bytes(tensor.array.dims());
-        (
-            name.clone(),
-            TensorInfo {
-                dtype: dtype(device),
-                shape: tensor.shape.clone(),
-                data_offsets: (start, end),
-            },
-        )
+        end += dtype.bitsize() / 8 * shape.iter().product::<usize>();
+        (name.clone(), TensorInfo { dtype, shape, data_offsets: (start, end) })
     };
-    let metadata = Metadata::new(
-        Some(HashMap::from([(key.to_owned(), value)])),
-        tensors.iter().map(describe).collect(),
-    )?;
-    let mut header = serde_json::to_vec(&metadata)?;
+    let described =
+        counters.iter().map(|name| (name, Dtype::I64, Vec::new())).chain(floats).map(describe);
+    let mut header = serde_json::to_vec(&Metadata::new(Some(metadata), described.collect())?)?;
     header.resize(header.len().next_multiple_of(8), b' ');
-    write_durably(path, |file| {
-        let mut file = CrcWriter::new(file);
-        file.write_all(&(header.len() as u64).to_le_bytes())?;
-        file.write_all(&header)?;
-        for tensor in tensors.values() {
-            file.write_all(tensor.array.fetch(device)?.bytes())?;
-        }
-        Ok(file.crc().sum())
-    })
+    let mut file = CrcWriter::new(file);
+    file.write_all(&(header.len() as u64).to_le_bytes())?;
+    file.write_all(&header)?;
+    file.write_all(&vec![0; size_of::<i64>() * counters.len()])?;
+    for tensor in tensors.values() {
+        file.write_all(tensor.array.fetch(device)?.bytes())?;
+    }
+    Ok(file.crc().sum())
 }
 
-/// Tensors whose names `parks` accepts are parked as they arrive.
+/// Only the `wanted` tensors are kept, and those whose names `parks` accepts are parked as they arrive.
 pub fn read(
     path: &Path,
     checksum: u32,
     device: &Device,
+    wanted: impl Fn(&str) -> bool,
     parks: impl Fn(&str) -> bool,
 ) -> Result<BTreeMap<String, Weight>> {
     let file = File::open(path)?;
@@ -86,6 +79,11 @@ pub fn read(
     described.sort_by_key(|(_, info)| info.data_offsets);
     let mut tensors = BTreeMap::new();
     for (name, info) in described {
+        if !wanted(&name) {
+            let (start, end) = info.data_offsets;
+            std::io::copy(&mut (&mut file).take((end - start) as u64), &mut std::io::sink())?;
+            continue;
+        }
         ensure!(info.dtype == dtype(device), "`{name}` is {}, not {}", info.dtype, dtype(device));
         let array = Stored::from(device.read_from(Weight::dims_for(&info.shape), &mut file)??);
         if parks(&name) {

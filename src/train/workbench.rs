@@ -5,13 +5,18 @@ use std::cell::RefCell;
 use anyhow::Result;
 
 use super::grid::Grid;
+use crate::config::Eval;
 use crate::data::{Images, Loader, Request};
 use crate::device::{Device, Halt};
-use crate::engine::{Attempt, Commit, Layout, Outcome, POOL_PREFIX, Param, Role, State, Update};
+use crate::engine::{
+    Attempt, Commit, EVAL, Layout, Outcome, POOL_PREFIX, Param, Role, State, Update,
+};
 use crate::error::bad_input;
+use crate::eval::{Evaluation, InceptionFile, Scores};
 use crate::fit::{Chore, DoesNotFit, Executor, Listener, Task};
-use crate::models::{Easel, Preview, Stage};
+use crate::models::{Choices, Easel, Preview, Stage};
 use crate::random::Key;
+use crate::studio::Studio;
 
 /// One step of one stage, and the means to compute it.
 pub struct Workbench<'w> {
@@ -59,10 +64,14 @@ impl Workbench<'_> {
         let prepared = self.persist("state", "holding the weights and optimiser state", |_| {
             prepare(state, &device, &layout, key, room)
         });
+        let advice = "Or pass --auto-fit and add \"offload\" to `fit.remedies`, which keeps the optimiser state elsewhere.";
         prepared.map_err(|mut error| {
- if let Some(shortage) = error.downcast_mut::<DoesNotFit>().filter(|_| room == u64::MAX) { shortage.advise("Or pass --auto-fit and add \"offload\" to `fit.remedies`, which keeps the optimiser state elsewhere."); }
- error
-})
+            if let Some(shortage) = error.downcast_mut::<DoesNotFit>().filter(|_| room == u64::MAX)
+            {
+                shortage.advise(advice);
+            }
+            error
+        })
     }
 
     /// At the batch size that is in force. If that has shrunk since the step was `begun_with` another,
@@ -173,6 +182,31 @@ impl Workbench<'_> {
         let outcome =
             self.executor.run(&task, self.listener)?.expect("a preview's batch does not shrink");
         Ok((grid.into_inner(), outcome))
+    }
+
+    pub fn evaluate(
+        &mut self,
+        state: &State,
+        settings: &Eval,
+        inception: Option<&InceptionFile>,
+        is_brief: bool,
+        gauge: &dyn Fn(f64),
+    ) -> Result<Scores> {
+        let Self { stage, device, step, .. } = *self;
+        let choices = &Choices::default();
+        let generation = &stage.generation(choices)?;
+        let mut studio = Studio {
+            executor: self.executor,
+            listener: self.listener,
+            stage,
+            state,
+            step,
+            choices,
+            generation,
+            pass: EVAL,
+            is_brief,
+        };
+        Evaluation { settings, inception, loader: self.loader, device, gauge }.run(&mut studio)
     }
 
     pub fn persist_preview<T>(&mut self, work: impl FnMut(&mut Loader) -> Result<T>) -> Result<T> {

@@ -4,9 +4,13 @@ mod config;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod data;
+mod eval;
 mod fitting;
+mod import;
 mod recipes;
+mod report;
 mod runs;
+mod sample;
 mod slurm;
 #[cfg(feature = "cuda")]
 #[expect(dead_code, reason = "the unit tests use the rest")]

@@ -4,13 +4,7 @@ use std::fs;
 
 use image::{Rgb, RgbImage};
 
-use crate::support::Project;
-
-fn preset(name: &str) -> Project {
-    Project::new(
-        &fs::read_to_string(format!("{}/configs/{name}.toml", env!("CARGO_MANIFEST_DIR"))).unwrap(),
-    )
-}
+use crate::support::{Project, preset};
 
 fn preview_size(project: &Project, step: u64) -> (u32, u32) {
     image::image_dimensions(project.path(&format!("runs/run/samples/step-{step:08}.png"))).unwrap()

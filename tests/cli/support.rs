@@ -39,6 +39,12 @@ pub struct Ran {
     pub output: String,
 }
 
+pub fn preset(name: &str) -> Project {
+    Project::new(
+        &fs::read_to_string(format!("{}/configs/{name}.toml", env!("CARGO_MANIFEST_DIR"))).unwrap(),
+    )
+}
+
 impl Project {
     pub fn new(config: &str) -> Self {
         let project = Self(tempfile::tempdir().unwrap());
@@ -76,6 +82,8 @@ impl Project {
         command
             .current_dir(self.0.path())
             .env("RAYON_NUM_THREADS", "2")
+            .env("XDG_CACHE_HOME", self.path("cache"))
+            .env_remove("TORCH_HOME")
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn()

@@ -6,7 +6,9 @@ use crate::data::{Images, Request};
 use crate::device::Result;
 use crate::engine::{Attempt, Batch, Layout, Pass, SAMPLE, Update};
 use crate::models::translation::{Discriminator, Generator, Settings, with_sides};
-use crate::models::{DISCRIMINATOR, Easel, GENERATOR, Planes, Preview, Stage};
+use crate::models::{
+    Choices, Commission, DISCRIMINATOR, Easel, GENERATOR, Generation, Planes, Preview, Stage,
+};
 use crate::nn;
 use crate::random::Key;
 
@@ -239,6 +241,23 @@ impl Stage for Networks<'_> {
             request: Some(self.settings.preview_request(count)),
             strip: vec![a, b, a, b, a, b],
         }
+    }
+
+    fn generation(&self, choices: &Choices) -> anyhow::Result<Generation> {
+        choices.check(true, false)?;
+        let from = usize::from(choices.reversed);
+        Ok(Generation::translating(["G_A.", "G_B."][from], channels(self.settings), from))
+    }
+
+    fn generate(
+        &self,
+        attempt: &mut Attempt,
+        commission: &Commission,
+        easel: &mut dyn Easel,
+    ) -> Result<()> {
+        self.directions[usize::from(commission.choices.reversed)]
+            .generator
+            .generate(attempt, commission, easel)
     }
 
     fn sample(

@@ -8,7 +8,9 @@ use super::{DENOISER, Ddpm};
 use crate::data::{Canvas, Images, Order, Request, Resize, Shape};
 use crate::device::{Curve, Result};
 use crate::engine::{Adam, Attempt, Average, Batch, Layout, Pass, SAMPLE, Update};
-use crate::models::{Easel, Elements, Planes, Preview, Stage, normal};
+use crate::models::{
+    Choices, Commission, Easel, Elements, Generation, Planes, Preview, Stage, normal,
+};
 use crate::nn;
 use crate::random::Key;
 
@@ -106,6 +108,36 @@ impl<'s> Denoiser<'s> {
         Ok(next)
     }
 
+    /// `noise` takes the timestep, or none for the start, and then a sample and an index.
+    fn denoise(
+        &self,
+        attempt: &mut Attempt,
+        pass: &'static str,
+        noise: &dyn Fn(Option<usize>, usize, usize) -> f64,
+        easel: &mut dyn Easel,
+    ) -> Result<()> {
+        let Settings { sample, diffusion, .. } = self.settings;
+        let way_back =
+            self.process.way_back(sample.timesteps.unwrap_or(diffusion.timesteps), sample.eta);
+        attempt.pass(pass, |pass| {
+            let (mut done, total) = (0, pass.batch_size() * way_back.len());
+            pass.each_chunk(true, |pass| {
+                let mut state =
+                    pass.input(self.dims(), |sample, index| noise(None, sample, index))?;
+                for &step in &way_back[..pass.turns(way_back.len())] {
+                    state = self.reverse(pass, state, step, &|sample, index| {
+                        noise(Some(step.timestep), sample, index)
+                    })?;
+                    done += state.rows();
+                    if !pass.device().is_dry_run() {
+                        easel.advance(done as f64 / total as f64);
+                    }
+                }
+                pass.show(&state, |value| easel.paint(0, value))
+            })
+        })
+    }
+
     /// The average moves at every so many steps, and its memory lengthens as training goes on.
     fn average(&self) -> Average {
         let (optimizer, step) = (&self.settings.optimizer, self.steps_taken);
@@ -195,6 +227,23 @@ impl Stage for Denoiser<'_> {
         Preview { request: None, strip: vec![self.settings.model.channels] }
     }
 
+    fn generation(&self, choices: &Choices) -> anyhow::Result<Generation> {
+        choices.check(false, false)?;
+        Ok(Generation::from_noise(UNET, self.settings.model.channels))
+    }
+
+    fn generate(
+        &self,
+        attempt: &mut Attempt,
+        commission: &Commission,
+        easel: &mut dyn Easel,
+    ) -> Result<()> {
+        let noise = |timestep: Option<usize>, sample: usize, index| {
+            commission.seeds[sample].normal(timestep.map_or(0, |timestep| timestep + 1), index)
+        };
+        self.denoise(attempt, commission.pass, &noise, easel)
+    }
+
     fn sample(
         &self,
         attempt: &mut Attempt,
@@ -202,23 +251,11 @@ impl Stage for Denoiser<'_> {
         key: Key,
         easel: &mut dyn Easel,
     ) -> Result<()> {
-        let Settings { sample, diffusion, .. } = self.settings;
-        let way_back =
-            self.process.way_back(sample.timesteps.unwrap_or(diffusion.timesteps), sample.eta);
-        attempt.pass(SAMPLE, |pass| {
-            let (mut done, total) = (0, pass.batch_size() * way_back.len());
-            pass.each_chunk(true, |pass| {
-                let mut state = pass.input(self.dims(), normal(key.named("start")))?;
-                for &step in &way_back[..pass.turns(way_back.len())] {
-                    state = self.reverse(pass, state, step, &normal(key.at(step.timestep)))?;
-                    done += state.rows();
-                    if !pass.device().is_dry_run() {
-                        easel.advance(done as f64 / total as f64);
-                    }
-                }
-                pass.show(&state, |value| easel.paint(0, value))
-            })
-        })
+        let start = key.named("start");
+        let noise = |timestep: Option<usize>, sample, index| {
+            normal(timestep.map_or(start, |timestep| key.at(timestep)))(sample, index)
+        };
+        self.denoise(attempt, SAMPLE, &noise, easel)
     }
 }
 

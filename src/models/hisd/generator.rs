@@ -96,10 +96,20 @@ impl Generator {
         tag: usize,
         style: &Batch,
     ) -> Result<Batch> {
-        let [translated] = pass
-            .per_sample([encoded.clone(), style.clone()], move |tape, [encoded, style]| {
-                Ok([self.tags[tag].1.forward(tape, encoded, style)?])
-            })?;
+        let translated = self.translate(pass, encoded, tag, style)?;
         self.decode(pass, &translated)
+    }
+
+    pub fn translate<'a>(
+        &'a self,
+        pass: &mut Pass<'a>,
+        encoded: &Batch,
+        tag: usize,
+        style: &Batch,
+    ) -> Result<Batch> {
+        pass.per_sample([encoded.clone(), style.clone()], move |tape, [encoded, style]| {
+            Ok([self.tags[tag].1.forward(tape, encoded, style)?])
+        })
+        .map(|[translated]| translated)
     }
 }

@@ -3,6 +3,7 @@
 
 mod blocks;
 mod discriminator;
+mod editing;
 mod generator;
 #[cfg(test)]
 pub(super) mod golden;

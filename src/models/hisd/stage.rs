@@ -7,7 +7,10 @@ use super::translator::MAPPERS;
 use crate::data::{Canvas, Images, Order, Request, Resize, Shape};
 use crate::device::Result;
 use crate::engine::{Adam, Attempt, Average, Batch, Layout, Pass, SAMPLE, Update};
-use crate::models::{DISCRIMINATOR, Easel, GENERATOR, Planes, Preview, Stage, normal};
+use crate::models::{
+    Choices, Commission, DISCRIMINATOR, Easel, GENERATOR, Generation, Planes, Preview, Stage,
+    normal,
+};
 use crate::random::Key;
 
 impl Stage for Networks<'_> {
@@ -57,12 +60,9 @@ impl Stage for Networks<'_> {
     }
 
     fn update(&self, name: &str, attempt: &mut Attempt, images: &Images, key: Key) -> Result<()> {
-        let tags = self.settings.data.tags.iter().enumerate();
-        let mut lists = tags.flat_map(|(index, tag)| {
-            (0..tag.attributes.len()).map(move |source| (index, source, tag.attributes.len()))
-        });
-        let (tag, source, attributes) =
-            lists.nth(images.label(0)).expect("there is a list for each attribute");
+        let (tag, source) =
+            self.lists().nth(images.label(0)).expect("there is a list for each attribute");
+        let attributes = self.settings.data.tags[tag].attributes.len();
         let draws = Draws {
             images: Planes {
                 dims: images.dims(0),
@@ -90,6 +90,19 @@ impl Stage for Networks<'_> {
         let request =
             Request { held_out: true, ..Request::new(count, self.request(0).shape, Order::Epochs) };
         Preview { request: Some(request), strip: vec![self.settings.model.channels; pictures] }
+    }
+
+    fn generation(&self, choices: &Choices) -> anyhow::Result<Generation> {
+        self.check_edits(choices)
+    }
+
+    fn generate(
+        &self,
+        attempt: &mut Attempt,
+        commission: &Commission,
+        easel: &mut dyn Easel,
+    ) -> Result<()> {
+        self.edit(attempt, commission, easel)
     }
 
     fn sample(
@@ -123,9 +136,7 @@ impl Stage for Networks<'_> {
                     pass.input([self.settings.model.noise_size, 1, 1], normal(key))?,
                 );
                 show(pass, &input)?;
-                for (tag, attribute) in tags.iter().enumerate().flat_map(|(index, tag)| {
-                    (0..tag.attributes.len()).map(move |attribute| (index, attribute))
-                }) {
+                for (tag, attribute) in self.lists() {
                     let result = generator
                         .invent(pass, &noise, tag, attribute)
                         .and_then(|style| generator.restyle(pass, &encoded, tag, &style))?;

@@ -7,7 +7,10 @@ use super::settings::Settings;
 use crate::data::{Images, Order, Request, Resize, Shape};
 use crate::device::Result;
 use crate::engine::{Adam, Attempt, Batch, Layout, Pass, SAMPLE, Tape, Update, Value, Var};
-use crate::models::{DISCRIMINATOR, Easel, Elements, GENERATOR, Preview, Stage};
+use crate::models::{
+    Choices, Commission, DISCRIMINATOR, Easel, Elements, GENERATOR, Generation, Inputs, Preview,
+    Stage,
+};
 use crate::nn::{self, Chain, Spectrum};
 use crate::random::Key;
 
@@ -185,8 +188,11 @@ impl<'s> Networks<'s> {
 
     /// With a row for each image, so several for each sample.
     fn reals(&self, pass: &mut Pass, images: Elements) -> Result<Batch> {
-        let (Shape { channels, size: [height, width], .. }, shots) =
-            (self.shape(), self.settings.shots);
+        self.shots(pass, images, self.settings.shots)
+    }
+
+    fn shots(&self, pass: &mut Pass, images: Elements, shots: usize) -> Result<Batch> {
+        let Shape { channels, size: [height, width], .. } = self.shape();
         let episodes = Chain::from(pass.input([shots * channels, height, width], images)?);
         episodes
             .then(move |tape, x| {
@@ -329,6 +335,36 @@ impl Stage for Networks<'_> {
             }),
             strip: vec![model.channels; shots + sample.variations],
         }
+    }
+
+    fn generation(&self, choices: &Choices) -> anyhow::Result<Generation> {
+        choices.check(false, false)?;
+        Ok(Generation {
+            inputs: Inputs::Episode,
+            has_latent: false,
+            variations: self.settings.sample.variations,
+            input_parts: 0..self.settings.shots,
+            ..Generation::from_noise(GEN, self.settings.model.channels)
+        })
+    }
+
+    fn generate(
+        &self,
+        attempt: &mut Attempt,
+        commission: &Commission,
+        easel: &mut dyn Easel,
+    ) -> Result<()> {
+        let (Commission { seeds, inputs, .. }, model) = (commission, &self.settings.model);
+        let cells = (model.resolution / CELL_SIDE).pow(2);
+        let fusion = Fusion::draw(seeds[0].key(), 1, inputs.len(), cells, model.fusion_rate);
+        let len = self.shape().bytes();
+        attempt.pass(commission.pass, |pass| {
+            let shots =
+                self.shots(pass, &|_, index| inputs[index / len].value(index % len), inputs.len())?;
+            let encoded = self.generator.encode(pass, shots)?;
+            let [fake, _] = self.fuse_and_decode(pass, encoded, &fusion)?;
+            pass.show(&fake, |value| easel.paint(0, value))
+        })
     }
 
     fn sample(

@@ -5,7 +5,7 @@ use super::generator::Generator;
 use super::schedule::Growth;
 use super::settings::{Loss, Settings, Wasserstein};
 use crate::device::{Array, Result};
-use crate::engine::{Attempt, Batch, Param, Pass, SAMPLE, Value};
+use crate::engine::{Attempt, Batch, Param, Pass, Value};
 use crate::models::{DISCRIMINATOR, Easel, Elements, GENERATOR};
 use crate::nn::{self, term};
 
@@ -145,10 +145,11 @@ impl<'s> Networks<'s> {
     pub fn sample(
         &self,
         attempt: &mut Attempt,
+        pass: &'static str,
         latents: Elements,
         easel: &mut dyn Easel,
     ) -> Result<()> {
-        attempt.pass(SAMPLE, |pass| {
+        attempt.pass(pass, |pass| {
             pass.each_chunk(true, |pass| {
                 let fake = self.fakes(pass, latents)?;
                 pass.show(&fake, |value| easel.paint(0, value))

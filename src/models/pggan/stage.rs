@@ -7,8 +7,13 @@ use super::schedule::Growth;
 use super::settings::{Loss, Settings, Variant};
 use crate::data::{Images, Order, Request};
 use crate::device::{Array, Result};
-use crate::engine::{Adam, Attempt, Average, EpsilonPlacement, Init, Layout, Param, Update};
-use crate::models::{DISCRIMINATOR, Easel, Elements, GENERATOR, Preview, Stage, normal};
+use crate::engine::{
+    Adam, Attempt, Average, EpsilonPlacement, Init, Layout, Param, SAMPLE, Update,
+};
+use crate::models::{
+    Choices, Commission, DISCRIMINATOR, Easel, Elements, GENERATOR, Generation, Preview, Stage,
+    normal,
+};
 use crate::random::Key;
 
 /// What the discriminator's update is computed from.
@@ -156,6 +161,25 @@ impl Stage for GrowthStage<'_> {
         Preview { request: None, strip: vec![self.settings.model.channels] }
     }
 
+    fn generation(&self, choices: &Choices) -> anyhow::Result<Generation> {
+        choices.check(false, false)?;
+        Ok(Generation::from_noise(GEN, self.settings.model.channels))
+    }
+
+    fn generate(
+        &self,
+        attempt: &mut Attempt,
+        commission: &Commission,
+        easel: &mut dyn Easel,
+    ) -> Result<()> {
+        self.networks.sample(
+            attempt,
+            commission.pass,
+            &|sample, index| commission.seeds[sample].normal(0, index),
+            easel,
+        )
+    }
+
     fn sample(
         &self,
         attempt: &mut Attempt,
@@ -163,6 +187,6 @@ impl Stage for GrowthStage<'_> {
         key: Key,
         easel: &mut dyn Easel,
     ) -> Result<()> {
-        self.networks.sample(attempt, &normal(key), easel)
+        self.networks.sample(attempt, SAMPLE, &normal(key), easel)
     }
 }

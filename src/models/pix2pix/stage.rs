@@ -5,7 +5,9 @@ use crate::data::{Images, Request};
 use crate::device::Result;
 use crate::engine::{Attempt, Batch, Layout, Pass, SAMPLE, Update};
 use crate::models::translation::{Discriminator, Generator, Settings, with_sides};
-use crate::models::{DISCRIMINATOR, Easel, GENERATOR, Planes, Preview, Stage};
+use crate::models::{
+    Choices, Commission, DISCRIMINATOR, Easel, GENERATOR, Generation, Planes, Preview, Stage,
+};
 use crate::nn::{self, Chain};
 use crate::random::Key;
 
@@ -185,6 +187,21 @@ impl Stage for Networks<'_> {
             request: Some(self.settings.preview_request(count)),
             strip: vec![model.input_channels, model.output_channels, model.output_channels],
         }
+    }
+
+    fn generation(&self, choices: &Choices) -> anyhow::Result<Generation> {
+        choices.check(false, false)?;
+        let model = &self.settings.model;
+        Ok(Generation::translating("G.", [model.input_channels, model.output_channels], 0))
+    }
+
+    fn generate(
+        &self,
+        attempt: &mut Attempt,
+        commission: &Commission,
+        easel: &mut dyn Easel,
+    ) -> Result<()> {
+        self.generator.generate(attempt, commission, easel)
     }
 
     /// As in the paper, dropout stays on.

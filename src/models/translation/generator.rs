@@ -7,7 +7,8 @@ use super::resnet::Resnet;
 use super::settings::Settings;
 use super::unet::Unet;
 use crate::device::Result;
-use crate::engine::{Batch, Param, Pass};
+use crate::engine::{Attempt, Batch, Param, Pass};
+use crate::models::{Commission, Easel, as_input};
 use crate::nn::{self, Chain};
 use crate::random::Key;
 
@@ -66,6 +67,22 @@ impl Generator {
             }
         };
         Self { network, grain, params: builder.params }
+    }
+
+    pub fn generate(
+        &self,
+        attempt: &mut Attempt,
+        commission: &Commission,
+        easel: &mut dyn Easel,
+    ) -> Result<()> {
+        attempt.pass(commission.pass, |pass| {
+            let picture = self.forward(
+                pass,
+                as_input(pass, &commission.inputs[0])?,
+                commission.seeds[0].key(),
+            )?;
+            pass.show(&picture, |value| easel.paint(0, value))
+        })
     }
 
     /// `dropout` belongs to one logical forward. Other sizes are padded by reflection, and cropped again.

@@ -1,0 +1,39 @@
+//! `gantrain export`: weights for PyTorch.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::model::Source;
+use super::terminal::{print, say};
+use crate::train::export;
+
+const EXAMPLES: &str = "\
+Examples:
+  gantrain export runs/facades
+  gantrain export runs/facades --step 40000 --out weights/
+
+In PyTorch:
+  net.load_state_dict(safetensors.torch.load_file(\"weights/G.safetensors\"))";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+#[command(mut_arg("device", |flag| flag.hide(true)), mut_arg("host_memory", |flag| flag.hide(true)), mut_arg("data", |flag| flag.hide(true)))]
+pub struct Arguments {
+    /// The folder for the files, one for each network [default: in RUN/export]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+
+    #[command(flatten)]
+    source: Source,
+}
+
+pub fn run(Arguments { out, source }: Arguments) -> Result<()> {
+    let model = source.open(&[], true)?;
+    model.trained.describe(&model.experiment, "")?.iter().for_each(|line| say(line));
+    let folder = out.unwrap_or_else(|| model.default_place("export"));
+    for file in export(&model.trained, &model.experiment, &folder, &model.device)? {
+        print(&file.display().to_string());
+    }
+    Ok(())
+}

@@ -1,0 +1,85 @@
+//! `gantrain import`: a config from the settings of a paper's repository.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::init::{preset_text, write_new};
+use super::terminal::say;
+use crate::error::bad_input;
+use crate::import::{self, Draft, Remark};
+use crate::weights::InitialWeights;
+
+const EXAMPLES: &str = "\
+Examples:
+  gantrain import configs/flower_lofgan.yaml
+  gantrain import configs/celeba-hq.yaml --weights gen_00200000.pt dis_00200000.pt
+  gantrain import -- python train.py --dataroot ./datasets/facades --model pix2pix --direction BtoA
+  gantrain import scripts/train_cyclegan.sh --out maps.toml
+  gantrain import ddpm-128 --weights model-100.pt --out mine.toml";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// A LoFGAN or HiSD YAML file, a pix2pix or CycleGAN script or quoted command, or a preset's name
+    #[arg(required_unless_present = "command", conflicts_with = "command")]
+    source: Option<PathBuf>,
+
+    /// PyTorch checkpoints or safetensors files to start from
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    weights: Vec<PathBuf>,
+
+    /// The config to write, or - for standard output [default: named after the source]
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+
+    /// A pix2pix or CycleGAN command line
+    #[arg(last = true)]
+    command: Vec<String>,
+}
+
+pub fn run(Arguments { source, weights, out, command }: Arguments) -> Result<()> {
+    let mut draft = source.map_or_else(|| import::words(&command), |source| read(&source))?;
+    draft.start_from(&weights)?;
+    let name = format!("{}.toml", draft.name);
+    let path =
+        out.map_or(name.clone().into(), |out| if out.is_dir() { out.join(name) } else { out });
+    if draft.mapped > 0
+        && path.parent().is_some_and(|folder| !folder.as_os_str().is_empty() && folder != ".")
+    {
+        draft.anchor_data()?;
+    }
+    let (text, experiment) = draft.finish(&path)?;
+    let networks = InitialWeights::open(&experiment)?.describe();
+    let is_file = write_new(&path, &text, "choose another file with --out")?;
+    for Remark { text, is_warning } in &draft.remarks {
+        say(&format!("{}: {text}", if *is_warning { "WARNING" } else { "note" }));
+    }
+    networks.iter().for_each(|line| say(line));
+    if is_file {
+        let shown = path.to_string_lossy();
+        let (quoted, mapped) = (
+            shlex::try_quote(&shown)?,
+            if draft.mapped > 0 {
+                format!(" from {} settings", draft.mapped)
+            } else {
+                String::new()
+            },
+        );
+        say(&format!("Wrote {shown}{mapped}. Train with:\n  gantrain --auto-fit {quoted}"));
+    }
+    Ok(())
+}
+
+fn read(source: &Path) -> Result<Draft> {
+    let text = source.to_string_lossy();
+    match preset_text(&text) {
+        _ if source.is_file() => import::file(source),
+        Some(preset) => Draft::of_preset(&text, preset),
+        None if text.contains("--") => import::script(&text),
+        None if source.exists() => import::file(source),
+        None => Err(bad_input!(
+            "{text} is not a file, a preset or a command line; see `gantrain import --help`"
+        )),
+    }
+}

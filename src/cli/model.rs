@@ -1,0 +1,128 @@
+//! The arguments that name trained weights, which `sample`, `eval` and `export` take.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::setup::Setup;
+use super::terminal::{Narrator, say};
+use crate::config::Override;
+use crate::data::{Dataset, Loader};
+use crate::device::Device;
+use crate::fit::{Executor, Policy, Record};
+use crate::models::{Choices, Experiment};
+use crate::random::Key;
+use crate::studio::Studio;
+use crate::train::Trained;
+
+#[derive(clap::Args)]
+#[command(mut_arg("config", |config| config.value_name("RUN").help("A run folder or one of its checkpoints; or a config, for the weights that it starts from")))]
+pub struct Source {
+    #[command(flatten)]
+    pub setup: Setup,
+
+    /// Use the checkpoint of step N [default: the newest]
+    #[arg(long, value_name = "N")]
+    step: Option<u64>,
+}
+
+/// What to make of an input image.
+#[derive(Clone, clap::Args)]
+pub struct Task {
+    /// CycleGAN: translate from the second domain to the first
+    #[arg(long)]
+    reverse: bool,
+
+    /// HiSD: give the image this attribute, such as Bangs=with; repeatable
+    #[arg(long, value_name = "TAG=ATTRIBUTE", value_parser = pair)]
+    tag: Vec<(String, String)>,
+}
+
+pub fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=')
+        .map(|(tag, value)| (tag.to_owned(), value.to_owned()))
+        .ok_or("write a tag's name, then =, then the value")
+}
+
+impl From<Task> for Choices {
+    fn from(Task { reverse, tag }: Task) -> Self {
+        Self { reversed: reverse, attributes: tag, references: Vec::new() }
+    }
+}
+
+pub struct Model {
+    pub trained: Trained,
+    pub experiment: Experiment,
+    pub device: Device,
+}
+
+impl Source {
+    pub fn open(&self, more: &[Override], on_cpu: bool) -> Result<Model> {
+        let trained = Trained::find(&self.setup.config(), self.step)?;
+        let (experiment, device) = self.setup.open_config(&trained.config, more, on_cpu)?;
+        Ok(Model { trained, experiment, device })
+    }
+}
+
+impl Model {
+    /// Inside the run folder if there is one, and named for the step.
+    pub fn default_place(&self, folder: &str) -> PathBuf {
+        self.trained
+            .run
+            .as_deref()
+            .unwrap_or(Path::new(""))
+            .join(folder)
+            .join(format!("step-{:08}", self.trained.step()))
+    }
+
+    pub fn loader(&self) -> Result<Loader> {
+        let Experiment { config, recipe, .. } = &self.experiment;
+        let dataset = Dataset::open(&config.data, recipe.arrangement(), &self.device)?;
+        if dataset.fingerprint().synthetic {
+            say("WARNING: the data is synthetic, so the real images are only noise");
+        }
+        Loader::start(
+            dataset,
+            Key::new(config.train.seed).named("data"),
+            recipe.largest_shape(),
+            &self.device,
+        )
+    }
+
+    /// Loads the generator, and lends it to `work`. Its passes are always fitted.
+    pub fn in_studio<T>(
+        &self,
+        pass: &'static str,
+        choices: &Choices,
+        work: impl FnOnce(&mut Studio) -> Result<T>,
+    ) -> Result<T> {
+        let Self { trained, experiment, device } = self;
+        let stage = &*trained.stage(experiment);
+        let generation = &stage.generation(choices)?;
+        trained.describe(experiment, generation.network)?.iter().for_each(|line| say(line));
+        let state = &trained.generator(experiment, generation.network, device)?;
+        let executor = &mut Executor::new(
+            device.clone(),
+            Policy::new(true, &experiment.config.fit, device),
+            Record::default(),
+            Vec::new(),
+        );
+        work(&mut Studio {
+            executor,
+            listener: &mut Narrator,
+            stage,
+            state,
+            step: trained.step(),
+            choices,
+            generation,
+            pass,
+            is_brief: false,
+        })
+    }
+}
+
+pub fn warn_of_damage(loader: &mut Loader) {
+    for (path, cause) in loader.take_newly_damaged() {
+        say(&format!("WARNING: skipped {path}, which cannot be decoded: {cause}"));
+    }
+}

@@ -1,0 +1,42 @@
+//! `gantrain report`: one page about a run.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::terminal::{print, say, summary_row};
+use crate::report::{self, REPORT};
+
+const EXAMPLES: &str = "\
+Examples:
+  gantrain report runs/quickstart
+  gantrain report runs/quickstart --out quickstart.html";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// The run folder; it may still be training
+    run: PathBuf,
+
+    /// The file to write [default: RUN/report.html]
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+}
+
+pub fn run(Arguments { run, out }: Arguments) -> Result<()> {
+    let out = out.unwrap_or_else(|| run.clone());
+    let page = if out.is_dir() || out == run { out.join(REPORT) } else { out };
+    report::write(&run, &page)?;
+    print(&page.display().to_string());
+    Ok(())
+}
+
+/// After a failure it says nothing, so that the error stays the last thing to read.
+pub fn after_training(run: &Path, succeeded: bool) {
+    let page = run.join(REPORT);
+    match report::write(run, &page) {
+        Ok(()) if succeeded => say(&summary_row("report", &page.display().to_string())),
+        Err(error) if succeeded => say(&format!("WARNING: there is no report: {error:#}")),
+        _ => {}
+    }
+}

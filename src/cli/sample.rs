@@ -1,0 +1,175 @@
+//! `gantrain sample`: pictures from a trained generator.
+
+use std::io::{IsTerminal, stdin, stdout};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::model::{Model, Source, Task, pair, warn_of_damage};
+use super::terminal::{Terminal, say};
+use crate::config::expand_home;
+use crate::data::Files;
+use crate::engine::SAMPLE;
+use crate::error::bad_input;
+use crate::models::{Choices, Generation, Inputs};
+use crate::sample::{FrameSize, MOST_PICTURES, Order, Origin, Output, SeedRange, Seeds, stream};
+use crate::train::Display;
+
+const EXAMPLES: &str = "\
+Examples:
+  gantrain sample runs/quickstart                            a sheet of pictures
+  gantrain sample runs/faces --count 5000 --out fakes/       a file for each seed
+  gantrain sample runs/faces --seeds 3,8 --interpolate 15 --out walk.png
+  gantrain sample runs/zebra --input horses/ --out zebras/   each at its own size
+  gantrain sample runs/hisd --input me.jpg --tag Bangs=with --reference Eyeglasses=her.jpg
+  gantrain sample runs/flowers --input a.jpg b.jpg c.jpg --count 8
+  ffmpeg -i in.mp4 -s 320x240 -f rawvideo -pix_fmt rgb24 - |
+    gantrain sample runs/zebra --stream 320x240 |
+    ffplay -f rawvideo -pixel_format rgb24 -video_size 320x240 -";
+
+fn how_many() -> clap::builder::RangedU64ValueParser<usize> {
+    (1..=MOST_PICTURES as u64).into()
+}
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// A .png file for one sheet, or a folder for a file each [default: in RUN/generated]
+    #[arg(long, value_name = "PATH")]
+    out: Option<PathBuf>,
+
+    /// How many pictures to make, or how many of each input [default: the recipe's]
+    #[arg(long, value_name = "N", value_parser = how_many())]
+    count: Option<usize>,
+
+    /// The first seed; the others count up from it
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+
+    /// The seeds themselves, such as 3,7,10-19
+    #[arg(long, value_name = "LIST", value_delimiter = ',', conflicts_with_all = ["seed", "count"])]
+    seeds: Vec<SeedRange>,
+
+    /// Go from each seed's picture to the next one's in N steps
+    #[arg(long, value_name = "N", value_parser = how_many())]
+    interpolate: Option<usize>,
+
+    /// Images, folders or zips to translate or edit; for LoFGAN, the few images to fuse
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    input: Vec<PathBuf>,
+
+    /// Resize the inputs as previews do, instead of keeping their size
+    #[arg(long, requires = "input")]
+    resize: bool,
+
+    /// Without --input, start from N samples of the run's data [default: 4]
+    #[arg(long, value_name = "N", value_parser = how_many(), conflicts_with = "input")]
+    examples: Option<usize>,
+
+    #[command(flatten)]
+    task: Task,
+
+    /// HiSD: take this tag's style from an image; repeatable
+    #[arg(long, value_name = "TAG=FILE", value_parser = pair)]
+    reference: Vec<(String, String)>,
+
+    /// Translate raw rgb24 frames of this size from standard input to standard output
+    #[arg(long, value_name = "WxH", conflicts_with_all = ["out", "count", "seeds", "interpolate", "input", "examples"])]
+    stream: Option<FrameSize>,
+
+    #[command(flatten)]
+    source: Source,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let model = arguments.source.open(&[], false)?;
+    let references = Vec::from_iter(
+        arguments.reference.iter().map(|(_, file)| expand_home(Path::new(""), file.as_ref())),
+    );
+    let choices = arguments.choices(&model, &references)?;
+    let generation = model.trained.stage(&model.experiment).generation(&choices)?;
+    arguments.check(&generation)?;
+    let seeds = arguments.seeds(&model, &generation)?;
+    if let Some(size) = arguments.stream {
+        let frames = model.in_studio(SAMPLE, &choices, |studio| {
+            stream(studio, size, seeds.at(0), stdin().lock(), stdout().lock())
+        })?;
+        say(&format!("Translated {frames} frames."));
+        return Ok(());
+    }
+
+    let default = model.default_place("generated");
+    let is_sheet = arguments.input.is_empty() || generation.inputs == Inputs::Episode;
+    let out =
+        arguments.out.unwrap_or(if is_sheet { default.with_extension("png") } else { default });
+    let files = Files::open(&arguments.input, &model.device)?;
+    let mut output = Output::new(out.clone(), &[&arguments.input[..], &references].concat())?;
+    let mut loader = (generation.inputs != Inputs::None && arguments.input.is_empty())
+        .then(|| model.loader())
+        .transpose()?;
+    let origin = match &mut loader {
+        Some(loader) => Origin::Data(loader, arguments.examples.unwrap_or(4)),
+        None if arguments.input.is_empty() => Origin::Noise,
+        None => Origin::Files(&files, arguments.resize),
+    };
+    let made = model.in_studio(SAMPLE, &choices, |studio| {
+        let terminal = Terminal::new();
+        Order { origin, seeds: &seeds, gauge: &terminal.gauge("sampling".to_owned()), warn: &say }
+            .fill(studio, &mut output)
+    })?;
+    loader.iter_mut().for_each(warn_of_damage);
+    say(&format!("Wrote {made} picture{} to {}.", if made == 1 { "" } else { "s" }, out.display()));
+    Ok(())
+}
+
+impl Arguments {
+    fn choices(
+        &self,
+        Model { trained, experiment, device }: &Model,
+        references: &[PathBuf],
+    ) -> Result<Choices> {
+        let (mut choices, stage) = (Choices::from(self.task.clone()), trained.stage(experiment));
+        let shape = stage.example().shape;
+        for ((tag, _), path) in self.reference.iter().zip(references) {
+            let files = Files::open(std::slice::from_ref(path), device)?;
+            let [file] = Vec::from_iter(files.iter().take(2))[..] else {
+                return Err(bad_input!("--reference {tag}={} must name one image", path.display()));
+            };
+            choices.references.push((tag.clone(), file.read_sound(shape, device)?));
+        }
+        Ok(choices)
+    }
+
+    fn check(&self, generation: &Generation) -> Result<()> {
+        let problem = match generation.inputs {
+            Inputs::None if !self.input.is_empty() || self.examples.is_some() => {
+                "this recipe makes pictures from noise alone; leave out --input and --examples"
+            }
+            Inputs::None | Inputs::Episode if self.stream.is_some() => {
+                "only a recipe that translates one image can --stream"
+            }
+            _ if self.stream.is_some() && (stdin().is_terminal() || stdout().is_terminal()) => {
+                "--stream reads and writes raw frames; pipe them in and out, as in `gantrain sample --help`"
+            }
+            _ if self.interpolate.is_some() && !generation.has_latent => {
+                "--interpolate needs a latent, which PGGAN and DDPM have, and HiSD with --tag"
+            }
+            _ => return Ok(()),
+        };
+        Err(bad_input!("{problem}"))
+    }
+
+    fn seeds(&self, model: &Model, generation: &Generation) -> Result<Seeds> {
+        let count = self.count.unwrap_or(match generation.inputs {
+            _ if self.interpolate.is_some() => 2,
+            Inputs::None => model.experiment.config.train.sample_count,
+            _ => generation.variations,
+        });
+        let counted =
+            vec![SeedRange(self.seed..=self.seed.saturating_add(count.max(1) as u64 - 1))];
+        Seeds::new(
+            if self.seeds.is_empty() { counted } else { self.seeds.clone() },
+            self.interpolate,
+        )
+    }
+}

@@ -1,0 +1,157 @@
+//! Pictures outside a batch: those that a user gives to a generator, and those that it makes.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::folder::Folder;
+use super::images::Part;
+use super::listing::Listing;
+use super::source::{Picture, Read, Source};
+use super::transform::Augmentation;
+use super::{Canvas, Resize, Shape, archive};
+use crate::device::{self, Device, meter};
+use crate::error::bad_input;
+use crate::random::Key;
+
+pub struct Bitmap {
+    /// Channels, rows and columns.
+    pub dims: [usize; 3],
+    pub pixels: Vec<u8>,
+}
+
+impl Bitmap {
+    pub fn blank(dims: [usize; 3], device: &Device) -> device::Result<Self> {
+        let len = dims.iter().product();
+        device.reserve_on_host(meter::footprint(len))?;
+        Ok(Self { dims, pixels: vec![0; len] })
+    }
+
+    /// From rows of interleaved red, green and blue.
+    pub fn from_rgb(
+        values: &[u8],
+        size: [usize; 2],
+        channels: usize,
+        device: &Device,
+    ) -> Result<Self> {
+        let [height, width] = size.map(|side| side as u32);
+        let shape = Shape { channels, size, resize: Resize::Whole(Canvas::Original) };
+        device.reserve_on_host(2 * meter::footprint(shape.bytes()))?;
+        let mut part = Part { pixels: Vec::with_capacity(shape.bytes()), ..Part::default() };
+        shape.render(
+            Picture { width, height, channels: 3, values, format: "raw" },
+            0..width,
+            plain(),
+            &mut part,
+        )?;
+        Ok(Self::of(part, channels))
+    }
+
+    /// The reverse of [`Self::from_rgb`].
+    pub fn write_rgb(&self, values: &mut [u8]) {
+        let plane = self.dims[1] * self.dims[2];
+        for (index, value) in values.iter_mut().enumerate() {
+            *value = self.pixels[index % 3 % self.dims[0] * plane + index / 3];
+        }
+    }
+
+    pub fn size(&self) -> [usize; 2] {
+        [self.dims[1], self.dims[2]]
+    }
+
+    /// In [−1, 1].
+    pub fn value(&self, index: usize) -> f64 {
+        f64::from(self.pixels[index]) / 127.5 - 1.0
+    }
+
+    /// The reverse of [`Self::value`].
+    pub fn shade(value: f64) -> u8 {
+        ((value + 1.0) * 127.5).round() as u8
+    }
+
+    fn of(Part { size: [height, width], pixels, .. }: Part, channels: usize) -> Self {
+        Self { dims: [channels, height, width], pixels }
+    }
+}
+
+fn plain() -> Augmentation {
+    Augmentation { key: Key::new(0), flipped: false, jitter: 0.0 }
+}
+
+/// The images in the files, folders and archives that a user named.
+pub struct Files(Vec<Folder>);
+
+#[derive(Clone, Copy)]
+pub struct ImageFile<'f> {
+    folder: &'f Folder,
+    index: usize,
+}
+
+impl Files {
+    pub fn open(paths: &[PathBuf], device: &Device) -> Result<Self> {
+        let open = |path: &PathBuf| {
+            if path.is_dir() || archive::is_one(path) {
+                return Folder::scan(path, device);
+            }
+            let found = path
+                .metadata()
+                .map_err(|error| bad_input!("cannot read the image {}: {error}", path.display()))?;
+            let mut listing = Listing::new(path.parent().unwrap_or(Path::new("")));
+            listing.push(path.file_name().unwrap_or_default().as_ref(), found.len(), device)?;
+            Ok(listing.into())
+        };
+        paths.iter().map(open).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = ImageFile<'_>> {
+        self.0
+            .iter()
+            .flat_map(|folder| (0..folder.len()).map(move |index| ImageFile { folder, index }))
+    }
+}
+
+impl ImageFile<'_> {
+    pub fn path(self) -> PathBuf {
+        self.folder.path(self.index)
+    }
+
+    /// Its path inside the folder that was named, or else its name.
+    pub fn relative(self) -> PathBuf {
+        self.folder.relative(self.index)
+    }
+
+    /// The inner error says why the file cannot be decoded.
+    pub fn read(self, shape: Shape, device: &Device) -> Result<Result<Bitmap, String>> {
+        let (mut part, mut allowance) = (Part::default(), 0);
+        let reserve = |bytes| {
+            device
+                .reserve_on_host(bytes)
+                .with_context(|| format!("decoding {}", self.path().display()))
+        };
+        loop {
+            let mut render =
+                |picture: Picture| shape.render(picture, 0..picture.width, plain(), &mut part);
+            match self.folder.read(
+                self.index,
+                &|width, height| shape.workspace(width, height),
+                allowance,
+                &mut render,
+            )? {
+                Read::Done => return Ok(Ok(Bitmap::of(part, shape.channels))),
+                Read::Damaged(name, cause) => {
+                    return Ok(Err(format!("{name} cannot be decoded: {cause}")));
+                }
+                Read::Needs(bytes) => allowance = reserve(bytes).map(|()| bytes)?,
+                Read::Outgrows(bytes) => {
+                    reserve(meter::footprint(bytes) + allowance)?;
+                    part.pixels = Vec::with_capacity(bytes);
+                }
+            }
+        }
+    }
+
+    /// For a file that cannot be done without.
+    pub fn read_sound(self, shape: Shape, device: &Device) -> Result<Bitmap> {
+        self.read(shape, device)?.map_err(|problem| bad_input!("{problem}; give another image"))
+    }
+}

@@ -1,0 +1,78 @@
+//! Goes through the data set one sample at a time, held-out images first if a recipe keeps any.
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+use crate::data::{Bitmap, Loader, Request};
+use crate::device::Device;
+use crate::studio::Studio;
+
+pub struct Draws {
+    request: Request,
+    parts: Range<usize>,
+    labels: Option<Vec<usize>>,
+    /// How many samples come before they repeat.
+    pub different: usize,
+    pub is_held_out: bool,
+}
+
+impl Draws {
+    /// What the generator starts from.
+    pub fn of_inputs(studio: &Studio, loader: &Loader) -> Self {
+        Self::new(studio, loader, studio.generation.input_parts.clone(), 0)
+    }
+
+    /// Where inputs and real images are of one kind, these come after so many inputs.
+    pub(super) fn of_reals(studio: &Studio, loader: &Loader, inputs: usize) -> Self {
+        let part = studio.generation.real_part;
+        let mut draws = Self::new(studio, loader, part..part + 1, 1);
+        if studio.generation.input_parts.contains(&part) {
+            draws.request.images_seen = inputs as u64;
+        }
+        draws
+    }
+
+    fn new(studio: &Studio, loader: &Loader, parts: Range<usize>, side: usize) -> Self {
+        let request = studio.stage.example();
+        let (different, order) = loader.round_of(request.held_out, parts.start);
+        Self {
+            request: Request {
+                images_seen: 0,
+                batch_size: 1,
+                order,
+                mirror: false,
+                jitter: 0.0,
+                ..request
+            },
+            parts,
+            labels: studio.generation.labels.as_ref().map(|labels| labels[side].clone()),
+            different,
+            is_held_out: request.held_out && loader.has_held_out(),
+        }
+    }
+
+    pub fn next(
+        &mut self,
+        studio: &mut Studio,
+        loader: &mut Loader,
+        device: &Device,
+    ) -> Result<Vec<Bitmap>> {
+        loop {
+            let drawn = studio.persist("loading an image", |_| {
+                let images = loader.load_aside(self.request, device)?;
+                let is_wanted =
+                    self.labels.as_ref().is_none_or(|labels| labels.contains(&images.label(0)));
+                is_wanted
+                    .then(|| {
+                        self.parts.clone().map(|part| Ok(images.bitmap(0, part, device)?)).collect()
+                    })
+                    .transpose()
+            })?;
+            self.request.images_seen += 1;
+            if let Some(images) = drawn {
+                return Ok(images);
+            }
+        }
+    }
+}

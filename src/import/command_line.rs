@@ -1,0 +1,157 @@
+//! A command line that trains pix2pix or CycleGAN.
+
+use anyhow::Result;
+use toml_edit::Value;
+
+use super::Draft;
+use super::options::{FATES, FREQUENCIES, OLD_NAMES, SWITCHES};
+use crate::error::bad_input;
+
+/// The reference's default for `--display_freq`.
+const IMAGES_BETWEEN_PREVIEWS: u64 = 400;
+
+/// In their order, by their full names.
+struct Options(Vec<(String, String)>);
+
+/// Shell text with one such command in it.
+pub fn script(text: &str) -> Result<Draft> {
+    let text = text.replace("\\\n", " ");
+    let lines = text.lines().filter(|line| {
+        !line.trim_start().starts_with('#')
+            && line.contains("--dataroot")
+            && !line.contains("test.py")
+    });
+    match Vec::from_iter(lines)[..] {
+        [line] => words(
+            &shlex::split(line)
+                .ok_or_else(|| bad_input!("the command has a quote that is not closed"))?,
+        ),
+        [] => Err(bad_input!(
+            "there is no training command with --dataroot in it; give one such as `python train.py --dataroot ./datasets/maps`"
+        )),
+        _ => Err(bad_input!("it has several training commands; import one at a time")),
+    }
+}
+
+pub fn words(words: &[String]) -> Result<Draft> {
+    let options = Options::parse(words)?;
+    let (recipe, dataset_mode) = match options.get("--model").unwrap_or("cycle_gan") {
+        "cycle_gan" => ("cyclegan", "unaligned"),
+        "pix2pix" => ("pix2pix", "aligned"),
+        other => {
+            return Err(bad_input!(
+                "--model {other} has no recipe here; gantrain imports pix2pix and cycle_gan"
+            ));
+        }
+    };
+    if options.get("--dataroot").is_none() {
+        return Err(bad_input!("the command has no --dataroot; add it"));
+    }
+    let (mut draft, is_pix2pix) = (Draft::new(recipe), recipe == "pix2pix");
+    let batch_size =
+        options.get("--batch_size").and_then(|size| size.parse::<u64>().ok()).unwrap_or(1).max(1);
+    let in_steps = |images: u64| images.div_ceil(batch_size) as i64;
+    draft.set(
+        "train.sample_every",
+        in_steps(IMAGES_BETWEEN_PREVIEWS),
+        "the default of --display_freq, in steps",
+    );
+    for (name, text) in &options.0 {
+        let (name, text) = (name.as_str(), text.as_str());
+        match name {
+            "--dataset_mode" if text != dataset_mode => return Err(bad_input!("--dataset_mode {text}: {recipe} reads only {dataset_mode} data here; leave the option out, and arrange the images so")),
+            "--phase" if text != "train" => draft.warn(format!("--phase {text} is left out: training reads the train folders, so rename those that you mean")),
+            "--epoch_count" if text != "1" => draft.warn(format!("--epoch_count {text} is left out: the schedule starts from its first epoch")),
+            "--pool_size" if is_pix2pix => draft.remark(format!("{name} is not needed: pix2pix keeps no pool")),
+            "--lambda_A" | "--lambda_B" | "--lambda_identity" if is_pix2pix => draft.warn(format!("{name} is left out: it belongs to CycleGAN, and pix2pix has --lambda_L1")),
+            "--lambda_L1" if !is_pix2pix => draft.warn(format!("{name} is left out: it belongs to --model pix2pix")),
+            "--n_layers_D" if options.get("--netD") != Some("n_layers") => draft.remark(format!("{name} is not needed: only --netD n_layers reads it")),
+            "--max_dataset_size" if text == "inf" => draft.remark(format!("{name} is not needed: every image is used")),
+            "--dataroot" => draft.follow(FATES, name, text.into()),
+            _ if SWITCHES.contains(&name) => draft.follow(FATES, name, false.into()),
+            _ if FREQUENCIES.contains(&name) => draft.follow(FATES, name, text.parse().map_or(text.into(), |images| in_steps(images).into())),
+            _ => draft.follow(FATES, name, typed(text)),
+        }
+    }
+    if is_pix2pix && options.get("--gan_mode") == Some("wgangp") {
+        draft.set("loss.penalty_weight", 0.0, "the reference never adds the penalty");
+    }
+    if let Some(name) = options.get("--name").filter(|name| !name.is_empty()) {
+        draft.name = name.replace(['/', '\\'], "-");
+    }
+    Ok(draft)
+}
+
+fn typed(text: &str) -> Value {
+    text.parse::<i64>()
+        .map(Value::from)
+        .or_else(|_| text.parse::<f64>().map(Value::from))
+        .unwrap_or_else(|_| text.into())
+}
+
+impl Options {
+    /// What comes before the script's first option, and from a pipe or a redirection on, is the shell's.
+    fn parse(words: &[String]) -> Result<Self> {
+        let start =
+            words.iter().position(|word| word.ends_with(".py")).map_or(0, |script| script + 1);
+        let is_shells =
+            |word: &str| word.trim_start_matches(['1', '2']).starts_with(['|', '>', '<', '&', ';']);
+        let mut words = words[start..]
+            .iter()
+            .skip_while(|word| !word.starts_with("--"))
+            .take_while(|word| !is_shells(word))
+            .peekable();
+        let mut options = Vec::new();
+        while let Some(word) = words.next() {
+            if !word.starts_with("--") {
+                return Err(bad_input!(
+                    "`{word}` in the command is neither an option nor the value of one; quote a value that has spaces"
+                ));
+            }
+            let (typed, attached) = word
+                .split_once('=')
+                .map_or((word.as_str(), None), |(name, value)| (name, Some(value)));
+            let name = full_name(typed)?;
+            let mut next = || words.next_if(|word| !word.starts_with("--")).map(String::as_str);
+            let value = match () {
+                _ if SWITCHES.contains(&name) => String::new(),
+                _ if FATES.iter().any(|(known, _)| *known == name) => attached
+                    .or_else(next)
+                    .ok_or_else(|| bad_input!("{typed} needs a value"))?
+                    .to_owned(),
+                _ => std::iter::from_fn(&mut next).collect(),
+            };
+            if value.contains('$')
+                && FATES
+                    .iter()
+                    .any(|(known, fate)| *known == name && matches!(fate, super::Fate::Key(_)))
+            {
+                return Err(bad_input!(
+                    "{typed} {value} has a shell variable in it; write out its value"
+                ));
+            }
+            options.push((name.to_owned(), value));
+        }
+        Ok(Self(options))
+    }
+
+    fn get(&self, name: &str) -> Option<&str> {
+        self.0.iter().rfind(|(own, _)| own == name).map(|(_, value)| value.as_str())
+    }
+}
+
+/// Like argparse, this takes any start of a name that only one option has.
+fn full_name(typed: &str) -> Result<&str> {
+    if let Some((_, name)) = OLD_NAMES.iter().find(|(old, _)| *old == typed) {
+        return Ok(name);
+    }
+    match Vec::from_iter(FATES.iter().map(|(name, _)| *name).filter(|name| name.starts_with(typed)))
+        [..]
+    {
+        [name] => Ok(name),
+        ref names if names.is_empty() || names.contains(&typed) => Ok(typed),
+        ref names => {
+            Err(bad_input!("{typed} could be any of {}; write it in full", names.join(", ")))
+        }
+    }
+}

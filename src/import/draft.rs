@@ -1,0 +1,152 @@
+//! A config in the making, with what has to be said about the keys that did not go into it.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use toml_edit::{Array, DocumentMut, Item, Table, Value};
+
+use super::Fate;
+use super::yaml::Keys;
+use crate::config::Document;
+use crate::error::{bad_input, closest};
+use crate::models::Experiment;
+
+const TABLES: [&str; 8] =
+    ["data", "model", "loss", "optimizer", "schedule", "train", "sample", "fit"];
+
+pub struct Draft {
+    /// For the file, unless the user gives one.
+    pub name: String,
+    document: DocumentMut,
+    pub mapped: usize,
+    pub remarks: Vec<Remark>,
+}
+
+pub struct Remark {
+    pub text: String,
+    /// The experiment may differ from the source's.
+    pub is_warning: bool,
+}
+
+impl Draft {
+    pub(super) fn new(recipe: &str) -> Self {
+        let mut document = DocumentMut::new();
+        document["recipe"] = recipe.into();
+        for name in TABLES {
+            let mut table = Table::new();
+            table.set_implicit(true);
+            document[name] = table.into();
+        }
+        let mut draft = Self { name: recipe.to_owned(), document, mapped: 0, remarks: Vec::new() };
+        draft.set(
+            "fit.remedies",
+            Value::from_iter(["split", "recompute", "offload"]),
+            "only those that keep the experiment the same",
+        );
+        draft
+    }
+
+    pub fn of_preset(name: &str, text: &str) -> Result<Self> {
+        Ok(Self { name: name.to_owned(), document: text.parse()?, mapped: 0, remarks: Vec::new() })
+    }
+
+    pub(super) fn table(&mut self, name: &str) -> &mut Item {
+        self.document.entry(name).or_insert(Table::new().into())
+    }
+
+    pub(super) fn set(&mut self, key: &str, value: impl Into<Value>, comment: &str) {
+        let (table, leaf) = key.split_once('.').expect("every key is in a table");
+        self.table(table)[leaf] = value.into().decorated(" ", format!(" # {comment}")).into();
+    }
+
+    /// `source` is one of our own names for the source's keys, so it is safe in a comment.
+    pub(super) fn map(&mut self, key: &str, value: impl Into<Value>, source: &str) {
+        self.mapped += 1;
+        self.set(key, value, source);
+    }
+
+    pub(super) fn with_values(&mut self, keys: Keys) -> Vec<(String, Value)> {
+        for (key, _) in keys.iter().filter(|(_, value)| value.is_none()) {
+            self.warn(format!("{key} has no value, and is left out"));
+        }
+        keys.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
+    }
+
+    pub(super) fn follow(&mut self, fates: &[(&str, Fate)], source: &str, value: Value) {
+        match fates.iter().find(|(name, _)| *name == source) {
+            Some((name, Fate::Key(key))) => self.map(key, value, name),
+            Some((_, Fate::Unused(reason))) => {
+                self.remark(format!("{source} is not needed: {reason}"))
+            }
+            None => self.unknown(source, fates.iter().map(|(name, _)| *name)),
+        }
+    }
+
+    pub(super) fn unknown<'k>(&mut self, source: &str, known: impl IntoIterator<Item = &'k str>) {
+        let guess = closest(source, known).map(|guess| format!("; did you mean {guess}?"));
+        self.warn(format!(
+            "{source} is not a setting of the reference code, and is left out{}",
+            guess.unwrap_or_default()
+        ));
+    }
+
+    pub(super) fn remark(&mut self, text: String) {
+        self.remarks.push(Remark { text, is_warning: false });
+    }
+
+    pub(super) fn warn(&mut self, text: String) {
+        self.remarks.push(Remark { text, is_warning: true });
+    }
+
+    pub fn start_from(&mut self, weights: &[PathBuf]) -> Result<()> {
+        let paths = weights
+            .iter()
+            .map(|path| text_of(&std::path::absolute(path)?))
+            .collect::<Result<Array>>()?;
+        if !paths.is_empty() {
+            self.set("train.initial_weights", paths, "--weights");
+        }
+        Ok(())
+    }
+
+    /// The source's paths start from the working folder, and a config's from its own.
+    pub fn anchor_data(&mut self) -> Result<()> {
+        let path = self
+            .table("data")
+            .get("path")
+            .and_then(Item::as_str)
+            .filter(|path| !path.starts_with('~'))
+            .map(std::path::absolute);
+        if let Some(path) = path {
+            self.set("data.path", text_of(&path?)?, "or pass --data");
+        }
+        Ok(())
+    }
+
+    /// The text, and what it means in a file at `path`.
+    pub fn finish(&self, path: &Path) -> Result<(String, Experiment)> {
+        let comments = self
+            .remarks
+            .iter()
+            .map(|remark| format!("# {}\n", remark.text.replace(char::is_control, " ")));
+        let heading = if self.mapped > 0 {
+            "# Written by `gantrain import`. The comment after a value names where it came from.\n"
+        } else {
+            ""
+        };
+        let text = format!("{heading}{}{}", String::from_iter(comments), self.document);
+        let experiment = Document::parse(path, &text, &[])
+            .and_then(Experiment::read)
+            .context("nothing was written, since the config would not be valid")?;
+        Ok((text, experiment))
+    }
+}
+
+fn text_of(path: &Path) -> Result<String> {
+    path.to_str().map(str::to_owned).ok_or_else(|| {
+        bad_input!(
+            "a config cannot hold the path {}, which is not UTF-8; rename it",
+            path.display()
+        )
+    })
+}

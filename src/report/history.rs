@@ -1,0 +1,161 @@
+//! What a run's logs say, reduced to what a page can show, however long they are.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::chart::Point;
+use crate::size::Size;
+use crate::train::{EVENTS, METRICS, SCORES, json_lines};
+
+const MOST_POINTS: usize = 300;
+
+#[derive(Default)]
+pub struct History {
+    /// Each point is the mean of `lines_in_a_point` lines.
+    pub losses: BTreeMap<String, Vec<Point>>,
+    pub lines_in_a_point: usize,
+    /// Each point is the highest, in bytes.
+    pub peaks: Vec<Point>,
+    /// The corners of the limit's line, in bytes.
+    pub limits: Vec<Point>,
+    pub recoveries: Vec<Recovery>,
+    /// The latest for each step and way of measuring.
+    pub scores: Vec<Value>,
+    pub seconds: f64,
+    pub is_synthetic: bool,
+    pub skipped_images: BTreeSet<String>,
+}
+
+pub struct Recovery {
+    pub step: u64,
+    pub limit_bytes: u64,
+    pub place: String,
+    pub cause: String,
+    pub change: String,
+    pub is_exact: bool,
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+pub fn whole(value: &Value) -> u64 {
+    value.as_u64().unwrap_or(0)
+}
+
+impl History {
+    pub fn read(run: &Path) -> Self {
+        let mut history = Self::default();
+        history.read_metrics(&run.join(METRICS));
+        history.read_events(&run.join(EVENTS));
+        let key = |scores: &Value| {
+            let metrics = ["swd", "fid", "kid"].map(|metric| scores[metric].is_number());
+            (
+                whole(&scores["step"]),
+                text(&scores["task"]).to_owned(),
+                [&scores["generated"], &scores["real"]].map(whole),
+                metrics,
+            )
+        };
+        history.scores =
+            BTreeMap::from_iter(json_lines(&run.join(SCORES)).map(|scores| (key(&scores), scores)))
+                .into_values()
+                .collect();
+        history
+    }
+
+    fn read_metrics(&mut self, log: &Path) {
+        self.lines_in_a_point = json_lines(log).count().div_ceil(MOST_POINTS).max(1);
+        let mut lines = json_lines(log).peekable();
+        while lines.peek().is_some() {
+            let (mut sums, mut step, mut peak) = (BTreeMap::<String, Point>::new(), 0.0, 0);
+            for line in lines.by_ref().take(self.lines_in_a_point) {
+                (step, peak) = (whole(&line["step"]) as f64, peak.max(whole(&line["peak_bytes"])));
+                self.seconds = line["seconds"].as_f64().unwrap_or(self.seconds);
+                for (name, loss) in line["loss"].as_object().into_iter().flatten() {
+                    if let Some(loss) = loss.as_f64() {
+                        let (count, sum) = sums.entry(name.clone()).or_default();
+                        (*count, *sum) =
+                            (*count + 1.0, *sum + loss.clamp(f32::MIN.into(), f32::MAX.into()));
+                    }
+                }
+            }
+            self.peaks.push((step, peak as f64));
+            for (name, (count, sum)) in sums {
+                self.losses.entry(name).or_default().push((step, sum / count));
+            }
+        }
+    }
+
+    fn read_events(&mut self, log: &Path) {
+        let (mut limit, mut shortage, mut is_on_card) = (0, None, false);
+        for event in json_lines(log) {
+            let (kind, step) = (text(&event["event"]), whole(&event["step"]));
+            let place = format!("{} at {}", text(&event["pass"]), text(&event["stage"]));
+            is_on_card =
+                event["device"].as_str().map_or(is_on_card, |device| !device.starts_with("cpu"));
+            // The line is that of the device's limit.
+            if let Some(bytes) = event["limit_bytes"]
+                .as_u64()
+                .filter(|_| !(is_on_card && (event["memory"] == "host" || kind == "restart")))
+            {
+                self.change_limit(step as f64, bytes as f64);
+                limit = bytes;
+            }
+            let mut recover = |cause, change, is_exact| {
+                self.recoveries.push(Recovery {
+                    step,
+                    limit_bytes: limit,
+                    place: place.clone(),
+                    cause,
+                    change,
+                    is_exact,
+                })
+            };
+            match kind {
+                "out_of_memory" => {
+                    shortage = Some(
+                        [&event["needed_bytes"], &event["limit_bytes"]]
+                            .map(|bytes| Size(whole(bytes))),
+                    )
+                }
+                "remedy" => {
+                    let cause = shortage.map_or("the --fit file".to_owned(), |[needed, limit]| {
+                        format!("needed {needed} of {limit}")
+                    });
+                    recover(cause, text(&event["change"]).to_owned(), event["exact"] != false)
+                }
+                "restart" => {
+                    let budget = event["tightened_to_bytes"]
+                        .as_u64()
+                        .map(|bytes| format!(" with a budget of {}", Size(bytes)));
+                    recover(
+                        format!("the process {}", text(&event["cause"])),
+                        format!("restarted{}", budget.unwrap_or_default()),
+                        true,
+                    )
+                }
+                "start" => self.is_synthetic = event["synthetic"] == true,
+                "damaged_image" => self.skipped_images.extend([text(&event["path"]).to_owned()]),
+                _ => {}
+            }
+        }
+        if let Some(&(from, bytes)) = self.limits.last() {
+            self.limits.push((self.peaks.last().map_or(1.0, |last| last.0).max(from), bytes));
+        }
+    }
+
+    /// A resume may go back some steps, and then its limit replaces what followed.
+    fn change_limit(&mut self, step: f64, bytes: f64) {
+        self.limits.retain(|corner| corner.0 <= step);
+        match self.limits.last() {
+            None => self.limits.push((0.0, bytes)),
+            Some(&(_, before)) if before != bytes => {
+                self.limits.extend([(step, before), (step, bytes)])
+            }
+            Some(_) => {}
+        }
+    }
+}

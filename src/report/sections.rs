@@ -1,0 +1,180 @@
+//! The page's sections of text, charts and tables.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use super::chart::{Chart, Point};
+use super::history::{History, text, whole};
+use super::html::{element, note, table};
+use crate::fit::Record;
+use crate::size::{MIB, Size, duration};
+use crate::train::RunStatus;
+
+pub fn overview(status: &RunStatus, history: &History, record: &Record) -> String {
+    let facts = [
+        ("State", status.state.to_owned()),
+        ("Steps", status.step.to_string()),
+        ("Images seen", status.images.to_string()),
+        ("Training time", duration(history.seconds)),
+        ("Device", record.device.clone()),
+        ("Recoveries", history.recoveries.len().to_string()),
+    ];
+    format!(
+        "<dl>{}</dl>",
+        facts
+            .map(|(name, value)| format!(
+                "<div>{}{}</div>",
+                element("dt", name),
+                element("dd", &value)
+            ))
+            .concat()
+    )
+}
+
+/// How the run differs from its config.
+pub fn fidelity(status: &RunStatus, history: &History) -> String {
+    let mut differences = Vec::from_iter(
+        status.deviations.iter().map(|deviation| format!("To fit in memory: {deviation}.")),
+    );
+    differences.extend(history.is_synthetic.then(|| {
+        "It trained on random images, so its weights and pictures mean nothing.".to_owned()
+    }));
+    let differs = !differences.is_empty();
+    if let Some(first) = history.skipped_images.first() {
+        differences.push(format!(
+            "Images that could not be decoded gave way to others: {}, such as {first}.",
+            history.skipped_images.len()
+        ));
+    }
+    if status.state != "finished" {
+        let share = status.progress.map(|share| format!(", {:.1}% of its schedule", 100.0 * share));
+        let cause = status
+            .cause
+            .as_ref()
+            .map(|cause| format!(" It {}: {}.", status.state, cause.trim_end_matches('.')));
+        differences.push(format!(
+            "It is not finished: it has taken {} steps{}.{}",
+            status.step,
+            share.unwrap_or_default(),
+            cause.unwrap_or_default()
+        ));
+    }
+    let (verdict, detail) = match (differs, history.recoveries.is_empty()) {
+        (true, _) => ("This run is not the experiment in its config.", ""),
+        (false, true) => ("This run is the experiment in its config.", ""),
+        (false, false) => (
+            "This run is the experiment in its config.",
+            " Fitting it in memory changed only how the steps were computed, so results differ by rounding alone.",
+        ),
+    };
+    let list = String::from_iter(differences.iter().map(|difference| element("li", difference)));
+    let list = if list.is_empty() { list } else { format!("<ul>{list}</ul>") };
+    format!(
+        "<section class=\"verdict{}\"><p>{}{detail}</p>{list}</section>",
+        if differs { " differs" } else { "" },
+        element("strong", verdict)
+    )
+}
+
+pub fn losses(history: &History) -> Result<String> {
+    let method = match history.lines_in_a_point {
+        _ if history.losses.is_empty() => "No step has been logged.".to_owned(),
+        1 => "By step.".to_owned(),
+        lines => format!("By step. Each point is the mean of {lines} logged steps."),
+    };
+    Ok(format!("<h2>Losses</h2>\n{}{}", note(&method), charts(&history.losses)?))
+}
+
+pub fn scores(History { scores, .. }: &History) -> Result<String> {
+    if scores.is_empty() {
+        return Ok(String::new());
+    }
+    let mut series = BTreeMap::<String, Vec<Point>>::new();
+    for (line, metric) in
+        scores.iter().flat_map(|line| ["swd", "fid", "kid"].map(|metric| (line, metric)))
+    {
+        let name = format!(
+            "{} on {} pictures {}",
+            metric.to_uppercase(),
+            line["generated"],
+            text(&line["task"])
+        );
+        series
+            .entry(name)
+            .or_default()
+            .extend(line[metric].as_f64().map(|score| (whole(&line["step"]) as f64, score)));
+    }
+    series.retain(|_, points| points.len() > 1);
+    let rows = scores.iter().map(|line| {
+        let score = |metric: &str, digits: usize| {
+            line[metric].as_f64().map_or("–".to_owned(), |score| format!("{score:.digits$}"))
+        };
+        let pictures =
+            format!("{} against {} real {}", line["generated"], line["real"], text(&line["task"]));
+        [line["step"].to_string(), score("swd", 2), score("fid", 2), score("kid", 5), pictures]
+    });
+    let is_standard = scores.iter().all(|line| line["standard_inception"] != false);
+    let caution = if is_standard {
+        ""
+    } else {
+        " FID and KID used other Inception weights than the standard file, so they may not be comparable with published figures."
+    };
+    Ok(format!(
+        "<h2>Evaluation</h2>\n{}{}{}",
+        note(&format!("Lower is better.{caution}")),
+        charts(&series)?,
+        table(["Step", "SWD × 1000", "FID", "KID", "Pictures"], rows)
+    ))
+}
+
+pub fn memory(History { peaks, limits, recoveries, .. }: &History) -> Result<String> {
+    if limits.is_empty() {
+        return Ok(String::new());
+    }
+    let marks = Vec::from_iter(
+        recoveries.iter().map(|recovery| (recovery.step as f64, recovery.limit_bytes as f64)),
+    );
+    let [points, limit, marks] = [peaks, limits, &marks].map(|points| {
+        Vec::from_iter(points.iter().map(|&(step, bytes)| (step, bytes / MIB as f64)))
+    });
+    let caption = "MiB by step. The solid line is the peak of the logged steps, the dashed one is the limit, and each triangle is a recovery.";
+    let rows = (1..).zip(recoveries).map(|(number, recovery)| {
+        let verdict = if recovery.is_exact { "" } else { " (the run is no longer exact)" };
+        [
+            format!("{number}"),
+            recovery.step.to_string(),
+            recovery.place.clone(),
+            recovery.cause.clone(),
+            format!("{}{verdict}", recovery.change),
+        ]
+    });
+    let figure = Chart { caption, points: &points, limit: &limit, marks: &marks }.figure()?;
+    Ok(format!(
+        "<h2>Memory</h2>\n{figure}{}",
+        table(["Recovery", "Step", "Where", "Cause", "Change"], rows)
+    ))
+}
+
+pub fn plan(record: &Record) -> String {
+    let rows = record.passes.iter().map(|pass| {
+        [
+            pass.stage.clone(),
+            pass.name.clone(),
+            pass.batch_size.to_string(),
+            Size(pass.peak_bytes).to_string(),
+            pass.plan().to_string(),
+        ]
+    });
+    let about = note(
+        "How each pass is computed, from fit.toml. Another run can start from these plans with --fit.",
+    );
+    format!("<h2>Plan</h2>\n{about}{}", table(["Stage", "Pass", "Batch", "Peak", "Plan"], rows))
+}
+
+fn charts(series: &BTreeMap<String, Vec<Point>>) -> Result<String> {
+    let figures = series
+        .iter()
+        .map(|(caption, points)| Chart { caption, points, ..Chart::default() }.figure());
+    Ok(format!("<div class=\"grid\">{}</div>\n", figures.collect::<Result<String>>()?))
+}

@@ -1,0 +1,78 @@
+//! The seeds of the pictures to make from one input.
+
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use anyhow::Result;
+
+use crate::error::bad_input;
+use crate::models::Seed;
+
+pub const MOST_PICTURES: usize = 1_000_000;
+
+/// `7`, or `10-19`.
+#[derive(Clone)]
+pub struct SeedRange(pub RangeInclusive<u64>);
+
+impl FromStr for SeedRange {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        match (first.trim().parse(), last.trim().parse()) {
+            (Ok(first), Ok(last)) if first <= last => Ok(Self(first..=last)),
+            _ => Err("write whole numbers and rising ranges, such as 3,7,10-19"),
+        }
+    }
+}
+
+pub struct Seeds {
+    numbers: Vec<u64>,
+    /// The pictures from one seed up to the next, when interpolating.
+    frames: Option<usize>,
+}
+
+impl Seeds {
+    pub fn new(ranges: Vec<SeedRange>, frames: Option<usize>) -> Result<Self> {
+        let seeds = Self {
+            numbers: ranges.into_iter().flat_map(|range| range.0).take(MOST_PICTURES + 1).collect(),
+            frames,
+        };
+        match seeds.len() {
+            _ if frames.is_some() && seeds.numbers.len() < 2 => {
+                Err(bad_input!("--interpolate needs at least 2 seeds, such as --seeds 0,1"))
+            }
+            1..=MOST_PICTURES => Ok(seeds),
+            _ => Err(bad_input!(
+                "that is more than {MOST_PICTURES} pictures; ask for fewer at a time"
+            )),
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.numbers
+            .len()
+            .saturating_sub(1)
+            .saturating_mul(self.frames.unwrap_or(1))
+            .saturating_add(1)
+    }
+
+    pub fn at(&self, index: usize) -> Seed {
+        let frames = self.frames.unwrap_or(1);
+        match (index / frames, index % frames) {
+            (place, 0) => Seed::new(self.numbers[place]),
+            (place, frame) => Seed::between(
+                [self.numbers[place], self.numbers[place + 1]],
+                frame as f64 / frames as f64,
+            ),
+        }
+    }
+
+    /// For its file.
+    pub(super) fn name(&self, index: usize) -> String {
+        match self.frames {
+            Some(_) => format!("frame-{index:06}"),
+            None => format!("seed-{:06}", self.numbers[index]),
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! The weights that sampling, evaluation and export start from.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::checkpoint::{self, Notes, step_of};
+use super::folder::{CHECKPOINTS, CONFIG};
+use crate::device::Device;
+use crate::engine::{Layout, State, Weight, average_name};
+use crate::error::bad_input;
+use crate::fit::Deviation;
+use crate::models::{Experiment, Position, Stage};
+use crate::random::Key;
+use crate::weights::InitialWeights;
+
+/// A checkpoint, or else a config's weights before its first step.
+pub struct Trained {
+    pub config: PathBuf,
+    /// The run folder, if the checkpoint is still in one.
+    pub run: Option<PathBuf>,
+    checkpoint: Option<(PathBuf, Notes)>,
+}
+
+impl Trained {
+    /// `path` is a run folder, one of its checkpoints, or a config.
+    pub fn find(path: &Path, step: Option<u64>) -> Result<Self> {
+        let name = path.display();
+        if step.is_some() && (path.is_file() || checkpoint::is_one(path)) {
+            return Err(bad_input!(
+                "--step chooses among the checkpoints of a run folder, and {name} is not one"
+            ));
+        }
+        if path.is_file() {
+            return Ok(Self { config: path.to_owned(), run: None, checkpoint: None });
+        }
+        let (run, folder) = if checkpoint::is_one(path) {
+            let parent = path.parent().filter(|parent| parent.ends_with(CHECKPOINTS));
+            (parent.and_then(Path::parent).map(Path::to_owned), path.to_owned())
+        } else {
+            (Some(path.to_owned()), choose(path, step)?)
+        };
+        let notes = checkpoint::read_notes(&folder)?;
+        Ok(Self { config: folder.join(CONFIG), run, checkpoint: Some((folder, notes)) })
+    }
+
+    pub fn step(&self) -> u64 {
+        self.checkpoint.as_ref().map_or(0, |(_, notes)| notes.progress.step_reached())
+    }
+
+    pub fn deviations(&self) -> &[Deviation] {
+        self.checkpoint.as_ref().map_or(&[], |(_, notes)| &notes.deviations)
+    }
+
+    /// A config stands for its last stage.
+    pub fn stage<'e>(&self, Experiment { recipe, .. }: &'e Experiment) -> Box<dyn Stage + 'e> {
+        recipe.stage(match &self.checkpoint {
+            Some((_, Notes { progress, data, .. })) => Position {
+                images_seen: progress.schedule_images,
+                steps_taken: progress.step,
+                epoch: data.images as u64,
+            },
+            None => Position::after(recipe.total_images(1) - 1, 1),
+        })
+    }
+
+    /// What a person should know about the weights of this network, or of them all if it is empty.
+    pub fn describe(&self, experiment: &Experiment, network: &str) -> Result<Vec<String>> {
+        let Some((folder, notes)) = &self.checkpoint else {
+            let initial = InitialWeights::open(experiment)?;
+            let mut lines = initial.describe();
+            if lines.is_empty() || !(network.is_empty() || initial.has(network)) {
+                lines.push(format!("WARNING: {} is a config, so these weights are untrained; name a run folder for trained ones", self.config.display()));
+            }
+            return Ok(lines);
+        };
+        let warnings = notes
+            .deviations
+            .iter()
+            .map(|deviation| format!("WARNING: this run is not exact: {deviation}"));
+        Ok([format!("weights from {}", folder.display())].into_iter().chain(warnings).collect())
+    }
+
+    pub fn weights(
+        &self,
+        experiment: &Experiment,
+        wanted: &dyn Fn(&str) -> bool,
+        device: &Device,
+    ) -> Result<BTreeMap<String, Weight>> {
+        if let Some((folder, _)) = &self.checkpoint {
+            return checkpoint::read_weights(folder, wanted, device);
+        }
+        let mut state = State {
+            weights: InitialWeights::open(experiment)?.load(wanted, device)?,
+            ..State::default()
+        };
+        let layout = self.stage(experiment).layout();
+        for param in &layout.params {
+            let names = [
+                Some(param.name.to_string()),
+                layout.averages(param).then(|| average_name(&param.name)),
+            ];
+            for name in names.into_iter().flatten().filter(|name| wanted(name)) {
+                state.ensure(
+                    name,
+                    param,
+                    Key::new(experiment.config.train.seed).named("weights"),
+                    device,
+                )?;
+            }
+        }
+        Ok(state.weights)
+    }
+
+    /// Only what sampling from this network reads: its average, if it has one.
+    pub fn generator(
+        &self,
+        experiment: &Experiment,
+        network: &str,
+        device: &Device,
+    ) -> Result<State> {
+        let layout = self.stage(experiment).layout();
+        let names = sampled_names(&layout, network);
+        let weights = device.despite_doubts(|| {
+            self.weights(experiment, &|name| names.contains_key(name), device)
+        })?;
+        match names
+            .iter()
+            .find(|(name, shape)| weights.get(*name).is_none_or(|weight| weight.shape != **shape))
+        {
+            Some((name, shape)) => Err(bad_input!(
+                "the checkpoint has no `{name}` of {shape:?}; --set cannot change the network that was trained"
+            )),
+            None => Ok(State { weights, ..State::default() }),
+        }
+    }
+}
+
+fn sampled_names<'l>(layout: &'l Layout, network: &str) -> BTreeMap<String, &'l [usize]> {
+    let params = layout.params.iter().filter(|param| param.name.starts_with(network));
+    params
+        .map(|param| {
+            (
+                if layout.averages(param) {
+                    average_name(&param.name)
+                } else {
+                    param.name.to_string()
+                },
+                &param.shape[..],
+            )
+        })
+        .collect()
+}
+
+fn choose(run: &Path, step: Option<u64>) -> Result<PathBuf> {
+    let (name, saved) = (run.display(), checkpoint::list(&run.join(CHECKPOINTS))?);
+    let step_at = |folder: &PathBuf| step_of(folder.file_name()?.to_str()?);
+    match saved.iter().rfind(|folder| step.is_none() || step_at(folder) == step) {
+        Some(folder) => Ok(folder.clone()),
+        None if !saved.is_empty() => {
+            let steps =
+                Vec::from_iter(saved.iter().filter_map(step_at).map(|step| step.to_string()));
+            Err(bad_input!(
+                "{name} has no checkpoint at that step; choose from {}",
+                steps.join(", ")
+            ))
+        }
+        None if run.join(CONFIG).exists() => {
+            Err(bad_input!("{name} has no checkpoint yet; train it further first"))
+        }
+        None => Err(bad_input!(
+            "{name} is not a run folder, a checkpoint or a config; give a folder such as runs/quickstart"
+        )),
+    }
+}

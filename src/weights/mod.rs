@@ -1,0 +1,7 @@
+//! Weights from outside a run: PyTorch's checkpoints and safetensors files.
+
+mod file;
+mod initial;
+
+pub use file::WeightFile;
+pub use initial::{AVERAGED, InitialWeights};
