@@ -55,7 +55,7 @@ fn missing_or_wrong_inception_weights_are_refused_before_any_training() {
 
     project.run("export run.toml --out weights").exits(0);
     project
-        .run("eval run.toml --metrics fid --inception weights/G.safetensors")
+        .run("eval run.toml --metrics fid --inception weights/gen.safetensors")
         .exits(2)
         .says("not pytorch-fid's");
     project.write("cache/torch/hub/checkpoints/pt_inception-2015-12-05-6726825d.pth", "cut short");

@@ -25,7 +25,7 @@ fn trained(project: Project) -> Project {
 #[test]
 fn each_small_preset_goes_through_train_sample_eval_report_and_export() {
     for (name, pictures, networks) in [
-        ("quickstart", "3 pictures", "G G_ema D"),
+        ("quickstart", "3 pictures", "gen gen_ema dis"),
         ("lofgan-small", "12 pictures", "gen dis"),
         ("pix2pix-small", "12 pictures", "G D"),
         ("cyclegan-small", "12 pictures", "G_A G_B D_A D_B"),
