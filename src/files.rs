@@ -44,6 +44,19 @@ pub fn starts_with(path: &Path, text: &str) -> bool {
         && start == text.as_bytes()
 }
 
+/// Makes the folder of a file that `--out` names, and sees that it can be written to.
+pub fn prepare_place(file: &Path) -> Result<()> {
+    let folder = file.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
+    let tried = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
+    tried.map(drop).map_err(|error| {
+        bad_input!(
+            "cannot write in {}: {}; choose another place with --out",
+            folder.display(),
+            error.kind()
+        )
+    })
+}
+
 pub fn write_text(path: &Path, text: &str) -> Result<()> {
     write_atomically(path, |file| Ok(file.write_all(text.as_bytes())?))
 }

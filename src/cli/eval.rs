@@ -8,6 +8,7 @@ use super::model::{Source, Task, warn_of_damage};
 use super::terminal::{Terminal, print, say, table};
 use crate::config::Override;
 use crate::engine::EVAL;
+use crate::error::bad_input;
 use crate::eval::{Evaluation, InceptionFile, Scores};
 use crate::train::{Display, record_scores, scores_as_json};
 
@@ -45,6 +46,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { metrics, count, inception, json, task, source }: Arguments) -> Result<()> {
+    let names_inception = inception.is_some();
     let overrides = [
         (!metrics.is_empty()).then(|| {
             Override::standing_for("--metrics".to_owned(), "eval.metrics", metrics.into())
@@ -58,7 +60,11 @@ pub fn run(Arguments { metrics, count, inception, json, task, source }: Argument
     ];
     let model = source.open(&Vec::from_iter(overrides.into_iter().flatten()), false)?;
     let (settings, device) = (&model.experiment.config.eval, &model.device);
-    let (inception, mut loader) = (InceptionFile::find(settings, &mut say)?, model.loader()?);
+    if names_inception && !settings.needs_inception() {
+        return Err(bad_input!("only FID and KID use --inception; add --metrics fid,kid"));
+    }
+    let (inception, mut loader) =
+        (InceptionFile::find(settings, device, &mut say)?, model.loader()?);
     let scores = model.in_studio(EVAL, &task.into(), |studio| {
         let terminal = Terminal::new();
         let gauge = &terminal.gauge("evaluating".to_owned());
@@ -92,8 +98,8 @@ fn describe(scores: &Scores) -> String {
         Some((
             "from",
             format!(
-                "{} pictures at step {}, against {} {kind} images",
-                scores.generated, scores.step, scores.real
+                "{} pictures at step {} ({}), against {} {kind} images",
+                scores.generated, scores.step, scores.size, scores.real
             ),
         )),
     ];

@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::model::Source;
 use super::terminal::{print, say};
+use crate::error::bad_input;
 use crate::train::export;
 
 const EXAMPLES: &str = "\
@@ -30,8 +31,21 @@ pub struct Arguments {
 
 pub fn run(Arguments { out, source }: Arguments) -> Result<()> {
     let model = source.open(&[], true)?;
+    if model.trained.is_checkpoint() && source.setup.overrides_anything() {
+        return Err(bad_input!(
+            "an export records the config that its weights were trained with; leave out --set and --data"
+        ));
+    }
+    if let Some(file) = out.as_ref().filter(|out| {
+        out.extension().is_some_and(|extension| extension == "safetensors") && !out.is_dir()
+    }) {
+        return Err(bad_input!(
+            "--out {} must be a folder, since each network has its own file",
+            file.display()
+        ));
+    }
     model.trained.describe(&model.experiment, "")?.iter().for_each(|line| say(line));
-    let folder = out.unwrap_or_else(|| model.default_place("export"));
+    let folder = out.unwrap_or_else(|| model.default_place("export", ""));
     for file in export(&model.trained, &model.experiment, &folder, &model.device)? {
         print(&file.display().to_string());
     }

@@ -42,8 +42,9 @@ pub fn run(Arguments { source, weights, out, command }: Arguments) -> Result<()>
     let mut draft = source.map_or_else(|| import::words(&command), |source| read(&source))?;
     draft.start_from(&weights)?;
     let name = format!("{}.toml", draft.name);
-    let path =
-        out.map_or(name.clone().into(), |out| if out.is_dir() { out.join(name) } else { out });
+    let path = out.map_or(name.clone().into(), |out| {
+        if out.is_dir() && out != *"-" { out.join(name) } else { out }
+    });
     if draft.mapped > 0
         && path.parent().is_some_and(|folder| !folder.as_os_str().is_empty() && folder != ".")
     {

@@ -9,7 +9,8 @@ use super::terminal::{Narrator, say};
 use crate::config::Override;
 use crate::data::{Dataset, Loader};
 use crate::device::Device;
-use crate::fit::{Executor, Policy, Record};
+use crate::error::bad_input;
+use crate::fit::{DoesNotFit, Executor, Policy, Record};
 use crate::models::{Choices, Experiment};
 use crate::random::Key;
 use crate::studio::Studio;
@@ -59,20 +60,32 @@ pub struct Model {
 impl Source {
     pub fn open(&self, more: &[Override], on_cpu: bool) -> Result<Model> {
         let trained = Trained::find(&self.setup.config(), self.step)?;
+        let shapes_weights =
+            |key: &&str| key.starts_with("model") || ["recipe", "train.precision"].contains(key);
+        if let Some(key) =
+            self.setup.keys_set().find(shapes_weights).filter(|_| trained.is_checkpoint())
+        {
+            return Err(bad_input!(
+                "--set cannot change the network that was trained; leave out `{key}`"
+            ));
+        }
         let (experiment, device) = self.setup.open_config(&trained.config, more, on_cpu)?;
         Ok(Model { trained, experiment, device })
     }
 }
 
 impl Model {
-    /// Inside the run folder if there is one, and named for the step.
-    pub fn default_place(&self, folder: &str) -> PathBuf {
-        self.trained
-            .run
-            .as_deref()
-            .unwrap_or(Path::new(""))
-            .join(folder)
-            .join(format!("step-{:08}", self.trained.step()))
+    /// Inside the run folder if there is one, and named for the weights and the task.
+    pub fn default_place(&self, folder: &str, task: &str) -> PathBuf {
+        let Trained { run, config, .. } = &self.trained;
+        let weights = match self.trained.is_checkpoint() {
+            true => format!("step-{:08}", self.trained.step()),
+            false => config.file_stem().unwrap_or_default().to_string_lossy().into_owned(),
+        };
+        let name = format!("{weights} {task}")
+            .trim_end()
+            .replace(|letter: char| !letter.is_alphanumeric() && letter != '_', "-");
+        run.as_deref().unwrap_or(Path::new("")).join(folder).join(name)
     }
 
     pub fn loader(&self) -> Result<Loader> {
@@ -107,7 +120,7 @@ impl Model {
             Record::default(),
             Vec::new(),
         );
-        work(&mut Studio {
+        let result = work(&mut Studio {
             executor,
             listener: &mut Narrator,
             stage,
@@ -117,6 +130,10 @@ impl Model {
             generation,
             pass,
             is_brief: false,
+        });
+        result.map_err(|mut error| {
+            error.downcast_mut().into_iter().for_each(DoesNotFit::forget_training);
+            error
         })
     }
 }

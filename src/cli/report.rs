@@ -25,7 +25,11 @@ pub struct Arguments {
 
 pub fn run(Arguments { run, out }: Arguments) -> Result<()> {
     let out = out.unwrap_or_else(|| run.clone());
-    let page = if out.is_dir() || out == run { out.join(REPORT) } else { out };
+    let page = if out.is_dir() || out == run || out.as_os_str().as_encoded_bytes().ends_with(b"/") {
+        out.join(REPORT)
+    } else {
+        out
+    };
     report::write(&run, &page)?;
     print(&page.display().to_string());
     Ok(())

@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::model::{Model, Source, Task, pair, warn_of_damage};
 use super::terminal::{Terminal, say};
+use crate::cluster::exit_on_signals;
 use crate::config::expand_home;
 use crate::data::Files;
 use crate::engine::SAMPLE;
@@ -91,6 +92,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     arguments.check(&generation)?;
     let seeds = arguments.seeds(&model, &generation)?;
     if let Some(size) = arguments.stream {
+        exit_on_signals(super::STOPPED)?;
         let frames = model.in_studio(SAMPLE, &choices, |studio| {
             stream(studio, size, seeds.at(0), stdin().lock(), stdout().lock())
         })?;
@@ -98,12 +100,16 @@ pub fn run(arguments: Arguments) -> Result<()> {
         return Ok(());
     }
 
-    let default = model.default_place("generated");
+    let default = model.default_place("generated", &choices.describe());
     let is_sheet = arguments.input.is_empty() || generation.inputs == Inputs::Episode;
     let out =
         arguments.out.unwrap_or(if is_sheet { default.with_extension("png") } else { default });
     let files = Files::open(&arguments.input, &model.device)?;
-    let mut output = Output::new(out.clone(), &[&arguments.input[..], &references].concat())?;
+    let mut output = Output::new(
+        out.clone(),
+        &arguments.input,
+        files.iter().map(|file| file.path()).chain(references),
+    )?;
     let mut loader = (generation.inputs != Inputs::None && arguments.input.is_empty())
         .then(|| model.loader())
         .transpose()?;

@@ -82,10 +82,11 @@ impl Setup {
     /// Whether the flags may have changed what a run's config says.
     pub fn overrides_anything(&self) -> bool {
         self.data.is_some()
-            || self
-                .set
-                .iter()
-                .any(|change| !["eval.", "fit."].iter().any(|table| change.key.starts_with(table)))
+            || self.keys_set().any(|key| !key.starts_with("eval.") && !key.starts_with("fit."))
+    }
+
+    pub fn keys_set(&self) -> impl Iterator<Item = &str> {
+        self.set.iter().map(|change| change.key.as_str())
     }
 
     fn read(&self, config: &Path, more: &[Override]) -> Result<Experiment> {

@@ -8,4 +8,4 @@ pub mod supervisor;
 
 pub use inquest::{Death, Inquest};
 pub use pulse::{Beat, Pulse};
-pub use signals::stop_flag;
+pub use signals::{exit_on_signals, stop_flag};

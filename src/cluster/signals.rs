@@ -16,6 +16,14 @@ pub fn stop_flag() -> Result<Arc<AtomicBool>> {
     Ok(stop)
 }
 
+/// For work that has nothing to save, and may be waiting for input.
+pub fn exit_on_signals(code: u8) -> Result<()> {
+    for signal in stopping() {
+        flag::register_conditional_shutdown(signal, code.into(), Arc::new(true.into()))?;
+    }
+    Ok(())
+}
+
 pub fn stopping() -> impl Iterator<Item = i32> {
     [SIGINT, SIGTERM].into_iter().chain(other_signals())
 }

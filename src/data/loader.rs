@@ -129,6 +129,10 @@ impl Loader {
         }
     }
 
+    pub fn count_with(&self, held_out: bool, labels: &[usize]) -> usize {
+        labels.iter().map(|&label| self.reader.dataset.groups(held_out)[label].members.len()).sum()
+    }
+
     pub fn has_held_out(&self) -> bool {
         self.reader.dataset.has_held_out()
     }

@@ -7,6 +7,8 @@ use crate::size::{KIB, MIB};
 
 /// Code and constants that a run may yet touch for the first time.
 const CODE_STILL_TO_LOAD: u64 = 16 * MIB;
+/// A program up to this size counts whole, so that what fits is the same in every process.
+const SMALL_PROGRAM: u64 = 48 * MIB;
 
 /// The value in bytes of a `Name: 123 kB` line.
 pub fn kilobyte_field(text: &str, name: &str) -> Option<u64> {
@@ -31,7 +33,10 @@ pub fn code_allowance() -> Option<u64> {
         let (start, end) = line.split(' ').next()?.split_once('-')?;
         u64::from_str_radix(end, 16).ok()?.checked_sub(u64::from_str_radix(start, 16).ok()?)
     });
-    Some(mapped.sum::<u64>().min(status("RssFile")? + CODE_STILL_TO_LOAD))
+    match mapped.sum() {
+        mapped @ ..=SMALL_PROGRAM => Some(mapped),
+        mapped => Some(mapped.min(status("RssFile")? + CODE_STILL_TO_LOAD)),
+    }
 }
 
 #[cfg(all(target_os = "linux", target_env = "gnu"))]

@@ -12,7 +12,7 @@ pub struct Draws {
     request: Request,
     parts: Range<usize>,
     labels: Option<Vec<usize>>,
-    /// How many samples come before they repeat.
+    /// How many there are to draw from.
     pub different: usize,
     pub is_held_out: bool,
 }
@@ -36,6 +36,9 @@ impl Draws {
     fn new(studio: &Studio, loader: &Loader, parts: Range<usize>, side: usize) -> Self {
         let request = studio.stage.example();
         let (different, order) = loader.round_of(request.held_out, parts.start);
+        let labels = studio.generation.labels.as_ref().map(|labels| labels[side].clone());
+        let different =
+            labels.as_ref().map_or(different, |labels| loader.count_with(request.held_out, labels));
         Self {
             request: Request {
                 images_seen: 0,
@@ -46,7 +49,7 @@ impl Draws {
                 ..request
             },
             parts,
-            labels: studio.generation.labels.as_ref().map(|labels| labels[side].clone()),
+            labels,
             different,
             is_held_out: request.held_out && loader.has_held_out(),
         }

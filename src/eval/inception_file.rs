@@ -4,12 +4,14 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
 use super::inception::{outputs_of, walk};
 use crate::config::Eval;
+use crate::device::{Device, Halt};
 use crate::error::bad_input;
 use crate::weights::WeightFile;
 
@@ -25,16 +27,24 @@ pub struct InceptionFile {
 
 impl InceptionFile {
     /// `None` also if training never evaluates.
-    pub fn for_training(settings: &Eval, say: &mut dyn FnMut(&str)) -> Result<Option<Self>> {
-        if settings.every > 0 { Self::find(settings, say) } else { Ok(None) }
+    pub fn for_training(
+        settings: &Eval,
+        device: &Device,
+        say: &mut dyn FnMut(&str),
+    ) -> Result<Option<Self>> {
+        if settings.every > 0 { Self::find(settings, device, say) } else { Ok(None) }
     }
 
     /// `None` if no metric needs it.
-    pub fn find(settings: &Eval, say: &mut dyn FnMut(&str)) -> Result<Option<Self>> {
+    pub fn find(
+        settings: &Eval,
+        device: &Device,
+        say: &mut dyn FnMut(&str),
+    ) -> Result<Option<Self>> {
         if !settings.needs_inception() {
             return Ok(None);
         }
-        let path = settings.inception_weights.clone().map_or_else(|| cached(say), Ok)?;
+        let path = settings.inception_weights.clone().map_or_else(|| cached(device, say), Ok)?;
         let weights = WeightFile::open(&path)?;
         walk(&mut |name, inputs, kernel| outputs_of(&weights, name, inputs, kernel))?;
         let is_standard = has_standard_hash(&path)?;
@@ -48,7 +58,7 @@ impl InceptionFile {
     }
 }
 
-fn cached(say: &mut dyn FnMut(&str)) -> Result<PathBuf> {
+fn cached(device: &Device, say: &mut dyn FnMut(&str)) -> Result<PathBuf> {
     let variable =
         |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let cache = variable("XDG_CACHE_HOME")
@@ -62,7 +72,8 @@ fn cached(say: &mut dyn FnMut(&str)) -> Result<PathBuf> {
     }
     let address = format!("{RELEASE}/{NAME}");
     say(&format!("downloading {address} to {}", ours.display()));
-    download(&address, &ours).map_err(|error| {
+    download(&address, &ours, device).map_err(|error| {
+if device.stop_requested() { return Halt::Stopped.into(); }
         bad_input!(
             "FID and KID need the Inception weights, which could not be downloaded: {error:#}. Fetch {address} elsewhere, then put it in {} or name it in `eval.inception_weights`. SWD needs no download",
             ours.display()
@@ -71,7 +82,7 @@ fn cached(say: &mut dyn FnMut(&str)) -> Result<PathBuf> {
 }
 
 /// The system's own tools know its proxies and certificates.
-fn download(address: &str, folder: &Path) -> Result<PathBuf> {
+fn download(address: &str, folder: &Path, device: &Device) -> Result<PathBuf> {
     fs::create_dir_all(folder)?;
     let partial = tempfile::NamedTempFile::new_in(folder)?;
     let tools = [
@@ -89,13 +100,22 @@ fn download(address: &str, folder: &Path) -> Result<PathBuf> {
                 .arg(partial.path())
                 .arg(address)
                 .stdin(Stdio::null())
-                .output()
+                .stderr(Stdio::piped())
+                .spawn()
                 .ok()?,
         ))
     };
-    let Some((tool, output)) = tools.into_iter().find_map(attempt) else {
+    let Some((tool, mut child)) = tools.into_iter().find_map(attempt) else {
         bail!("neither curl nor wget is installed")
     };
+    while child.try_wait()?.is_none() {
+        if device.stop_requested() {
+            child.kill()?;
+            bail!("stopped");
+        }
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    let output = child.wait_with_output()?;
     ensure!(
         output.status.success(),
         "{tool} ended with {} {}",

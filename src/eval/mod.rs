@@ -35,8 +35,10 @@ const INCEPTION_BATCH: usize = 32;
 #[derive(Default, Serialize)]
 pub struct Scores {
     pub step: u64,
-    /// What was chosen, such as a direction or a tag. Only scores with the same are comparable.
+    /// What was chosen, such as a direction or a tag.
     pub task: String,
+    /// Width by height, as the stage has it. Only scores at one size are comparable.
+    pub size: String,
     pub generated: usize,
     pub real: usize,
     pub held_out: bool,
@@ -140,6 +142,7 @@ impl Evaluation<'_> {
         let mut scores = Scores {
             step: studio.step,
             task: studio.choices.describe(),
+            size: format!("{}x{}", size[1], size[0]),
             generated,
             real,
             held_out: reals.is_held_out,

@@ -13,6 +13,8 @@ use crate::size::{MIB, Size};
 pub struct DoesNotFit {
     problem: String,
     advice: Vec<String>,
+    /// The part of the advice that holds outside training too.
+    more_memory: String,
 }
 
 impl fmt::Display for DoesNotFit {
@@ -27,6 +29,10 @@ impl DoesNotFit {
         self.advice.push(advice.to_owned());
     }
 
+    pub fn forget_training(&mut self) {
+        self.advice = vec![format!("{}.", self.more_memory)];
+    }
+
     /// For memory that no plan can reduce. `what` is the subject of "needs".
     pub fn outside_passes(what: &str, needed: u64, limit: Limit) -> Self {
         let (size, memory) = (Size(needed), limit.memory);
@@ -35,9 +41,10 @@ impl DoesNotFit {
                 "out of memory: {what} needs at least {size} of {memory} memory, and the limit is {limit}"
             ),
             advice: vec![format!(
-                "{}. Training needs more on top of that.",
+                "{}. What follows needs more on top of that.",
                 more_memory(needed, limit)
             )],
+            more_memory: more_memory(needed, limit),
         }
     }
 }
@@ -89,7 +96,7 @@ impl Executor {
         }
         advice.extend(self.precision_advice(task, pass, ceiling));
         advice.push(SMALLER_MODEL.to_owned());
-        DoesNotFit { problem, advice }
+        DoesNotFit { problem, advice, more_memory: more_memory(most, limit) }
     }
 
     fn precision_advice(&self, task: &Task, pass: &str, ceiling: u64) -> Option<String> {

@@ -1,5 +1,7 @@
 //! A command line that trains pix2pix or CycleGAN.
 
+use std::path::Path;
+
 use anyhow::Result;
 use toml_edit::Value;
 
@@ -16,16 +18,24 @@ struct Options(Vec<(String, String)>);
 /// Shell text with one such command in it.
 pub fn script(text: &str) -> Result<Draft> {
     let text = text.replace("\\\n", " ");
-    let lines = text.lines().filter(|line| {
-        !line.trim_start().starts_with('#')
-            && line.contains("--dataroot")
-            && !line.contains("test.py")
-    });
-    match Vec::from_iter(lines)[..] {
-        [line] => words(
-            &shlex::split(line)
-                .ok_or_else(|| bad_input!("the command has a quote that is not closed"))?,
-        ),
+    let mut commands = Vec::new();
+    for line in text
+        .lines()
+        .filter(|line| !line.trim_start().starts_with('#') && line.contains("--dataroot"))
+    {
+        let line = shlex::split(&line.replace(';', " ; "))
+            .ok_or_else(|| bad_input!("the command has a quote that is not closed"))?;
+        let trains = |words: &&[String]| {
+            words.iter().any(|word| word.starts_with("--dataroot")) && !tests_only(words)
+        };
+        commands.extend(
+            line.split(|word| ["&&", "||", ";"].contains(&word.as_str()))
+                .filter(trains)
+                .map(<[_]>::to_vec),
+        );
+    }
+    match &commands[..] {
+        [command] => words(command),
         [] => Err(bad_input!(
             "there is no training command with --dataroot in it; give one such as `python train.py --dataroot ./datasets/maps`"
         )),
@@ -33,7 +43,16 @@ pub fn script(text: &str) -> Result<Draft> {
     }
 }
 
+fn tests_only(words: &[String]) -> bool {
+    words.iter().any(|word| Path::new(word).ends_with("test.py"))
+}
+
 pub fn words(words: &[String]) -> Result<Draft> {
+    if tests_only(words) {
+        return Err(bad_input!(
+            "test.py has none of the training settings; give the train.py command, and the checkpoint with --weights"
+        ));
+    }
     let options = Options::parse(words)?;
     let (recipe, dataset_mode) = match options.get("--model").unwrap_or("cycle_gan") {
         "cycle_gan" => ("cyclegan", "unaligned"),
@@ -76,7 +95,8 @@ pub fn words(words: &[String]) -> Result<Draft> {
     if is_pix2pix && options.get("--gan_mode") == Some("wgangp") {
         draft.set("loss.penalty_weight", 0.0, "the reference never adds the penalty");
     }
-    if let Some(name) = options.get("--name").filter(|name| !name.is_empty()) {
+    if let Some(name) = options.get("--name").filter(|name| !name.is_empty() && !name.contains('$'))
+    {
         draft.name = name.replace(['/', '\\'], "-");
     }
     Ok(draft)
@@ -90,22 +110,22 @@ fn typed(text: &str) -> Value {
 }
 
 impl Options {
-    /// What comes before the script's first option, and from a pipe or a redirection on, is the shell's.
+    /// What comes before the script, and from a pipe or a redirection on, is the shell's.
     fn parse(words: &[String]) -> Result<Self> {
-        let start =
-            words.iter().position(|word| word.ends_with(".py")).map_or(0, |script| script + 1);
+        let first_option =
+            || words.iter().position(|word| word.starts_with("--")).unwrap_or(words.len());
+        let start = words
+            .iter()
+            .position(|word| word.ends_with(".py"))
+            .map_or_else(first_option, |script| script + 1);
         let is_shells =
             |word: &str| word.trim_start_matches(['1', '2']).starts_with(['|', '>', '<', '&', ';']);
-        let mut words = words[start..]
-            .iter()
-            .skip_while(|word| !word.starts_with("--"))
-            .take_while(|word| !is_shells(word))
-            .peekable();
+        let mut words = words[start..].iter().take_while(|word| !is_shells(word)).peekable();
         let mut options = Vec::new();
         while let Some(word) = words.next() {
             if !word.starts_with("--") {
                 return Err(bad_input!(
-                    "`{word}` in the command is neither an option nor the value of one; quote a value that has spaces"
+                    "`{word}` in the command is neither an option nor the value of one; write out shell variables, and quote a value that has spaces"
                 ));
             }
             let (typed, attached) = word

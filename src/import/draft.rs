@@ -65,7 +65,22 @@ impl Draft {
         self.set(key, value, source);
     }
 
-    pub(super) fn with_values(&mut self, keys: Keys) -> Vec<(String, Value)> {
+    /// It reports the keys that have none, and those of `fates` that are absent.
+    pub(super) fn with_values(
+        &mut self,
+        fates: &[(&str, Fate)],
+        keys: Keys,
+    ) -> Vec<(String, Value)> {
+        let is_absent = |(name, fate): &&(&str, Fate)| {
+            matches!(fate, Fate::Key(_)) && keys.iter().all(|(key, _)| key != name)
+        };
+        let absent = Vec::from_iter(fates.iter().filter(is_absent).map(|(name, _)| *name));
+        if !absent.is_empty() {
+            self.remark(format!(
+                "these are not in the file, and take gantrain's defaults: {}",
+                absent.join(", ")
+            ));
+        }
         for (key, _) in keys.iter().filter(|(_, value)| value.is_none()) {
             self.warn(format!("{key} has no value, and is left out"));
         }

@@ -45,7 +45,7 @@ const CONDITIONS: &str = "tag_irrelevant_conditions_dim";
 
 pub fn import(keys: Keys) -> Result<Draft> {
     let mut draft = Draft::new("hisd");
-    for (key, value) in draft.with_values(keys) {
+    for (key, value) in draft.with_values(FATES, keys) {
         match key.as_str() {
             "tags" => import_tags(&mut draft, &value)?,
             _ => draft.follow(FATES, &key, value),

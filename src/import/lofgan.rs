@@ -44,7 +44,7 @@ const FATES: &[(&str, Fate)] = &[
 pub fn import(keys: Keys) -> Result<Draft> {
     let mut draft = Draft::new("lofgan");
     draft.set("train.seed", 0, "as in the reference's train.py");
-    for (key, value) in draft.with_values(keys) {
+    for (key, value) in draft.with_values(FATES, keys) {
         if key == "model"
             && !value.as_str().is_some_and(|model| model.eq_ignore_ascii_case("lofgan"))
         {

@@ -12,7 +12,9 @@ pub type Keys = Vec<(String, Option<Value>)>;
 
 pub fn flatten(text: &str) -> Result<Keys, String> {
     check_size(text)?;
-    match &YamlLoader::load_from_str(text).map_err(|error| error.to_string())?[..] {
+    match &YamlLoader::load_from_str(text)
+        .map_err(|error| error.to_string().replace("String(\"", "`").replace("\")", "`"))?[..]
+    {
         [root @ Yaml::Hash(_)] => {
             Ok(entries(root).into_iter().flat_map(|(key, node)| leaves(key, node)).collect())
         }
@@ -79,6 +81,10 @@ fn leaves(key: String, node: &Yaml) -> Keys {
 
 fn convert(node: &Yaml) -> Option<Value> {
     Some(match node {
+        // PyYAML follows YAML 1.1, in which digits may be grouped.
+        Yaml::String(text) if text.contains('_') => {
+            text.replace('_', "").parse::<i64>().map_or(text.into(), Value::from)
+        }
         Yaml::String(text) => text.into(),
         &Yaml::Integer(number) => number.into(),
         Yaml::Real(_) => node.as_f64()?.into(),

@@ -45,6 +45,7 @@ pub fn write(run: &Path, page: &Path) -> Result<()> {
         .map(|name| escape(&name.to_string_lossy()))
         .unwrap_or_default();
     let config = std::fs::read_to_string(run.join(CONFIG)).unwrap_or_default();
+    crate::files::prepare_place(page)?;
     write_atomically(page, |file| {
         writeln!(
             file,

@@ -95,9 +95,10 @@ pub fn scores(History { scores, .. }: &History) -> Result<String> {
         scores.iter().flat_map(|line| ["swd", "fid", "kid"].map(|metric| (line, metric)))
     {
         let name = format!(
-            "{} on {} pictures {}",
+            "{} on {} pictures of {} {}",
             metric.to_uppercase(),
             line["generated"],
+            text(&line["size"]),
             text(&line["task"])
         );
         series
@@ -110,8 +111,13 @@ pub fn scores(History { scores, .. }: &History) -> Result<String> {
         let score = |metric: &str, digits: usize| {
             line[metric].as_f64().map_or("–".to_owned(), |score| format!("{score:.digits$}"))
         };
-        let pictures =
-            format!("{} against {} real {}", line["generated"], line["real"], text(&line["task"]));
+        let pictures = format!(
+            "{} of {} against {} real {}",
+            line["generated"],
+            text(&line["size"]),
+            line["real"],
+            text(&line["task"])
+        );
         [line["step"].to_string(), score("swd", 2), score("fid", 2), score("kid", 5), pictures]
     });
     let is_standard = scores.iter().all(|line| line["standard_inception"] != false);

@@ -11,6 +11,7 @@ use anyhow::Result;
 use crate::data::{Bitmap, Canvas, Files, Loader, Resize, Shape};
 use crate::error::bad_input;
 use crate::eval::Draws;
+use crate::fit::DoesNotFit;
 use crate::models::Inputs;
 use crate::studio::Studio;
 pub use output::Output;
@@ -65,12 +66,22 @@ impl Order<'_> {
         self.for_each_subject(studio, &mut |studio, subject| {
             output.begin(studio, &subject)?;
             let gauge = |done: f64| gauge((made as f64 + done) / (subjects * seeds.len()) as f64);
-            studio.make(
+            let pictures = studio.make(
                 (seeds.len(), &|index| seeds.at(index)),
                 &subject.inputs,
                 &gauge,
                 &mut |studio, index, picture| output.put(studio, &seeds.name(index), picture),
-            )?;
+            );
+            pictures.map_err(|error| match &subject.inputs[..] {
+                [image] if error.is::<DoesNotFit>() => error.context(format!(
+                    "{} is {}x{}, and a smaller image or --resize would need less",
+                    subject.name.display(),
+                    image.dims[2],
+                    image.dims[1]
+                )),
+                _ => error,
+            })?;
+            output.remove_stale(seeds.later_names());
             made += seeds.len();
             Ok(())
         })?;

@@ -12,8 +12,13 @@ use crate::error::bad_input;
 use crate::studio::Studio;
 use crate::train::Grid;
 
+const OTHER_FORMATS: [&str; 10] =
+    ["jpg", "jpeg", "gif", "webp", "bmp", "tif", "tiff", "mp4", "pdf", "zip"];
+
 pub struct Output {
     path: PathBuf,
+    /// The real paths of those that lie in it.
+    inputs: BTreeSet<PathBuf>,
     is_sheet: bool,
     subjects: usize,
     /// For each subject.
@@ -27,34 +32,37 @@ pub struct Output {
 }
 
 impl Output {
-    /// It must not be able to replace any of `inputs`.
-    pub fn new(path: PathBuf, inputs: &[PathBuf]) -> Result<Self> {
+    /// `named` are the inputs as the user gave them, and `inputs` every image that they lead to.
+    pub fn new(
+        path: PathBuf,
+        named: &[PathBuf],
+        inputs: impl Iterator<Item = PathBuf>,
+    ) -> Result<Self> {
         let (name, extension) =
             (path.display(), path.extension().unwrap_or_default().to_string_lossy().to_lowercase());
         let is_sheet = extension == "png" && !path.is_dir();
         if !is_sheet
-            && (path.is_file()
-                || (!path.is_dir()
-                    && ["jpg", "jpeg", "gif", "webp", "bmp", "tif", "tiff", "mp4"]
-                        .contains(&extension.as_str())))
+            && !path.is_dir()
+            && (path.exists() || path == *"-" || OTHER_FORMATS.contains(&extension.as_str()))
         {
             return Err(bad_input!("--out {name} must be a .png file or a folder"));
         }
         let target = real_path(&path);
-        let clashes = |input: &&PathBuf| {
-            let input = real_path(input);
-            (input.is_dir() && !is_sheet && input.starts_with(&target))
-                || (target.starts_with(&input) && (target.exists() || !is_sheet))
-                || input.parent() == Some(&target)
-        };
-        if let Some(input) = inputs.iter().find(clashes) {
+        if let Some(input) =
+            named.iter().find(|input| !is_sheet && target.starts_with(real_path(input)))
+        {
             return Err(bad_input!(
-                "--out {name} would put pictures over or among the inputs in {}; choose another place",
+                "--out {name} would put pictures among the inputs in {}; choose another place",
                 input.display()
             ));
         }
-        Ok(Self {
+        let inputs = inputs
+            .map(|input| real_path(&input))
+            .filter(|input| input.starts_with(&target))
+            .collect();
+        let output = Self {
             path,
+            inputs,
             is_sheet,
             subjects: 1,
             pictures: 1,
@@ -62,7 +70,11 @@ impl Output {
             next_place: None,
             stem: PathBuf::new(),
             stems: BTreeSet::new(),
-        })
+        };
+        if is_sheet {
+            output.check_replaceable(&output.path)?;
+        }
+        Ok(output)
     }
 
     pub(super) fn expect(&mut self, subjects: usize, seeds: &Seeds) {
@@ -117,21 +129,48 @@ impl Output {
             self.next_place = self.next_place.map(|place| place + 1);
             return Ok(());
         }
+        self.write(studio, &Grid::of(picture), &self.file_for(seed))
+    }
+
+    /// Frames that a longer interpolation left would be taken for the rest of this one.
+    pub(super) fn remove_stale(&self, seeds: impl Iterator<Item = String>) {
+        let files = seeds.map(|seed| self.file_for(&seed)).take_while(|_| !self.is_sheet);
+        for _ in files.take_while(|file| {
+            self.check_replaceable(file).is_ok() && fs::remove_file(file).is_ok()
+        }) {}
+    }
+
+    pub(super) fn finish(&self, studio: &mut Studio) -> Result<()> {
+        self.sheet.as_ref().map_or(Ok(()), |sheet| self.write(studio, sheet, &self.path))
+    }
+
+    fn file_for(&self, seed: &str) -> PathBuf {
         let mut name = self.stem.clone().into_os_string();
         name.push(match self.pictures {
+            _ if self.is_sheet => return self.path.clone(),
             _ if name.is_empty() => format!("{seed}.png"),
             1 => ".png".to_owned(),
             _ => format!("-{seed}.png"),
         });
-        write(
-            studio,
-            &Grid::of(picture),
-            &if self.is_sheet { self.path.clone() } else { self.path.join(name) },
-        )
+        self.path.join(name)
     }
 
-    pub(super) fn finish(&self, studio: &mut Studio) -> Result<()> {
-        self.sheet.as_ref().map_or(Ok(()), |sheet| write(studio, sheet, &self.path))
+    fn check_replaceable(&self, path: &Path) -> Result<()> {
+        let problem = match path.canonicalize() {
+            Ok(real) if self.inputs.contains(&real) => "is among the inputs",
+            Ok(real) if !Grid::wrote(&real) => "is not a picture of gantrain's",
+            _ => return Ok(()),
+        };
+        Err(bad_input!(
+            "{} {problem}, and would be overwritten; choose another place with --out",
+            path.display()
+        ))
+    }
+
+    fn write(&self, studio: &mut Studio, grid: &Grid, path: &Path) -> Result<()> {
+        self.check_replaceable(path)?;
+        crate::files::prepare_place(path)?;
+        studio.persist("writing a picture", |device| grid.write(path, device))
     }
 
     /// Inputs may differ only in their extension or their folder, and an archive's names may point anywhere.
@@ -152,14 +191,6 @@ impl Output {
         self.stems.insert(stem.clone());
         stem
     }
-}
-
-fn write(studio: &mut Studio, grid: &Grid, path: &Path) -> Result<()> {
-    let folder = path.parent().unwrap_or(Path::new(""));
-    fs::create_dir_all(folder).map_err(|error| {
-        bad_input!("cannot create {}: {error}; choose another place with --out", folder.display())
-    })?;
-    studio.persist("writing a picture", |device| grid.write(path, device))
 }
 
 /// With links followed, as far as it exists.

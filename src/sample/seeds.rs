@@ -68,6 +68,11 @@ impl Seeds {
         }
     }
 
+    /// The names of the frames that a longer interpolation would have too.
+    pub(super) fn later_names(&self) -> impl Iterator<Item = String> {
+        (self.len()..).take_while(|_| self.frames.is_some()).map(|index| self.name(index))
+    }
+
     /// For its file.
     pub(super) fn name(&self, index: usize) -> String {
         match self.frames {

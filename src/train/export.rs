@@ -14,9 +14,10 @@ use crate::error::bad_input;
 use crate::files::write_atomically;
 use crate::fit::Record;
 use crate::models::Experiment;
-use crate::weights::AVERAGED;
+use crate::weights::{AVERAGED, WeightFile};
 
 const FORMAT: u32 = 1;
+const FORMAT_KEY: &str = "gantrain_format";
 
 /// Only one network is in memory at a time. Returns the files.
 pub fn export(
@@ -26,13 +27,20 @@ pub fn export(
     device: &Device,
 ) -> Result<Vec<PathBuf>> {
     let (layout, shared) = (trained.stage(experiment).layout(), metadata(trained, experiment)?);
+    let path_of = |network: &str, is_average: bool| {
+        folder.join(format!("{network}{}.safetensors", if is_average { "_ema" } else { "" }))
+    };
+    let roles = Vec::from_iter(
+        layout.networks().into_iter().flat_map(|network| [(network, false), (network, true)]),
+    );
+    roles.iter().try_for_each(|&(network, is_average)| {
+        check_replaceable(&path_of(network, is_average), experiment)
+    })?;
     fs::create_dir_all(folder).map_err(|error| {
         bad_input!("cannot create {}: {error}; choose another folder with --out", folder.display())
     })?;
     let mut files = Vec::new();
-    for (network, is_average) in
-        layout.networks().into_iter().flat_map(|network| [(network, false), (network, true)])
-    {
+    for (network, is_average) in roles {
         let prefix =
             if is_average { average_name(&format!("{network}.")) } else { format!("{network}.") };
         let weights = trained.weights(experiment, &|name| name.starts_with(&prefix), device)?;
@@ -49,14 +57,34 @@ pub fn export(
             ("network".to_owned(), network.to_owned()),
             (AVERAGED.to_owned(), is_average.to_string()),
         ]);
-        let path =
-            folder.join(format!("{network}{}.safetensors", if is_average { "_ema" } else { "" }));
+        let path = path_of(network, is_average);
         write_atomically(&path, |file| {
             tensor_file::write(file, &tensors, &counters, metadata, device).map(drop)
         })?;
         files.push(path);
     }
     Ok(files)
+}
+
+fn check_replaceable(path: &Path, experiment: &Experiment) -> Result<()> {
+    let Ok(real) = path.canonicalize() else { return Ok(()) };
+    let problem = if experiment
+        .config
+        .train
+        .initial_weights
+        .iter()
+        .any(|file| file.canonicalize().is_ok_and(|file| file == real))
+    {
+        "holds the weights that this run started from"
+    } else if WeightFile::open(path).is_ok_and(|file| file.metadata.contains_key(FORMAT_KEY)) {
+        return Ok(());
+    } else {
+        "is not a gantrain export"
+    };
+    Err(bad_input!(
+        "{} {problem}, and would be overwritten; choose another folder with --out",
+        path.display()
+    ))
 }
 
 fn metadata(trained: &Trained, experiment: &Experiment) -> Result<HashMap<String, String>> {
@@ -67,7 +95,7 @@ fn metadata(trained: &Trained, experiment: &Experiment) -> Result<HashMap<String
     let entries = [
         // Other tools read this key to learn whose layouts these are.
         ("format", "pt".to_owned()),
-        ("gantrain_format", FORMAT.to_string()),
+        (FORMAT_KEY, FORMAT.to_string()),
         ("step", trained.step().to_string()),
         ("exact", record.deviations.is_empty().to_string()),
         ("fit", record.to_toml()?),

@@ -1,6 +1,7 @@
 //! A sheet of pictures, written as a PNG one row at a time.
 
-use std::io::Write;
+use std::fs::File;
+use std::io::{BufReader, Write};
 use std::path::Path;
 
 use anyhow::Result;
@@ -14,6 +15,8 @@ use crate::size::KIB;
 const SMALLEST_CELL: usize = 64;
 const GAP: usize = 2;
 const GAP_SHADE: u8 = 48;
+/// A text chunk, which tells our pictures from a user's own.
+const SIGNATURE: (&str, &str) = ("Software", "gantrain");
 const COMPRESSOR: u64 = 512 * KIB;
 /// The encoder filters each row against the one before.
 const ROWS_HELD: u64 = 6;
@@ -59,6 +62,19 @@ impl Grid {
         Self { samples: 1, size, strip: vec![Place { channels, pixels }], zoom: 1 }
     }
 
+    pub fn wrote(path: &Path) -> bool {
+        let reader = File::open(path)
+            .ok()
+            .and_then(|file| png::Decoder::new(BufReader::new(file)).read_info().ok());
+        reader.is_some_and(|reader| {
+            reader
+                .info()
+                .uncompressed_latin1_text
+                .iter()
+                .any(|chunk| (&*chunk.keyword, &*chunk.text) == SIGNATURE)
+        })
+    }
+
     pub fn size(&self) -> [usize; 2] {
         self.size
     }
@@ -89,6 +105,7 @@ impl Grid {
         write_atomically(path, |file| {
             let mut encoder = png::Encoder::new(file, width.try_into()?, height.try_into()?);
             encoder.set_color(colour);
+            encoder.add_text_chunk(SIGNATURE.0.to_owned(), SIGNATURE.1.to_owned())?;
             let mut writer = encoder.write_header()?;
             let mut stream = writer.stream_writer()?;
             let mut line = vec![0; width * channels];

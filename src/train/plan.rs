@@ -51,7 +51,7 @@ pub fn plan(
         Vec::new(),
     );
     let legs = Leg::all_ahead(&**recipe, epoch, 0, last_step.unwrap_or(u64::MAX));
-    let inception = InceptionFile::for_training(&config.eval, &mut |_| {})?;
+    let inception = InceptionFile::for_training(&config.eval, device, &mut |_| {})?;
     let mut rehearsal = Rehearsal {
         experiment,
         inception: inception.as_ref(),

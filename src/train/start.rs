@@ -43,7 +43,8 @@ impl<'s> Session<'s> {
     ) -> Result<Self> {
         let Experiment { config, recipe, resolved } = experiment;
         let imported = import_record(options.fit_file.as_deref(), &config.fit)?;
-        let inception = InceptionFile::for_training(&config.eval, &mut |line| display.line(line))?;
+        let inception =
+            InceptionFile::for_training(&config.eval, &device, &mut |line| display.line(line))?;
         let mut dataset = Dataset::open(&config.data, recipe.arrangement(), &device)?;
         let mut data = dataset.fingerprint();
 

@@ -33,16 +33,34 @@ impl Trained {
             ));
         }
         if path.is_file() {
+            if path.extension().is_some_and(|extension| {
+                ["safetensors", "pt", "pth"].iter().any(|known| extension == *known)
+            }) {
+                return Err(bad_input!(
+                    "{name} holds only weights. Name a run folder, or make a config for them with `gantrain import SOURCE --weights FILE`"
+                ));
+            }
             return Ok(Self { config: path.to_owned(), run: None, checkpoint: None });
         }
         let (run, folder) = if checkpoint::is_one(path) {
-            let parent = path.parent().filter(|parent| parent.ends_with(CHECKPOINTS));
-            (parent.and_then(Path::parent).map(Path::to_owned), path.to_owned())
+            let run_of = |path: &Path| {
+                Some(
+                    path.parent()
+                        .filter(|parent| parent.ends_with(CHECKPOINTS))?
+                        .parent()?
+                        .to_owned(),
+                )
+            };
+            (run_of(path).or_else(|| run_of(&path.canonicalize().ok()?)), path.to_owned())
         } else {
             (Some(path.to_owned()), choose(path, step)?)
         };
         let notes = checkpoint::read_notes(&folder)?;
         Ok(Self { config: folder.join(CONFIG), run, checkpoint: Some((folder, notes)) })
+    }
+
+    pub fn is_checkpoint(&self) -> bool {
+        self.checkpoint.is_some()
     }
 
     pub fn step(&self) -> u64 {
@@ -70,8 +88,10 @@ impl Trained {
         let Some((folder, notes)) = &self.checkpoint else {
             let initial = InitialWeights::open(experiment)?;
             let mut lines = initial.describe();
-            if lines.is_empty() || !(network.is_empty() || initial.has(network)) {
+            if lines.is_empty() {
                 lines.push(format!("WARNING: {} is a config, so these weights are untrained; name a run folder for trained ones", self.config.display()));
+            } else if !(network.is_empty() || initial.has(network)) {
+                lines.push(format!("WARNING: these pictures come from {}, which is untrained, since no file of `train.initial_weights` holds it", network.trim_end_matches('.')));
             }
             return Ok(lines);
         };

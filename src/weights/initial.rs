@@ -13,8 +13,9 @@ use crate::models::{Experiment, Position};
 
 /// The key in an export's metadata that says whether it holds a network's moving average.
 pub const AVERAGED: &str = "averaged";
-/// What a bare state dict may be wrapped in: by nothing, `DataParallel`, or a diffusion's trainer.
-const WRAPPERS: [&str; 5] = ["", "module.", "state_dict.", "model.", "model.model."];
+/// What a bare state dict may be wrapped in: by nothing, `DataParallel`, `torch.compile`, or a trainer.
+const WRAPPERS: [&str; 7] =
+    ["", "module.", "_orig_mod.", "state_dict.", "state_dict.module.", "model.", "model.model."];
 /// PyTorch's counter, and the statistics that its instance norm once kept.
 const UNUSED: [&str; 3] = [".num_batches_tracked", ".running_mean", ".running_var"];
 

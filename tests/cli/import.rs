@@ -11,7 +11,7 @@ num_workers: 2
 gen: {nf: 32, rate: 0.5}
 dis: {nf: 64, n_res_blks: 4, num_classes: 85}
 init: kaiming
-max_iter: 100000
+max_iter: 100_000
 lr_gen: &rate 1e-4
 lr_dis: *rate
 weight_decay: 0.0001
@@ -75,7 +75,7 @@ fn the_papers_settings_import_to_the_presets() {
         (
             "cyclegan-horse2zebra",
             "in.sh",
-            "python train.py --datar x --dataroot 'datasets/horse2zebra' --niter 100 --no_dropout",
+            "python train.py --datar x --dataroot 'datasets/horse2zebra' --niter 100 --no_dropout; python test.py --dataroot y",
         ),
     ] {
         let project = preset(name);
@@ -187,4 +187,15 @@ fn training_starts_from_imported_weights_that_must_fit_the_networks() {
         .run(&format!("new.toml {brief} --out wider --set model.ngf=32"))
         .exits(2)
         .says("G.safetensors");
+
+    project.write("mine/D.safetensors", "mine");
+    let before = project.snapshot(".");
+    for (flags, message) in [
+        ("--out weights", "started from"),
+        ("--out mine", "not a gantrain export"),
+        ("--set train.seed=1", "leave out --set"),
+    ] {
+        project.run(&format!("export runs/new {flags}")).exits(2).says(message);
+    }
+    assert!(project.snapshot(".") == before);
 }

@@ -27,6 +27,7 @@ fn a_run_folder_holds_what_the_manual_promises() {
         .snapshot("runs/run")
         .into_keys()
         .map(|path| path.strip_prefix(&root).unwrap().display().to_string())
+        .map(|file| file.split(".tfevents.").next().unwrap().to_owned())
         .collect();
     let checkpoint = |step| {
         ["config.toml", "manifest.json", "optimizer.safetensors", "weights.safetensors"]
@@ -39,8 +40,10 @@ fn a_run_folder_holds_what_the_manual_promises() {
         "lock",
         "metrics.jsonl",
         "pulse.json",
+        "report.html",
         "samples/step-00000005.png",
         "samples/step-00000010.png",
+        "tensorboard/events.out",
     ];
     assert_eq!(files, [&checkpoint(9)[..], &checkpoint(10), &others.map(String::from)].concat());
 

@@ -1,6 +1,8 @@
 //! `gantrain sample`, and the way from training to results.
 
+use std::collections::BTreeSet;
 use std::fs;
+use std::process::Command;
 
 use image::{DynamicImage, GrayImage, Luma};
 
@@ -35,10 +37,7 @@ fn each_small_preset_goes_through_train_sample_eval_report_and_export() {
         let project = trained(preset(name));
         project.run("sample runs/run --count 3").exits(0).says(pictures);
         let sheet = picture(&project, "runs/run/generated/step-00000002.png").into_luma8();
-        assert!(
-            sheet.rows().next().unwrap().take(32).any(|pixel| pixel != &sheet[(0, 0)]),
-            "{name}"
-        );
+        assert!(BTreeSet::from_iter(sheet.iter()).len() > 3, "{name}");
 
         project.run("eval runs/run --count 4").exits(0).says("4 pictures at step 2");
         let score = project.json_lines("runs/run/eval.jsonl")[0]["swd"].as_f64().unwrap();
@@ -74,6 +73,7 @@ fn a_seed_gives_its_picture_alone_in_company_and_at_the_end_of_a_walk() {
     let project = trained(Project::new(TINY));
     project.run("sample runs/run --seed 5 --count 70 --out many").exits(0);
     project.run("sample runs/run --seeds 72 --out one.png").exits(0);
+    project.run("sample runs/run --interpolate 5 --out walk").exits(0);
     project
         .run("sample runs/run --seeds 5,72 --interpolate 2 --out walk")
         .exits(0)
@@ -82,6 +82,7 @@ fn a_seed_gives_its_picture_alone_in_company_and_at_the_end_of_a_walk() {
         ["many/seed-000005.png", "many/seed-000072.png"].map(|name| picture(&project, name));
     let walk = [0, 1, 2].map(|frame| picture(&project, &format!("walk/frame-00000{frame}.png")));
     assert!(picture(&project, "one.png") == last && walk[0] == first && walk[2] == last);
+    assert_eq!(project.snapshot("walk").len(), 3);
     assert!(walk[1] != first && walk[1] != last);
 }
 
@@ -103,16 +104,22 @@ fn a_folder_is_translated_at_its_own_sizes_and_no_input_is_overwritten() {
     project.run("sample runs/run --input in/a.png --reverse --out back.png").exits(0);
     assert!(picture(&project, "back.png") != picture(&project, "out/a-2.png"));
 
+    std::os::unix::fs::symlink("in/link.png", project.path("link.png")).unwrap();
+    fs::copy(project.path("back.png"), project.path("in/link.png")).unwrap();
     let before = project.snapshot("in");
     for flags in [
         "in --out in",
         "in --out ./in/../in/new",
         "in/a.png --out in/a.png",
         "in/a.png --out in",
-        "in/deep --out in",
+        "link.png --out in",
     ] {
         project.run(&format!("sample runs/run --input {flags}")).exits(2).says("among the inputs");
     }
+    project
+        .run("sample runs/run --input out/a.png --out in")
+        .exits(2)
+        .says("not a picture of gantrain's");
     assert!(project.snapshot("in") == before);
     project.run("sample runs/run --input in/a.png --out in/beside.png").exits(0);
     project.run("sample runs/run --input in --out sheet.png").exits(2).says("give --out a folder");
@@ -136,6 +143,14 @@ fn streamed_frames_equal_translated_files() {
     assert!(fs::read(project.path("out.raw")).unwrap() == expected.repeat(3));
     stream("41x24").exits(2).says("frame 3");
     stream("0x24").exits(2).says("WIDTHxHEIGHT");
+
+    let idle =
+        project.spawn_after("mkfifo idle; exec <>idle 2>log", "sample runs/run --stream 8x8");
+    project.wait_until(|| {
+        fs::read_to_string(project.path("log")).is_ok_and(|log| log.contains("weights from"))
+    });
+    assert!(Command::new("kill").arg(idle.id().to_string()).status().unwrap().success());
+    Ran::of(idle).exits(75);
 }
 
 #[test]
