@@ -12,9 +12,11 @@ class Run:
     trainer: Literal["gantrain", "PyTorch"] = "gantrain"
     auto_fit: bool = False
     budget: str | None = None
+    only_remedy: str | None = None
 
     def __str__(self) -> str:
         flags = " --auto-fit" * self.auto_fit + (f" --memory {self.budget}" if self.budget else "")
+        flags += f", only {self.only_remedy}" if self.only_remedy else ""
         return f"{self.trainer}{flags}, batch {self.batch}, {self.steps} steps"
 
 
@@ -42,8 +44,14 @@ def fitted(run: Run, budget: str | None = None) -> Run:
     return replace(run, auto_fit=True, budget=budget)
 
 
+def preferring(first: str, second: str, run: Run) -> Case:
+    """The executor tries `first` before `second`, which is right if the time ratio is at most 1."""
+    return Case(replace(run, only_remedy=first), replace(run, only_remedy=second))
+
+
 PIX2PIX = Run("pix2pix-facades", batch=1, steps=12)
 LOFGAN = Run("lofgan-flowers", batch=8, steps=3)
+CYCLEGAN = Run("cyclegan-horse2zebra", batch=1, steps=4)
 DDPM = Run("ddpm-128", batch=8, steps=4)
 
 AGAINST_PYTORCH = {
@@ -58,4 +66,7 @@ FITTING = {
     "lofgan-3072": Case(fitted(LOFGAN, "3072MiB"), LOFGAN),
     "ddpm-1536": Case(SMALL_DDPM, DDPM),
     "ddpm-batch-80": Case(replace(SMALL_DDPM, batch=80, steps=2), SMALL_DDPM),
+    "order-ddpm": preferring("split", "recompute", fitted(replace(DDPM, steps=3), "3072MiB")),
+    "order-lofgan": preferring("split", "recompute", fitted(LOFGAN, "2112MiB")),
+    "order-cyclegan": preferring("recompute", "offload", fitted(CYCLEGAN, "1000MiB")),
 }

@@ -39,6 +39,8 @@ def measure_gantrain(binary: str, run: Run, device: str, threads: int) -> Figure
             command.append("--auto-fit")
         if run.budget:
             command += ["--memory", run.budget]
+        if run.only_remedy:
+            command += ["--set", f"fit.remedies=['{run.only_remedy}']"]
         finished = execute(command, environment={"RAYON_NUM_THREADS": str(threads)})
         try:
             fit = tomllib.loads((out / "fit.toml").read_text())

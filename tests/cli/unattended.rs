@@ -70,6 +70,8 @@ fn fifty_kills_at_any_moment_change_no_bit_and_leave_no_orphan() {
         supervisor.kill().and_then(|()| supervisor.wait()).unwrap();
         project.wait_until(|| worker.and_then(resident).unwrap_or(0) == 0);
     }
+    // A dying process gives up its memory before its lock.
+    project.wait_until(|| project.status("runs/run")[0]["state"] != "running");
     let status = &project.status("runs/run")[0];
     assert!(status["state"] == "killed" && status["step"].as_u64() > Some(10), "{status}");
     let last = status["step"].as_u64().unwrap() + 3;
