@@ -16,6 +16,7 @@ use crate::studio::Studio;
 use crate::weights::WeightFile;
 
 const SIDE: usize = 299;
+const WIDEST: usize = 4096;
 const NORM_EPSILON: f64 = 1e-3;
 
 #[derive(Clone)]
@@ -130,7 +131,9 @@ pub(super) fn outputs_of(
     [height, width]: [usize; 2],
 ) -> Result<usize> {
     match file.tensors.get(&format!("{name}.conv.weight")).map(|entry| &entry.shape[..]) {
-        Some(&[outputs, ref rest @ ..]) if outputs > 0 && rest == [inputs, height, width] => {
+        Some(&[outputs, ref rest @ ..])
+            if (1..=WIDEST).contains(&outputs) && rest == [inputs, height, width] =>
+        {
             Ok(outputs)
         }
         _ => Err(bad_input!(
@@ -149,6 +152,14 @@ pub struct Inception {
 
 impl Inception {
     pub fn load(file: &WeightFile, device: &Device) -> Result<Self> {
+        // All at once, so that a refusal says how much the whole takes.
+        let mut bytes = 0;
+        walk(&mut |name, inputs, kernel| {
+            let outputs = outputs_of(file, name, inputs, kernel)?;
+            bytes += (size_of::<f32>() * outputs * inputs * kernel[0] * kernel[1]) as u64;
+            Ok(outputs)
+        })?;
+        device.reserve_on_device(bytes)?;
         let mut convs = BTreeMap::new();
         let features = walk(&mut |name, inputs, kernel @ [height, width]| {
             let outputs = outputs_of(file, name, inputs, kernel)?;
