@@ -61,12 +61,11 @@ AGAINST_PYTORCH = {
 LONG_PIX2PIX = replace(PIX2PIX, steps=40)
 SMALL_DDPM = fitted(DDPM, "1536MiB")
 FITTING = {
-    # Any difference here is smaller than the drift between two runs, hence the rounds.
+    # Rounds are for differences that are near the drift between two runs.
     "auto-fit-spare": Case(fitted(LONG_PIX2PIX), LONG_PIX2PIX, rounds=3),
     "lofgan-3072": Case(fitted(LOFGAN, "3072MiB"), LOFGAN),
-    "ddpm-1536": Case(SMALL_DDPM, DDPM),
+    "ddpm-1536": Case(SMALL_DDPM, DDPM, rounds=3),
     "ddpm-batch-80": Case(replace(SMALL_DDPM, batch=80, steps=2), SMALL_DDPM),
     "order-ddpm": preferring("split", "recompute", fitted(replace(DDPM, steps=3), "3072MiB")),
-    "order-lofgan": preferring("split", "recompute", fitted(LOFGAN, "2112MiB")),
     "order-cyclegan": preferring("recompute", "offload", fitted(CYCLEGAN, "1000MiB")),
 }

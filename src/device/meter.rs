@@ -79,7 +79,7 @@ pub fn set_ceiling(bytes: u64) {
 /// Room for spare blocks. Fresh pages are slow, but hoarding far past the peak helps no one.
 fn room_for_spares() -> u64 {
     let highest = HIGHEST.load(Relaxed).max(0) as u64;
-    let ceiling = CEILING.load(Relaxed).min(highest + highest / 2);
+    let ceiling = CEILING.load(Relaxed).min(highest + highest / 4);
     ceiling.saturating_sub(live())
 }
 

@@ -31,8 +31,8 @@ impl<'a> Tape<'a> {
         }
     }
 
-    /// Runs `body` keeping only its inputs. Backward runs it again on top of the tape.
-    pub(super) fn recomputed<const I: usize, const O: usize>(
+    /// Runs `body` keeping only its inputs, under every plan. Backward runs it again on top of the tape.
+    pub fn recomputed<const I: usize, const O: usize>(
         &mut self,
         inputs: [Value; I],
         body: impl Body<'a, I, O>,

@@ -127,14 +127,19 @@ impl Residual {
                 nn::channels(tape, modulation.clone(), 0..width)?,
                 nn::channels(tape, modulation, width..2 * width)?,
             );
-            let x = first_norm.forward(tape, x, Some([scale.primal, shift.primal]))?;
-            let x = nn::silu(tape, x)?;
+            // A norm and its activation would keep half of the block's memory, for a twentieth of its time.
+            let [x] = tape.recomputed([x, scale, shift], move |tape, [x, scale, shift]| {
+                let x = first_norm.forward(tape, x, Some([scale.primal, shift.primal]))?;
+                Ok([nn::silu(tape, x)?])
+            })?;
             Ok([nn::dropout(tape, x, share, key.named(&self.name))?])
         })?;
         let [x] = tape.region([x], move |tape, [x]| {
             let x = second.forward(tape, x)?;
-            let x = second_norm.forward(tape, x, None)?;
-            Ok([nn::silu(tape, x)?])
+            tape.recomputed([x], move |tape, [x]| {
+                let x = second_norm.forward(tape, x, None)?;
+                Ok([nn::silu(tape, x)?])
+            })
         })?;
         let shortcut = match &self.shortcut {
             Some(conv) => conv.forward(tape, input)?,
