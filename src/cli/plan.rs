@@ -6,9 +6,14 @@ use anyhow::Result;
 
 use super::setup::Setup;
 use super::terminal::{Narrator, duration, print, say, table};
-use crate::device::{Device, process};
-use crate::size::{MIB, Size};
+use crate::device::Device;
+use crate::size::{GIB, MIB, Size};
 use crate::train::{Forecast, plan};
+
+/// Allowances for what a dry run cannot see: the driver's context on the card, and the driver and
+/// kernel compiler on the host.
+const CARD_CONTEXT: u64 = 640 * MIB;
+const HOST_FOR_A_CARD: u64 = 4 * GIB;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -72,7 +77,7 @@ fn passes(Forecast { record, timed, .. }: &Forecast) -> String {
 }
 
 fn totals(
-    Forecast { record, fit_file, steps, checkpoint_bytes, total_seconds, .. }: &Forecast,
+    Forecast { record, fit_file, steps, checkpoint_bytes, offloaded_bytes, total_seconds, .. }: &Forecast,
     device: &Device,
 ) -> String {
     let peak = record.passes.iter().map(|pass| pass.peak_bytes).max().unwrap_or(0);
@@ -81,8 +86,8 @@ fn totals(
     let memory = match device.is_on_card() {
         true => format!(
             "a card with {} MiB free, and --mem={}M",
-            request(peak),
-            request(2 * process::peak_resident().unwrap_or(0).max(device.occupied_on_host()))
+            request(peak + CARD_CONTEXT),
+            request(HOST_FOR_A_CARD + device.occupied_on_host() + offloaded_bytes)
         ),
         false => format!("--mem={}M", request(peak)),
     };

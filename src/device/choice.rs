@@ -99,6 +99,7 @@ impl Device {
             host,
             stop,
             peak: Rc::default(),
+            launches: Rc::default(),
             scratch: None,
             parked_bytes: Rc::default(),
             pretended: None,

@@ -74,7 +74,7 @@ impl HostBudget {
 
     /// Corrects the meter by the kernel's count, and follows limits that are shared with others.
     pub fn reconcile(&self) {
-        let unmetered = || process::status("RssAnon").unwrap_or(0).saturating_sub(meter::held());
+        let unmetered = || process::resident_data().unwrap_or(0).saturating_sub(meter::held());
         let mut found = unmetered();
         if found > self.least_unmetered {
             process::trim_heap();

@@ -159,17 +159,18 @@ impl<'a> CgroupMount<'a> {
     }
 
     fn room_in(&self, folder: &Path, own: u64) -> Option<u64> {
-        let (files, anonymous): (&[&str], _) = match self.unified {
-            true => (&["memory.max", "memory.high"], "anon "),
-            false => (&["memory.limit_in_bytes"], "total_rss "),
+        let (files, unreclaimable): (&[&str], _) = match self.unified {
+            true => (&["memory.max", "memory.high"], ["anon ", "shmem "]),
+            false => (&["memory.limit_in_bytes"], ["total_rss ", "total_shmem "]),
         };
         let read = |name: &str| fs::read_to_string(folder.join(name)).ok();
         let limit = files.iter().filter_map(|name| read(name)?.trim().parse::<u64>().ok()).min()?;
         let statistics = read("memory.stat").unwrap_or_default();
-        let used =
-            statistics.lines().find_map(|line| line.strip_prefix(anonymous)?.parse::<u64>().ok());
+        let statistic =
+            |name| statistics.lines().find_map(|line| line.strip_prefix(name)?.parse::<u64>().ok());
+        let used: u64 = unreclaimable.into_iter().filter_map(statistic).sum();
         // Version 1 writes "no limit" as a huge number.
-        (limit < 1 << 60).then(|| limit.saturating_sub(used.unwrap_or(0).saturating_sub(own)))
+        (limit < 1 << 60).then(|| limit.saturating_sub(used.saturating_sub(own)))
     }
 }
 
@@ -224,8 +225,9 @@ mod tests {
     }
 
     #[test]
-    fn neighbours_in_the_cgroup_count_but_page_cache_does_not() {
-        let statistics = ("sys/fs/cgroup/job/memory.stat", "anon 1610612736\nfile 400000000\n");
+    fn neighbours_and_shared_memory_in_the_cgroup_count_but_page_cache_does_not() {
+        let statistics =
+            ("sys/fs/cgroup/job/memory.stat", "anon 1073741824\nfile 900000000\nshmem 536870912\n");
         let files = [&UNIFIED[..], &[statistics]].concat();
         assert_eq!(tightest(&files, None, 512 * MIB).bytes, 992 * MIB);
     }

@@ -7,6 +7,7 @@ mod array;
 mod backend;
 mod choice;
 mod cpu;
+mod doubts;
 mod formula;
 #[cfg(feature = "gpu")]
 pub mod gpu;
@@ -32,6 +33,7 @@ pub use array::{Array, Dims, Fetched, Precision};
 use backend::Backend;
 pub use backend::{AdamRule, AdamStep, Affine, Axis, Curve, Factor, Resampling, Window};
 pub use choice::{Choice, Request};
+pub use doubts::Doubts;
 pub use formula::Formula;
 use host_budget::HostBudget;
 pub use host_limits::{HostLimits, cgroup_kills};
@@ -60,11 +62,6 @@ pub enum Halt {
     Scratch(String),
 }
 
-impl Halt {
-    /// Work that is still doubted after this many repeats has a real fault.
-    pub const MOST_DOUBTS: usize = 4;
-}
-
 pub type Result<T> = std::result::Result<T, Halt>;
 
 /// The pass or chore in flight, for another thread to see.
@@ -88,6 +85,7 @@ pub struct Device {
     host: Rc<HostBudget>,
     stop: Arc<AtomicBool>,
     peak: Rc<Cell<u64>>,
+    launches: Rc<Cell<u64>>,
     /// Where the CPU parks arrays, if it may.
     scratch: Option<Rc<Scratch>>,
     parked_bytes: Rc<Cell<u64>>,
@@ -242,22 +240,6 @@ impl Device {
     pub fn recover(&self) {
         self.backend.discard_failures();
         self.reconcile();
-    }
-
-    /// Repeats `work` while a card is trying out kernels.
-    pub fn despite_doubts<T>(
-        &self,
-        mut work: impl FnMut() -> anyhow::Result<T>,
-    ) -> anyhow::Result<T> {
-        let is_doubt =
-            |error: &anyhow::Error| matches!(error.downcast_ref(), Some(Halt::Doubtful(_)));
-        for _ in 0..Halt::MOST_DOUBTS {
-            match work() {
-                Err(error) if is_doubt(&error) => self.recover(),
-                result => return result,
-            }
-        }
-        work()
     }
 
     fn occupied_with(&self, more: u64) -> u64 {

@@ -316,6 +316,7 @@ impl Device {
     pub(super) fn launch<T>(&self, compute: impl FnOnce(&dyn Backend) -> T) -> Result<Option<T>> {
         let (mut compute, mut result) = (Some(compute), None);
         if !self.is_dry_run() {
+            self.launches.set(self.launches.get() + 1);
             self.backend
                 .guard(&mut || result = compute.take().map(|compute| compute(&*self.backend)))?;
         }

@@ -21,6 +21,12 @@ pub fn status(name: &str) -> Option<u64> {
     kilobyte_field(&fs::read_to_string("/proc/self/status").ok()?, name)
 }
 
+/// Resident memory that no file backs. NVIDIA's driver maps its pinned buffers as shared.
+pub fn resident_data() -> Option<u64> {
+    let pinned = cfg!(feature = "cuda").then(|| status("RssShmem")).flatten();
+    Some(status("RssAnon")? + pinned.unwrap_or(0))
+}
+
 /// The most resident memory the process has had.
 pub fn peak_resident() -> Option<u64> {
     status("VmHWM")

@@ -91,6 +91,7 @@ pub struct Executor {
     pub(super) experience: BTreeMap<(String, &'static str), Experience>,
     /// Of the device's memory, and of the host's if that is another.
     watches: [LeakWatch; 2],
+    most_parked: u64,
 }
 
 impl Executor {
@@ -108,7 +109,13 @@ impl Executor {
             imported,
             experience: BTreeMap::new(),
             watches: Default::default(),
+            most_parked: 0,
         }
+    }
+
+    /// One that starts from the fastest plans, and changes them as it must.
+    pub fn fitting(device: &Device, fit: &Fit) -> Self {
+        Self::new(device.clone(), Policy::new(true, fit, device), Record::default(), Vec::new())
     }
 
     /// Another executor with the same plans and policy, whose findings leave this one alone.
@@ -138,6 +145,11 @@ impl Executor {
 
     pub fn record(&self) -> &Record {
         &self.record
+    }
+
+    /// The most bytes that one task has written off the device.
+    pub fn most_parked(&self) -> u64 {
+        self.most_parked
     }
 
     /// Call it after each step. It warns when a leak first shows.
@@ -180,11 +192,12 @@ impl Executor {
         self.relax(task, listener)?;
         let mut history = History::default();
         loop {
-            let plans = self.plans(task);
+            let (plans, parked) = (self.plans(task), self.device.parked_bytes());
             let (pass, computed) = self.attempt(task, &plans, None);
             let halt = match computed {
                 Ok(outcome) => {
                     self.note_success(task, &plans, &outcome);
+                    self.most_parked = self.most_parked.max(self.device.parked_bytes() - parked);
                     return Ok(Some(outcome));
                 }
                 Err(halt) => halt,

@@ -9,7 +9,7 @@ use super::executor::{Executor, Task};
 use super::remedy::Change;
 use super::{Deviation, DoesNotFit};
 use crate::config::Remedy;
-use crate::device::{Halt, Limit};
+use crate::device::{Doubts, Halt, Limit};
 use crate::engine::{Offload, PENALTY, Role};
 use crate::size::Size;
 
@@ -35,7 +35,7 @@ pub struct Chore<'c> {
 /// What one task has been through so far.
 #[derive(Default)]
 pub(super) struct History {
-    doubts: usize,
+    doubts: Doubts,
     surprises: usize,
     waited: bool,
 }
@@ -223,15 +223,16 @@ impl Executor {
     /// Any other failure is not tried again.
     fn clear_up(&self, halt: Halt, history: &mut History) -> Result<Option<(u64, Limit)>> {
         self.device.recover();
+        if matches!(halt, Halt::Doubtful(_)) && history.doubts.allow_repeat(&self.device) {
+            return Ok(None);
+        }
+        // Another plan has other shapes to tune.
+        history.doubts = Doubts::default();
         match halt {
             Halt::OutOfMemory { needed, limit } if limit.memory == self.device.limit().memory => {
                 Ok(Some((needed, self.device.limit())))
             }
             Halt::OutOfMemory { needed, limit } => Ok(Some((needed, limit))),
-            Halt::Doubtful(_) if history.doubts < Halt::MOST_DOUBTS => {
-                history.doubts += 1;
-                Ok(None)
-            }
             halt => Err(halt.into()),
         }
     }

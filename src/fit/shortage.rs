@@ -5,7 +5,7 @@ use std::fmt;
 use super::executor::{Executor, Task};
 use super::remedy::{Change, Search};
 use crate::config::Remedy::{self, DropPenalty, Recompute, ShrinkBatch, Split};
-use crate::device::{Limit, Precision, Source};
+use crate::device::{Limit, Memory, Precision, Source};
 use crate::engine::{Offload, Plan};
 use crate::size::{MIB, Size};
 
@@ -36,6 +36,16 @@ impl DoesNotFit {
     /// For memory that no plan can reduce. `what` is the subject of "needs".
     pub fn outside_passes(what: &str, needed: u64, limit: Limit) -> Self {
         let (size, memory) = (Size(needed), limit.memory);
+        if needed <= limit.bytes {
+            let more_memory = after_refusal(memory).to_owned();
+            return Self {
+                problem: format!(
+                    "out of memory: {what} was refused {memory} memory, although {size} should fit in the limit of {limit}"
+                ),
+                advice: vec![format!("{more_memory}.")],
+                more_memory,
+            };
+        }
         Self {
             problem: format!(
                 "out of memory: {what} needs at least {size} of {memory} memory, and the limit is {limit}"
@@ -168,6 +178,14 @@ fn remedies_in(change: Change) -> Vec<Remedy> {
         Change::Replan(plan) => of_plan(plan).collect(),
         Change::ShrinkBatch { plan, .. } => of_plan(plan).chain([ShrinkBatch]).collect(),
         Change::DropPenalty => vec![DropPenalty],
+    }
+}
+
+/// There is less memory than the system reports, so no figure would help.
+fn after_refusal(memory: Memory) -> &'static str {
+    match memory {
+        Memory::Host => "Close other programs, or give the job more host memory",
+        Memory::Device => "Stop other programs on the card, or use another card",
     }
 }
 

@@ -7,11 +7,11 @@ use anyhow::Result;
 use super::folder::{CONFIG, CONFIG_HEADING, FIT, RunFolder};
 use super::rehearsal::{Leg, Rehearsal, Seconds};
 use super::start::check_history;
-use crate::data::{Dataset, Loader};
+
 use crate::device::Device;
 use crate::engine::{SAMPLE, State};
 use crate::eval::InceptionFile;
-use crate::fit::{Executor, Listener, Policy, Record};
+use crate::fit::{Executor, Listener, Record};
 use crate::models::Experiment;
 use crate::random::Key;
 
@@ -23,6 +23,8 @@ pub struct Forecast {
     pub fit_file: PathBuf,
     pub steps: u64,
     pub checkpoint_bytes: u64,
+    /// An upper bound on what is off the device at once.
+    pub offloaded_bytes: u64,
     /// The stage that was really tried, and its times.
     pub timed: Option<(String, Seconds)>,
     pub total_seconds: Option<f64>,
@@ -38,18 +40,13 @@ pub fn plan(
     listener: &mut dyn Listener,
 ) -> Result<Forecast> {
     let Experiment { config, recipe, resolved } = experiment;
-    let dataset = Dataset::open(&config.data, recipe.arrangement(), device)?;
+    let dataset = experiment.dataset(device)?;
     let (epoch, key, folder) =
         (dataset.fingerprint().images as u64, Key::new(config.train.seed), RunFolder::open(out)?);
     let has_trained = check_history(out, experiment)?;
-    let mut loader = Loader::start(dataset, key.named("data"), recipe.largest_shape(), device)?;
+    let mut loader = experiment.loader(dataset, device)?;
 
-    let mut executor = Executor::new(
-        device.clone(),
-        Policy::new(true, &config.fit, device),
-        Record::default(),
-        Vec::new(),
-    );
+    let mut executor = Executor::fitting(device, &config.fit);
     let legs = Leg::all_ahead(&**recipe, epoch, 0, last_step.unwrap_or(u64::MAX));
     let inception = InceptionFile::for_training(&config.eval, device, &mut |_| {})?;
     let mut rehearsal = Rehearsal {
@@ -63,6 +60,8 @@ pub fn plan(
     let (foreseen, checkpoint_bytes) = rehearsal.pretend(&executor, &legs, 0)?;
     let (mut record, steps) =
         (foreseen.record().clone(), legs.iter().map(|leg| leg.steps).sum::<u64>());
+    let offloaded_bytes =
+        if record.offloads() { checkpoint_bytes + foreseen.most_parked() } else { 0 };
     let (mut timed, mut total_seconds) = (None, None);
     if let Some(&last) = legs.last().filter(|_| measures) {
         executor = foreseen.twin(device.clone());
@@ -88,6 +87,7 @@ pub fn plan(
         fit_file: folder.path(name),
         steps,
         checkpoint_bytes,
+        offloaded_bytes,
         timed,
         total_seconds,
     })

@@ -3,6 +3,10 @@
 use crate::stand_in::{Field, StandIn};
 use crate::support::{MIB, Project, Ran, TINY};
 
+/// The driver's error codes.
+const INVALID_VALUE: u64 = 1;
+const OUT_OF_MEMORY: u64 = 2;
+
 #[test]
 #[ignore = "needs the stand-in driver"]
 fn a_card_that_cannot_be_used_gets_one_sentence() {
@@ -45,6 +49,8 @@ fn a_poisoned_card_exits_1_and_leaves_the_last_checkpoint_intact() {
     driver.set(Field::Poisoned, 1);
     let ran = Ran::of(running);
     driver.set(Field::Poisoned, 0);
+    // cubecl prints a line for each array that it cannot free.
+    assert!(ran.output.lines().last().unwrap().starts_with("error: "), "{}", ran.output);
     ran.exits(1)
         .says("cuda:0 (stand-in card)")
         .says("can no longer be used")
@@ -52,6 +58,57 @@ fn a_poisoned_card_exits_1_and_leaves_the_last_checkpoint_intact() {
     assert!(project.snapshot("runs/run/checkpoints") == before);
     assert!(project.events("runs/run", "out_of_memory").is_empty());
     project.run(&format!("{train} --device cpu --steps 3")).exits(0).says("resuming from");
+}
+
+/// Trains on a card with this fault, from a checkpoint, which must come through intact.
+fn train_with_fault(fault: Field, value: u64) -> (Ran, Vec<serde_json::Value>) {
+    let (project, driver) = (Project::new(TINY), StandIn::open());
+    driver.set(Field::Capacity, 1024 * MIB);
+    let train = "run.toml --set model.resolution=4 --auto-fit";
+    project.run(&format!("{train} --device cpu --steps 2")).exits(0);
+    let before = project.snapshot("runs/run/checkpoints");
+    driver.set(fault, value);
+    let ran = project.run(&format!("{train} --steps 3"));
+    driver.set(fault, 0);
+    assert!(project.snapshot("runs/run/checkpoints") == before);
+    let failures = project.events("runs/run", "out_of_memory");
+    (ran, failures.iter().map(|failure| failure["memory"].clone()).collect())
+}
+
+#[test]
+#[ignore = "needs the stand-in driver"]
+fn a_host_that_cannot_pin_memory_is_not_taken_for_a_full_card() {
+    let (ran, memories) = train_with_fault(Field::HostIsFull, 1);
+    ran.exits(3).says("was refused host memory").says("give the job more host memory");
+    assert_eq!(memories, ["host"; 3]);
+}
+
+#[test]
+#[ignore = "needs the stand-in driver"]
+fn a_launch_that_lacks_memory_is_out_of_memory_on_the_card() {
+    let (ran, memories) = train_with_fault(Field::LaunchResult, OUT_OF_MEMORY);
+    ran.exits(3).says("device memory").says("refused");
+    assert!(!memories.is_empty() && memories.iter().all(|memory| memory == "device"));
+}
+
+#[test]
+#[ignore = "needs the stand-in driver"]
+fn a_plain_bug_is_not_taken_for_a_lack_of_memory() {
+    let (ran, memories) = train_with_fault(Field::LaunchResult, INVALID_VALUE);
+    ran.exits(1).says("not for lack of memory: DriverError(CUDA_ERROR_INVALID_VALUE");
+    assert!(memories.is_empty());
+}
+
+#[test]
+#[ignore = "needs the stand-in driver"]
+fn slow_a_missing_libdevice_is_named_with_its_fix() {
+    StandIn::open().set(Field::Capacity, 1024 * MIB);
+    let project = Project::new(TINY);
+    let train = "run.toml --set model.resolution=4 --set model.tanh_output=true --steps 1";
+    Ran::of(project.spawn_after("export CUDA_PATH=nowhere", train))
+        .exits(1)
+        .says("libdevice.10.bc was not found")
+        .says("Set CUDA_PATH");
 }
 
 /// It takes minutes, nearly all of them compiling kernels.

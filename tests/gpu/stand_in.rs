@@ -11,11 +11,13 @@ pub enum Field {
     RefuseFrom,
     RefuseUntil,
     Poisoned,
+    LaunchResult,
+    HostIsFull,
     Used,
     Peak,
     Allocations,
     Refused,
-    Waits = 10,
+    Waits = 12,
 }
 
 pub struct StandIn(File);

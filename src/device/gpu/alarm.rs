@@ -57,12 +57,17 @@ impl Failure {
         let matching = WORDINGS
             .iter()
             .find(|(_, wordings)| wordings.iter().any(|wording| lowercase.contains(wording)));
-        let words = text
-            .split_whitespace()
-            .take_while(|word| !word.to_lowercase().starts_with("backtrace"));
-        let quote = words.collect::<Vec<_>>().join(" ").chars().take(LONGEST_QUOTE).collect();
+        let quote = root_cause(text);
         Self { kind: matching.map_or(Kind::Other, |(kind, _)| *kind), quote, lost_results: false }
     }
+}
+
+/// The innermost of burn's nested errors, on one line and without its backtrace.
+fn root_cause(text: &str) -> String {
+    let endings = ["Backtrace", "backtrace", "Asked at:"].map(|ending| text.find(ending));
+    let chain = &text[..endings.into_iter().flatten().min().unwrap_or(text.len())];
+    let words = chain.rsplit("Caused by:").next().unwrap_or_default().split_whitespace();
+    Vec::from_iter(words).join(" ").chars().take(LONGEST_QUOTE).collect()
 }
 
 static WORST: Mutex<Option<Failure>> = Mutex::new(None);

@@ -4,7 +4,6 @@ use std::cell::Cell;
 use std::time::Instant;
 
 use burn::backend::DispatchDevice;
-use burn::backend::flex::FlexTensor;
 use burn::cubecl::config::autotune::AutotuneLevel;
 use burn::cubecl::config::memory::CudaAllocator;
 use burn::cubecl::config::streaming::StreamPolicy;
@@ -15,7 +14,7 @@ use burn::tensor::{self, Tensor, TensorData, Transaction};
 use super::alarm::{self, Failure, Kind};
 use crate::device::array::Ledger;
 use crate::device::backend::Backend;
-use crate::device::{Array, Dims, Halt, Limit, Memory, Result, Source, process};
+use crate::device::{Array, Dims, Halt, HostLimits, Limit, Memory, Result, Source, process};
 use crate::size::{GIB, MIB};
 
 /// For launch arguments, and arrays that fusion frees a little later than we do.
@@ -132,7 +131,7 @@ impl Card {
             Kind::CardMemory => out_of_memory(self.occupied_with(0), self.limit()),
             Kind::HostMemory => {
                 let resident = process::status("VmRSS").unwrap_or(0);
-                out_of_memory(resident, Limit::on_host(resident, Source::FreeMemory))
+                out_of_memory(resident, HostLimits::of_this_process(None).tightest(resident))
             }
             // Smaller pieces are the cure, as for memory.
             Kind::TooLargeToLaunch => out_of_memory(self.occupied_with(0), self.limit()),
@@ -246,9 +245,11 @@ impl Backend for Card {
                 .iter()
                 .fold(Transaction::default(), |wanted, array| wanted.register(array.to_burn()));
             let on_host = |(data, array): (TensorData, &&Array)| {
-                // The copy is lazy, and has to happen before the verdict.
-                std::hint::black_box(data.as_bytes().first());
-                Array::on_host(FlexTensor::from_data(data), array.dims())
+                // burn's bytes are lazy, and the driver's pinned memory, which the meter cannot see.
+                Array::from_vec(
+                    bytemuck::pod_collect_to_vec::<u8, f32>(data.as_bytes()),
+                    array.dims(),
+                )
             };
             match wanted.try_execute() {
                 Ok(data) => fetched = data.into_iter().zip(arrays).map(on_host).collect(),

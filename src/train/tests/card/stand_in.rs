@@ -175,7 +175,7 @@ fn slow_plans_tighten_for_a_neighbour_and_grow_back_when_it_leaves() {
 #[test]
 #[ignore = "needs the stand-in driver"]
 fn slow_a_cap_holds_by_the_drivers_count() {
-    const CAP: u64 = 400 * MIB;
+    const CAP: u64 = 250 * MIB;
     let (experiment, out, (driver, _)) =
         (hungry(), tempfile::tempdir().unwrap(), fresh_card(8192 * MIB));
     driver.set(Field::Peak, 0);
@@ -194,4 +194,20 @@ fn one_array_may_take_more_than_a_quarter_of_the_card_and_leaves_no_large_pages(
     let small = card.full([1, 1, 1, 1 << 20], 0.0).unwrap();
     card.verify(&[&small]).unwrap();
     assert!(driver.get(Field::Used) < before + 8 * MIB);
+}
+
+#[test]
+#[ignore = "needs the stand-in driver"]
+fn the_hosts_budget_sees_what_is_fetched_and_the_drivers_pinned_copy() {
+    const BYTES: u64 = 64 * MIB;
+    let (_driver, card) = fresh_card(1024 * MIB);
+    let array = card.full([1, 1, 1, BYTES as usize / 4], 0.0).unwrap();
+    card.verify(&[&array]).unwrap();
+    card.recover();
+    let before = card.occupied_on_host();
+    let fetched = [(); 4].map(|()| card.fetch_one(&array).unwrap());
+    let copies = || (card.occupied_on_host() - before + BYTES / 2) / BYTES;
+    assert_eq!(copies(), fetched.len() as u64);
+    card.reconcile();
+    assert!(copies() > fetched.len() as u64);
 }

@@ -1,0 +1,50 @@
+"""Watches a card until it is ended, and then prints the most MiB that other programs took.
+
+    python3 neighbour.py cuda:N [FILE]
+
+Once FILE holds a number, it takes that many bytes itself.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import signal
+import sys
+import time
+from pathlib import Path
+
+
+def main(device: str, order: Path | None) -> None:
+    driver = ctypes.CDLL("libcuda.so.1")
+
+    def call(name: str, *arguments: object) -> None:
+        if code := getattr(driver, name)(*arguments):
+            sys.exit(f"{name} failed with code {code}")
+
+    def free_bytes() -> int:
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+        return free.value
+
+    card, context, block = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_uint64()
+    call("cuInit", 0)
+    call("cuDeviceGet", ctypes.byref(card), int(device.partition(":")[2] or 0))
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), card)
+    call("cuCtxSetCurrent", context)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    at_first, held, most = free_bytes(), 0, 0
+    print("watching", flush=True)
+    try:
+        while True:
+            most = max(most, at_first - held - free_bytes())
+            if order and not held and order.exists():
+                held = int(order.read_text() or 0)
+                if held:
+                    call("cuMemAlloc_v2", ctypes.byref(block), ctypes.c_size_t(held))
+            time.sleep(0.001)
+    finally:
+        print(most >> 20)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]) if sys.argv[2:] else None)
