@@ -46,7 +46,11 @@ pub fn starts_with(path: &Path, text: &str) -> bool {
 
 /// Makes the folder of a file that `--out` names, and sees that it can be written to.
 pub fn prepare_place(file: &Path) -> Result<()> {
-    let folder = file.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
+    prepare_folder(file.parent().filter(|folder| *folder != "").unwrap_or(Path::new(".")))
+}
+
+/// Makes a folder that `--out` names, and sees that it can be written to.
+pub fn prepare_folder(folder: &Path) -> Result<()> {
     let tried = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
     tried.map(drop).map_err(|error| {
         bad_input!(

@@ -7,12 +7,12 @@ use anyhow::Result;
 use super::setup::Setup;
 use super::terminal::{Narrator, say};
 use crate::config::Override;
-use crate::data::{Dataset, Loader};
+use crate::data::Loader;
 use crate::device::Device;
 use crate::error::bad_input;
-use crate::fit::{DoesNotFit, Executor, Policy, Record};
+use crate::fit::{DoesNotFit, Executor};
 use crate::models::{Choices, Experiment};
-use crate::random::Key;
+
 use crate::studio::Studio;
 use crate::train::Trained;
 
@@ -89,17 +89,11 @@ impl Model {
     }
 
     pub fn loader(&self) -> Result<Loader> {
-        let Experiment { config, recipe, .. } = &self.experiment;
-        let dataset = Dataset::open(&config.data, recipe.arrangement(), &self.device)?;
+        let dataset = self.experiment.dataset(&self.device)?;
         if dataset.fingerprint().synthetic {
             say("WARNING: the data is synthetic, so the real images are only noise");
         }
-        Loader::start(
-            dataset,
-            Key::new(config.train.seed).named("data"),
-            recipe.largest_shape(),
-            &self.device,
-        )
+        self.experiment.loader(dataset, &self.device)
     }
 
     /// Loads the generator, and lends it to `work`. Its passes are always fitted.
@@ -114,12 +108,7 @@ impl Model {
         let generation = &stage.generation(choices)?;
         trained.describe(experiment, generation.network)?.iter().for_each(|line| say(line));
         let state = &trained.generator(experiment, generation.network, device)?;
-        let executor = &mut Executor::new(
-            device.clone(),
-            Policy::new(true, &experiment.config.fit, device),
-            Record::default(),
-            Vec::new(),
-        );
+        let executor = &mut Executor::fitting(device, &experiment.config.fit);
         let result = work(&mut Studio {
             executor,
             listener: &mut Narrator,

@@ -8,12 +8,12 @@ use anyhow::Result;
 use super::model::{Model, Source, Task, pair, warn_of_damage};
 use super::terminal::{Terminal, say};
 use crate::cluster::exit_on_signals;
-use crate::config::expand_home;
+use crate::config::{MOST_PICTURES, expand_home};
 use crate::data::Files;
 use crate::engine::SAMPLE;
 use crate::error::bad_input;
 use crate::models::{Choices, Generation, Inputs};
-use crate::sample::{FrameSize, MOST_PICTURES, Order, Origin, Output, SeedRange, Seeds, stream};
+use crate::sample::{FrameSize, Order, Origin, Output, SeedRange, Seeds, stream};
 use crate::train::Display;
 
 const EXAMPLES: &str = "\

@@ -10,7 +10,7 @@ use super::terminal::{print, say};
 use crate::cluster::slurm::{Script, Task, Ticket, sbatch};
 use crate::config::{DataPath, Override, Sweep};
 use crate::error::bad_input;
-use crate::files::write_text;
+use crate::files::{prepare_folder, write_text};
 use crate::fit::Record;
 use crate::models::Experiment;
 use crate::train::check_folder;
@@ -163,9 +163,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         ));
     }
 
-    fs::create_dir_all(&folder).map_err(|error| {
-        bad_input!("cannot create {}: {error}; choose another folder with --out", folder.display())
-    })?;
+    prepare_folder(&folder)?;
     for (task, (_, experiment)) in tasks.iter().zip(&runs) {
         write_text(&task.config, &toml::to_string(&experiment.resolved)?)?;
     }

@@ -63,6 +63,9 @@ struct Pace {
 pub struct Terminal {
     bar: ProgressBar,
     pace: Pace,
+    stage: String,
+    /// Whether the latest step began a stage. On a card such a step mostly compiles kernels.
+    was_first: bool,
     latest: Option<Status>,
 }
 
@@ -73,6 +76,8 @@ impl Terminal {
         Self {
             bar: ProgressBar::new(BAR_LENGTH).with_style(style.progress_chars("█▌░")),
             pace: Pace::default(),
+            stage: String::new(),
+            was_first: false,
             latest: None,
         }
     }
@@ -107,7 +112,10 @@ impl Display for Terminal {
     }
 
     fn status(&mut self, status: &Status, metrics: &Metrics) {
-        let kept = (-metrics.step_seconds / SMOOTHING_SECONDS).exp();
+        let kept =
+            if self.was_first { 0.0 } else { (-metrics.step_seconds / SMOOTHING_SECONDS).exp() };
+        self.was_first = self.stage != metrics.stage;
+        self.stage.clone_from(&metrics.stage);
         let work =
             self.latest.replace(*status).map_or(0.0, |before| status.work_done - before.work_done);
         let Pace { seconds, steps, images, work: recent_work } = &mut self.pace;

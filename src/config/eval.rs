@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Document;
 
-const MOST_PICTURES: usize = 1_000_000;
+/// For one evaluation, or one command that samples.
+pub const MOST_PICTURES: usize = 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

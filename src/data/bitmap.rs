@@ -59,12 +59,16 @@ impl Bitmap {
         [self.dims[1], self.dims[2]]
     }
 
-    /// In [−1, 1].
     pub fn value(&self, index: usize) -> f64 {
-        f64::from(self.pixels[index]) / 127.5 - 1.0
+        Self::value_of(self.pixels[index])
     }
 
-    /// The reverse of [`Self::value`].
+    /// In [−1, 1].
+    pub fn value_of(shade: u8) -> f64 {
+        f64::from(shade) / 127.5 - 1.0
+    }
+
+    /// The reverse of [`Self::value_of`].
     pub fn shade(value: f64) -> u8 {
         ((value + 1.0) * 127.5).round() as u8
     }
@@ -123,11 +127,6 @@ impl ImageFile<'_> {
     /// The inner error says why the file cannot be decoded.
     pub fn read(self, shape: Shape, device: &Device) -> Result<Result<Bitmap, String>> {
         let (mut part, mut allowance) = (Part::default(), 0);
-        let reserve = |bytes| {
-            device
-                .reserve_on_host(bytes)
-                .with_context(|| format!("decoding {}", self.path().display()))
-        };
         loop {
             let mut render =
                 |picture: Picture| shape.render(picture, 0..picture.width, plain(), &mut part);
@@ -141,11 +140,9 @@ impl ImageFile<'_> {
                 Read::Damaged(name, cause) => {
                     return Ok(Err(format!("{name} cannot be decoded: {cause}")));
                 }
-                Read::Needs(bytes) => allowance = reserve(bytes).map(|()| bytes)?,
-                Read::Outgrows(bytes) => {
-                    reserve(meter::footprint(bytes) + allowance)?;
-                    part.pixels = Vec::with_capacity(bytes);
-                }
+                lack => lack
+                    .make_up(&mut allowance, std::slice::from_mut(&mut part), device)
+                    .with_context(|| format!("decoding {}", self.path().display()))?,
             }
         }
     }

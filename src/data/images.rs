@@ -78,7 +78,7 @@ impl Images {
 
     /// In [−1, 1]. `index` runs over channels, rows and columns.
     pub fn value(&self, sample: usize, part: usize, index: usize) -> f64 {
-        f64::from(self.samples[sample].parts[part].pixels[index]) / 127.5 - 1.0
+        Bitmap::value_of(self.samples[sample].parts[part].pixels[index])
     }
 
     pub fn bitmap(&self, sample: usize, part: usize, device: &Device) -> device::Result<Bitmap> {

@@ -4,7 +4,6 @@
 //! image that needs more is left for the training thread, which asks the budget first.
 
 use std::collections::BTreeSet;
-
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
@@ -185,19 +184,6 @@ impl Loader {
         loop {
             match draw.read(cache, shapes, allowance, parts)? {
                 Read::Done => return Ok(draw.index),
-                Read::Needs(bytes) => {
-                    device
-                        .reserve_on_host(bytes)
-                        .with_context(|| format!("decoding {}", collection.name(draw.index)))?;
-                    allowance = bytes;
-                }
-                Read::Outgrows(bytes) => {
-                    device.reserve_on_host(
-                        meter::footprint(bytes) * parts.len() as u64 + allowance,
-                    )?;
-                    parts.iter_mut().for_each(|part| part.pixels = Vec::with_capacity(bytes));
-                    self.largest_part = self.largest_part.max(bytes);
-                }
                 Read::Damaged(name, cause) => {
                     if self.damaged.insert(name.clone()) {
                         self.newly_damaged.push((name.clone(), cause.clone()));
@@ -211,6 +197,13 @@ impl Loader {
                             "{} of the {len} images cannot be decoded, which is too many to skip. The latest is {name}: {cause}. `gantrain data` lists them all. Mend the data, and start in a new folder",
                             self.damaged.len()
                         ));
+                    }
+                }
+                lack => {
+                    lack.make_up(&mut allowance, parts, device)
+                        .with_context(|| format!("decoding {}", collection.name(draw.index)))?;
+                    if let Read::Outgrows(bytes) = lack {
+                        self.largest_part = self.largest_part.max(bytes);
                     }
                 }
             }

@@ -5,6 +5,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use super::images::Part;
+use crate::device::{self, Device, meter};
+
 /// In one picture: 16,384 squared.
 pub const MOST_PIXELS: u64 = 1 << 28;
 
@@ -42,6 +45,30 @@ pub enum Read {
     Outgrows(usize),
     /// The picture of this name can be read but not decoded, for this reason.
     Damaged(String, String),
+}
+
+impl Read {
+    /// Takes from the budget what this reading lacked, so that the next gets further.
+    pub(super) fn make_up(
+        &self,
+        allowance: &mut u64,
+        parts: &mut [Part],
+        device: &Device,
+    ) -> device::Result<()> {
+        match *self {
+            Self::Needs(bytes) => {
+                device.reserve_on_host(bytes)?;
+                *allowance = bytes;
+            }
+            Self::Outgrows(bytes) => {
+                device
+                    .reserve_on_host(meter::footprint(bytes) * parts.len() as u64 + *allowance)?;
+                parts.iter_mut().for_each(|part| part.pixels = Vec::with_capacity(bytes));
+            }
+            Self::Done | Self::Damaged(..) => {}
+        }
+        Ok(())
+    }
 }
 
 /// What a visitor allocates for a picture of this width and height.

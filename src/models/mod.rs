@@ -18,8 +18,8 @@ use std::path::Path;
 use anyhow::Result;
 
 use crate::config::{Config, Document, Override};
-use crate::data::{Arrangement, Images, Request, Shape};
-use crate::device;
+use crate::data::{Arrangement, Dataset, Images, Loader, Request, Shape};
+use crate::device::{self, Device};
 use crate::engine::{Attempt, Batch, Layout, Pass};
 use crate::random::Key;
 use generation::as_input;
@@ -214,6 +214,15 @@ impl Experiment {
         config.validate(&document)?;
         recipe.validate(&document)?;
         Ok(Self { config, recipe, resolved: document.into_resolved() })
+    }
+
+    pub fn dataset(&self, device: &Device) -> Result<Dataset> {
+        Dataset::open(&self.config.data, self.recipe.arrangement(), device)
+    }
+
+    pub fn loader(&self, dataset: Dataset, device: &Device) -> Result<Loader> {
+        let key = Key::new(self.config.train.seed).named("data");
+        Loader::start(dataset, key, self.recipe.largest_shape(), device)
     }
 }
 

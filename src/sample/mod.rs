@@ -15,7 +15,7 @@ use crate::fit::DoesNotFit;
 use crate::models::Inputs;
 use crate::studio::Studio;
 pub use output::Output;
-pub use seeds::{MOST_PICTURES, SeedRange, Seeds};
+pub use seeds::{SeedRange, Seeds};
 pub use stream::{FrameSize, stream};
 
 /// What pictures start from.

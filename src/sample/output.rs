@@ -92,6 +92,8 @@ impl Output {
         Subject { name, inputs }: &Subject,
     ) -> Result<()> {
         self.stem = self.claim(name);
+        // A subject's pictures share a folder.
+        crate::files::prepare_place(&self.file_for(""))?;
         if !self.has_grid() {
             return Ok(());
         }
@@ -135,9 +137,11 @@ impl Output {
     /// Frames that a longer interpolation left would be taken for the rest of this one.
     pub(super) fn remove_stale(&self, seeds: impl Iterator<Item = String>) {
         let files = seeds.map(|seed| self.file_for(&seed)).take_while(|_| !self.is_sheet);
-        for _ in files.take_while(|file| {
-            self.check_replaceable(file).is_ok() && fs::remove_file(file).is_ok()
-        }) {}
+        for file in files {
+            if self.check_replaceable(&file).is_err() || fs::remove_file(&file).is_err() {
+                break;
+            }
+        }
     }
 
     pub(super) fn finish(&self, studio: &mut Studio) -> Result<()> {
@@ -169,7 +173,7 @@ impl Output {
 
     fn write(&self, studio: &mut Studio, grid: &Grid, path: &Path) -> Result<()> {
         self.check_replaceable(path)?;
-        crate::files::prepare_place(path)?;
+
         studio.persist("writing a picture", |device| grid.write(path, device))
     }
 

@@ -5,10 +5,9 @@ use std::str::FromStr;
 
 use anyhow::Result;
 
+use crate::config::MOST_PICTURES;
 use crate::error::bad_input;
 use crate::models::Seed;
-
-pub const MOST_PICTURES: usize = 1_000_000;
 
 /// `7`, or `10-19`.
 #[derive(Clone)]

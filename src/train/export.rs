@@ -1,7 +1,7 @@
 //! Writes each network as the state dict that its reference implementation loads.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -11,7 +11,7 @@ use super::{Trained, tensor_file};
 use crate::device::Device;
 use crate::engine::average_name;
 use crate::error::bad_input;
-use crate::files::write_atomically;
+use crate::files::{prepare_folder, write_atomically};
 use crate::fit::Record;
 use crate::models::Experiment;
 use crate::weights::{AVERAGED, WeightFile};
@@ -36,9 +36,7 @@ pub fn export(
     roles.iter().try_for_each(|&(network, is_average)| {
         check_replaceable(&path_of(network, is_average), experiment)
     })?;
-    fs::create_dir_all(folder).map_err(|error| {
-        bad_input!("cannot create {}: {error}; choose another folder with --out", folder.display())
-    })?;
+    prepare_folder(folder)?;
     let mut files = Vec::new();
     for (network, is_average) in roles {
         let prefix =

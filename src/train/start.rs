@@ -14,7 +14,7 @@ use super::progress::Progress;
 use super::session::Session;
 use crate::cluster::{Death, Inquest, Pulse};
 use crate::config::Fit;
-use crate::data::{Arrangement, Dataset, Fingerprint, Loader};
+use crate::data::{Arrangement, Dataset, Fingerprint};
 use crate::device::Device;
 use crate::engine::State;
 use crate::error::bad_input;
@@ -45,7 +45,7 @@ impl<'s> Session<'s> {
         let imported = import_record(options.fit_file.as_deref(), &config.fit)?;
         let inception =
             InceptionFile::for_training(&config.eval, &device, &mut |line| display.line(line))?;
-        let mut dataset = Dataset::open(&config.data, recipe.arrangement(), &device)?;
+        let mut dataset = experiment.dataset(&device)?;
         let mut data = dataset.fingerprint();
 
         let folder = RunFolder::open(&options.out)?;
@@ -87,7 +87,7 @@ impl<'s> Session<'s> {
         record.deviations =
             restored.as_ref().map(|restored| restored.notes.deviations.clone()).unwrap_or_default();
         let key = Key::new(config.train.seed);
-        let loader = Loader::start(dataset, key.named("data"), recipe.largest_shape(), &device)?;
+        let loader = experiment.loader(dataset, &device)?;
 
         folder.write_text(CONFIG, &config_text)?;
         introduce(display, experiment, &data, &folder, &device);

@@ -1,5 +1,6 @@
 //! The weights that sampling, evaluation and export start from.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -21,6 +22,8 @@ pub struct Trained {
     /// The run folder, if the checkpoint is still in one.
     pub run: Option<PathBuf>,
     checkpoint: Option<(PathBuf, Notes)>,
+    /// A config's, once they have been opened.
+    initial: OnceCell<InitialWeights>,
 }
 
 impl Trained {
@@ -40,7 +43,12 @@ impl Trained {
                     "{name} holds only weights. Name a run folder, or make a config for them with `gantrain import SOURCE --weights FILE`"
                 ));
             }
-            return Ok(Self { config: path.to_owned(), run: None, checkpoint: None });
+            return Ok(Self {
+                config: path.to_owned(),
+                run: None,
+                checkpoint: None,
+                initial: OnceCell::new(),
+            });
         }
         let (run, folder) = if checkpoint::is_one(path) {
             let run_of = |path: &Path| {
@@ -56,7 +64,12 @@ impl Trained {
             (Some(path.to_owned()), choose(path, step)?)
         };
         let notes = checkpoint::read_notes(&folder)?;
-        Ok(Self { config: folder.join(CONFIG), run, checkpoint: Some((folder, notes)) })
+        Ok(Self {
+            config: folder.join(CONFIG),
+            run,
+            checkpoint: Some((folder, notes)),
+            initial: OnceCell::new(),
+        })
     }
 
     pub fn is_checkpoint(&self) -> bool {
@@ -83,10 +96,19 @@ impl Trained {
         })
     }
 
+    fn initial(&self, experiment: &Experiment) -> Result<&InitialWeights> {
+        match self.initial.get() {
+            Some(initial) => Ok(initial),
+            None => {
+                InitialWeights::open(experiment).map(|opened| self.initial.get_or_init(|| opened))
+            }
+        }
+    }
+
     /// What a person should know about the weights of this network, or of them all if it is empty.
     pub fn describe(&self, experiment: &Experiment, network: &str) -> Result<Vec<String>> {
         let Some((folder, notes)) = &self.checkpoint else {
-            let initial = InitialWeights::open(experiment)?;
+            let initial = self.initial(experiment)?;
             let mut lines = initial.describe();
             if lines.is_empty() {
                 lines.push(format!("WARNING: {} is a config, so these weights are untrained; name a run folder for trained ones", self.config.display()));
@@ -111,10 +133,8 @@ impl Trained {
         if let Some((folder, _)) = &self.checkpoint {
             return checkpoint::read_weights(folder, wanted, device);
         }
-        let mut state = State {
-            weights: InitialWeights::open(experiment)?.load(wanted, device)?,
-            ..State::default()
-        };
+        let mut state =
+            State { weights: self.initial(experiment)?.load(wanted, device)?, ..State::default() };
         let layout = self.stage(experiment).layout();
         for param in &layout.params {
             let names = [

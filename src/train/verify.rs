@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 use super::start::import_record;
 use super::workbench::Workbench;
-use crate::data::{Dataset, Loader};
+
 use crate::device::{Device, Halt, Precision, Stored};
 use crate::engine::{Commit, Outcome, Plans, State};
 use crate::error::bad_input;
@@ -61,7 +61,7 @@ pub fn verify(
             file.display()
         ));
     }
-    let dataset = Dataset::open(&config.data, recipe.arrangement(), device)?;
+    let dataset = experiment.dataset(device)?;
     let (epoch, key) = (dataset.fingerprint().images as u64, Key::new(config.train.seed));
     let stage =
         recipe.stage(Position::after(last_planned(experiment, epoch, fit_file, &imported)?, epoch));
@@ -71,10 +71,7 @@ pub fn verify(
     policy.remedies.retain(|remedy| remedy.is_exact());
     record.import_plans(imported.passes, device.limit().bytes);
     let mut executor = Executor::new(device.clone(), policy, record, Vec::new());
-    let (mut loader, mut state) = (
-        Loader::start(dataset, key.named("data"), recipe.largest_shape(), device)?,
-        State::default(),
-    );
+    let (mut loader, mut state) = (experiment.loader(dataset, device)?, State::default());
     let mut bench = Workbench {
         executor: &mut executor,
         listener,
@@ -250,12 +247,7 @@ fn work_that_depends_on_the_plan_is_caught() {
             state: &state,
             work: &work,
         };
-        let mut executor = Executor::new(
-            device.clone(),
-            Policy::new(true, &Default::default(), &device),
-            Record::default(),
-            Vec::new(),
-        );
+        let mut executor = Executor::fitting(&device, &Default::default());
         let mut verdict = None;
         compare(&mut executor, &task, "w", &device, &mut Deaf, &mut |comparison| {
             verdict = Some(comparison.agrees())

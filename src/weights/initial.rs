@@ -152,11 +152,13 @@ impl InitialWeights {
                 !self.places.contains_key(&(network.to_owned(), is_average)),
             )
         };
+        // Unrelated networks may share a name or two, such as `model.0.weight`.
+        let is_alike = |candidate: &(&str, &str)| {
+            2 * rank(candidate).0 >= self.keys(candidate.0).count().min(tensors.len()).max(1)
+        };
         let candidates =
             networks.iter().flat_map(|&network| WRAPPERS.map(|prefix| (network, prefix)));
-        let best = candidates
-            .min_by_key(|candidate| Reverse(rank(candidate)))
-            .filter(|candidate| rank(candidate).0 > 0);
+        let best = candidates.min_by_key(|candidate| Reverse(rank(candidate))).filter(is_alike);
         found.extend(best.map(|(network, prefix)| {
             ((network.to_owned(), is_average), Place { file, prefix: prefix.to_owned() })
         }));
