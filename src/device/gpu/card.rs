@@ -12,6 +12,7 @@ use burn::cubecl::prelude::Client;
 use burn::tensor::{self, Tensor, TensorData, Transaction};
 
 use super::alarm::{self, Failure, Kind};
+use super::fusion;
 use crate::device::array::Ledger;
 use crate::device::backend::Backend;
 use crate::device::{Array, Dims, Halt, HostLimits, Limit, Memory, Result, Source, process};
@@ -49,6 +50,7 @@ pub struct Card {
 /// Must come before any other call into cubecl.
 pub fn configure_runtime() {
     alarm::install();
+    fusion::install();
     let mut config = CubeClRuntimeConfig::default();
     // Other levels measure the card with large buffers of their own, outside any budget, and reuse
     // a kernel for larger shapes, on which it may not launch.

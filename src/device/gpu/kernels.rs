@@ -11,17 +11,6 @@ use super::{conv, resample};
 use crate::device::backend::{AdamStep, Backend, Centred, ConvShape, Kernels, Work};
 use crate::device::{Affine, Array, Axis, Curve, Dims, Factor, Resampling};
 
-/// Convolution and resampling leave the channels innermost. With one channel, or one pixel, that is
-/// the plain order under other strides, and burn 0.22's fused kernels silently give wrong values
-/// when they overwrite such a tensor. Reshaping resets the strides.
-fn with_plain_strides(tensor: Tensor<4>) -> Array {
-    let dims @ [samples, channels, height, width] = tensor.dims();
-    match channels == 1 || height * width == 1 {
-        true => Array::on_card(tensor.reshape([samples * channels * height * width]).reshape(dims)),
-        false => Array::on_card(tensor),
-    }
-}
-
 fn centred((x, centre): Centred) -> Tensor<4> {
     centre.map_or_else(|| x.to_burn(), |centre| x.to_burn() - centre.to_burn())
 }
@@ -71,7 +60,7 @@ impl Kernels for Card {
         bias: Option<&Array>,
         scale: f64,
     ) -> Array {
-        with_plain_strides(conv::forward(
+        Array::on_card(conv::forward(
             shape,
             x.to_burn(),
             weight.to_burn(),
@@ -87,7 +76,7 @@ impl Kernels for Card {
         upstream: &Array,
         scale: f64,
     ) -> Array {
-        with_plain_strides(conv::input_gradient(shape, weight.to_burn(), upstream.to_burn(), scale))
+        Array::on_card(conv::input_gradient(shape, weight.to_burn(), upstream.to_burn(), scale))
     }
 
     fn add_conv_weight_gradient(
@@ -121,7 +110,7 @@ impl Kernels for Card {
 
     fn plane_sums(&self, a: Centred, b: Option<Centred>, factor: f64) -> Array {
         let terms = b.map_or_else(|| centred(a), |b| centred(a) * centred(b));
-        with_plain_strides(terms.sum_dim(2).sum_dim(3) * factor)
+        Array::on_card(terms.sum_dim(2).sum_dim(3) * factor)
     }
 
     fn affine(&self, x: Array, Affine { centre, scale, shift }: Affine<&Array>) -> Array {
@@ -165,18 +154,18 @@ impl Kernels for Card {
     }
 
     fn resample(&self, x: &Array, resampling: Resampling) -> Array {
-        with_plain_strides(resample::forward(x.to_burn(), resampling))
+        Array::on_card(resample::forward(x.to_burn(), resampling))
     }
 
     fn resample_gradient(&self, input: Dims, upstream: &Array, resampling: Resampling) -> Array {
-        with_plain_strides(resample::gradient(input, upstream.to_burn(), resampling))
+        Array::on_card(resample::gradient(input, upstream.to_burn(), resampling))
     }
 
     fn matmul(&self, left: Factor<&Array>, right: Factor<&Array>, scale: f64) -> Array {
         let [left, right] = [left, right].map(|Factor { planes, transposed }| {
             if transposed { planes.to_burn().swap_dims(2, 3) } else { planes.to_burn() }
         });
-        with_plain_strides(left.matmul(right) * scale)
+        Array::on_card(left.matmul(right) * scale)
     }
 
     fn softmax(&self, x: Array, axis: Axis) -> Array {
@@ -213,11 +202,11 @@ impl Kernels for Card {
         let [.., height, width] = x.dims();
         let nearest = InterpolateOptions::new(InterpolateMode::Nearest)
             .with_output_size([2 * height, 2 * width]);
-        with_plain_strides(interpolate(x.to_burn() * factor, nearest))
+        Array::on_card(interpolate(x.to_burn() * factor, nearest))
     }
 
     fn pool(&self, x: &Array, factor: f64) -> Array {
-        with_plain_strides(avg_pool2d(x.to_burn(), AvgPoolOptions::new([2; 2])) * (4.0 * factor))
+        Array::on_card(avg_pool2d(x.to_burn(), AvgPoolOptions::new([2; 2])) * (4.0 * factor))
     }
 
     fn pixel_norm(&self, x: &Array, upstream: Option<&Array>, epsilon: f64) -> Array {

@@ -10,6 +10,7 @@ mod card;
 mod conv;
 #[cfg(feature = "cuda")]
 pub(super) mod cuda;
+mod fusion;
 mod kernels;
 mod resample;
 #[cfg(test)]

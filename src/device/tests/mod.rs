@@ -1,5 +1,7 @@
 //! Each operation against burn's own operation and gradient on the CPU, on seeded shapes.
 
+mod layouts;
+
 use burn::tensor::Tensor;
 use burn::tensor::activation::leaky_relu;
 use burn::tensor::module::{avg_pool2d, conv2d};
@@ -423,28 +425,5 @@ fn operations_on_planes_match_burn() {
             &|[x, y, ..]| Tensor::cat(vec![x.narrow(1, 1, dims[1] - 1), y.narrow(1, 0, 1)], 1),
             &|device, [x, y, ..]| device.join(Axis::Channels, &[(x, 1..dims[1]), (y, 0..1)]),
         );
-    }
-}
-
-/// burn's fused kernels go wrong on some of these, unless `gpu::kernels` resets their strides.
-#[test]
-fn a_convolutions_output_with_sides_of_one_can_be_overwritten_in_place() {
-    for case in cases("in place", 1).take(1) {
-        for output @ [samples, channels, height, width] in
-            [[3, 1, 4, 4], [3, 4, 1, 1], [1, 4, 4, 4], [3, 4, 1, 4], [3, 4, 4, 1], [1, 1, 4, 4]]
-        {
-            let dims =
-                [[samples, 4, height, width], [channels, 4, 1, 1], [1, channels, 1, 1], output];
-            let difference = |device: &Device, [x, weight, bias, other]: &[Array; 4]| {
-                let y = device.conv(x, weight, Some(bias), Window::zeros(1, 0), 1.0)?;
-                device.verify(&[x])?;
-                device.evaluate(
-                    &|[y, other]: [Tensor<4>; 2]| y - other,
-                    &[y, other.clone()],
-                    output,
-                )
-            };
-            case.compare("difference", dims, difference, difference);
-        }
     }
 }
