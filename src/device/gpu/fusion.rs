@@ -60,7 +60,8 @@ fn secure_inputs(context: &mut Context<CubeFusionHandle>) -> Vec<CubeFusionHandl
         }
         let sides = || tensor.shape.iter().zip(handle.strides.iter().zip(plain.iter()));
         let innermost = sides().find(|(side, (stride, _))| **side > 1 && **stride == 1);
-        let is_odd = |stride: &usize| innermost.is_some_and(|(side, _)| stride % side != 0);
+        let is_odd =
+            |stride: &usize| innermost.is_some_and(|(side, _)| !stride.is_multiple_of(*side));
         if sides().all(|(side, (stride, plain))| *side == 1 || stride == plain) {
             let handle = CubeFusionHandle { strides: plain, ..handle.clone() };
             context.handles.register_handle(tensor.id, handle);
