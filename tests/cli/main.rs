@@ -8,6 +8,7 @@ mod eval;
 mod fitting;
 mod import;
 mod recipes;
+mod releases;
 mod report;
 mod runs;
 mod sample;
