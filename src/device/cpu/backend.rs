@@ -38,14 +38,10 @@ impl Cpu {
     }
 }
 
-/// Makes each thread allocate the permanent buffer of burn's matrix product now, where the budget sees it.
+/// Allocates the permanent buffer of burn's matrix product now, where the budget sees it.
 fn warm_up() {
-    let multiply = || {
-        let square = Array::from_vec(vec![0f32; 32 * 32], [1, 1, 32, 32]).to_burn();
-        drop(square.clone().matmul(square));
-    };
-    multiply();
-    rayon::broadcast(|_| multiply());
+    let square = Array::from_vec(vec![0f32; 32 * 32], [1, 1, 32, 32]).to_burn();
+    drop(square.clone().matmul(square));
 }
 
 impl Backend for Cpu {

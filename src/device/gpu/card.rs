@@ -4,11 +4,11 @@ use std::cell::Cell;
 use std::time::Instant;
 
 use burn::backend::DispatchDevice;
-use burn::cubecl::config::autotune::AutotuneLevel;
-use burn::cubecl::config::memory::CudaAllocator;
-use burn::cubecl::config::streaming::StreamPolicy;
-use burn::cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
-use burn::cubecl::prelude::Client;
+use cubecl::config::autotune::AutotuneLevel;
+use cubecl::config::memory::CudaAllocator;
+use cubecl::config::streaming::StreamPolicy;
+use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
+use cubecl::prelude::Client;
 use burn::tensor::{self, Tensor, TensorData, Transaction};
 
 use super::alarm::{self, Failure, Kind};

@@ -11,7 +11,7 @@ use std::marker::PhantomData;
 use burn::backend::fusion::stream::Context;
 use burn::backend::fusion::{FuserProperties, FuserStatus, NumOperations, OperationFuser};
 use burn::backend::ir::OperationIr;
-use burn::cubecl::Device;
+use cubecl::Device;
 use burn_cubecl::fusion::{
     BUILTIN_NAMES, CubeFuser, CubeFusionHandle, CubeOptimization, CubeOptimizationState,
     FallbackOperation, FusedOperation, OptimizationProvider, register, remove,

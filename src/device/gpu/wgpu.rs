@@ -1,7 +1,7 @@
 //! Other cards, through Vulkan, Metal or DirectX.
 
 use burn::backend::{DispatchDevice, WgpuDeviceKind};
-use burn::cubecl;
+
 use burn::tensor::{self, DeviceType};
 
 use super::alarm;
