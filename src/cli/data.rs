@@ -4,17 +4,19 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use gantrain_config::DataPath;
+use gantrain_data::{
+    BatchRequest, DataReport, Dataset, DatasetKind, Loader, Resize, Sampler, Shape,
+};
+use gantrain_device::Device;
+use gantrain_host::error::bad_input;
+use gantrain_host::random::RngKey;
+use gantrain_recipe::SchedulePoint;
+use gantrain_train::Grid;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::setup::Setup;
 use super::terminal::{print, say, table};
-use crate::config::DataPath;
-use crate::data::{Arrangement, Dataset, Loader, Order, Request, Resize, Shape, Survey};
-use crate::device::Device;
-use crate::error::bad_input;
-use crate::models::Position;
-use crate::random::Key;
-use crate::train::Grid;
 
 const PREVIEWED: usize = 16;
 const PLAIN_SHAPE: Shape =
@@ -44,19 +46,19 @@ pub struct Arguments {
 
 pub fn run(Arguments { setup, dump, preview }: Arguments) -> Result<()> {
     let given = setup.config();
-    let (path, arrangement, request, seed, device) =
+    let (path, dataset_kind, request, seed, device) =
         if given.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
             let (experiment, device) = setup.open_on_cpu()?;
             let (recipe, config) = (&experiment.recipe, experiment.config);
             let request = recipe
-                .stage(Position::after(recipe.stage_starts(1).pop().unwrap_or(0), 1))
+                .stage(SchedulePoint::after(recipe.stage_starts(1).pop().unwrap_or(0), 1))
                 .request(0);
-            (config.data, recipe.arrangement(), request, config.train.seed, device)
+            (config.data, recipe.dataset_kind(), request, config.train.seed, device)
         } else {
             (
                 DataPath::named(&given),
-                Arrangement::Single,
-                Request::new(PREVIEWED, PLAIN_SHAPE, Order::KeepingLast { shuffled: true }),
+                DatasetKind::Single,
+                BatchRequest::new(PREVIEWED, PLAIN_SHAPE, Sampler::KeepingLast { shuffled: true }),
                 0,
                 setup.plain_cpu()?,
             )
@@ -70,33 +72,34 @@ pub fn run(Arguments { setup, dump, preview }: Arguments) -> Result<()> {
         ));
     }
 
-    let dataset = Dataset::open(&path, arrangement, &device)?;
+    let dataset = Dataset::open(&path, dataset_kind, &device)?;
     let bar = ProgressBar::new(0)
         .with_style(ProgressStyle::with_template("{bar:30} {pos} of {len} images, {eta} left")?);
-    let survey = dataset.survey(dump.as_deref(), &device, &|done, all| {
+    let report = dataset.report(dump.as_deref(), &device, &|done, all| {
         bar.set_length(all as u64);
         bar.set_position(done as u64)
     });
     bar.finish_and_clear();
-    let (survey, data, most_damaged) = (survey?, dataset.fingerprint(), dataset.most_damaged());
-    survey.skipped.iter().for_each(|(name, cause)| {
+    let (report, data, most_damaged) = (report?, dataset.fingerprint(), dataset.most_damaged());
+    report.skipped.iter().for_each(|(name, cause)| {
         say(&format!("WARNING: skipping {name}, which cannot be decoded: {cause}"))
     });
-    let mut rows = describe(&survey, data.images);
-    if survey.skipped.len() > most_damaged || (survey.accepted == 0 && !data.synthetic) {
+    let mut rows = describe(&report, data.images);
+    if report.skipped.len() > most_damaged || (report.accepted == 0 && !data.synthetic) {
         print(&table(&rows));
         return Err(bad_input!(
             "{} images cannot be decoded, which is too many to skip; mend or remove them",
-            survey.skipped.len()
+            report.skipped.len()
         ));
     }
 
-    let mut loader = Loader::start(dataset, Key::new(seed).named("data"), request.shape, &device)?;
+    let mut loader =
+        Loader::start(dataset, RngKey::new(seed).named("data"), request.shape, &device)?;
     // Sizes that differ can spoil a pair or a batch, which only putting them together shows.
     let mut images_seen = 0;
-    while request.shape.follows_size() && survey.sizes.len() > 1 && images_seen < data.images as u64
+    while request.shape.follows_size() && report.sizes.len() > 1 && images_seen < data.images as u64
     {
-        images_seen += loader.load(Request { images_seen, ..request }, &device)?.len() as u64;
+        images_seen += loader.load(BatchRequest { images_seen, ..request }, &device)?.len() as u64;
     }
     let path = preview.map_or_else(
         || {
@@ -126,8 +129,8 @@ fn is_inside(path: &Path, root: &Path) -> bool {
         .is_some_and(|(existing, root)| existing.starts_with(root))
 }
 
-fn describe(survey: &Survey, epoch: usize) -> Vec<Vec<String>> {
-    let mut sizes = Vec::from_iter(&survey.sizes);
+fn describe(report: &DataReport, epoch: usize) -> Vec<Vec<String>> {
+    let mut sizes = Vec::from_iter(&report.sizes);
     sizes.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
     let mut listed = Vec::from_iter(
         sizes
@@ -136,7 +139,7 @@ fn describe(survey: &Survey, epoch: usize) -> Vec<Vec<String>> {
             .map(|((width, height), count)| format!("{width}x{height} ({count})")),
     );
     let by_area = || {
-        survey.sizes.keys().map(|&(width, height)| {
+        report.sizes.keys().map(|&(width, height)| {
             (u64::from(width) * u64::from(height), format!("{width}x{height}"))
         })
     };
@@ -147,10 +150,10 @@ fn describe(survey: &Survey, epoch: usize) -> Vec<Vec<String>> {
             .push(format!("and {} more, from {smallest} to {largest}", sizes.len() - SIZES_LISTED));
     }
     let formats =
-        Vec::from_iter(survey.formats.iter().map(|(format, count)| format!("{format} ({count})")));
+        Vec::from_iter(report.formats.iter().map(|(format, count)| format!("{format} ({count})")));
     let rows = [
-        ("images", survey.accepted.to_string()),
-        ("skipped", survey.skipped.len().to_string()),
+        ("images", report.accepted.to_string()),
+        ("skipped", report.skipped.len().to_string()),
         ("sizes", listed.join(", ")),
         ("formats", formats.join(", ")),
         ("epoch", format!("{epoch} samples")),
@@ -158,8 +161,8 @@ fn describe(survey: &Survey, epoch: usize) -> Vec<Vec<String>> {
     rows.map(|(label, text)| vec![label.to_owned(), text]).into()
 }
 
-fn draw(loader: &mut Loader, request: Request, path: &Path, device: &Device) -> Result<()> {
-    let images = loader.load_aside(Request { batch_size: PREVIEWED, ..request }, device)?;
+fn draw(loader: &mut Loader, request: BatchRequest, path: &Path, device: &Device) -> Result<()> {
+    let images = loader.load_aside(BatchRequest { batch_size: PREVIEWED, ..request }, device)?;
     let ([_, height, width], strip) =
         (images.dims(0), Vec::from_iter((0..images.parts()).map(|part| images.dims(part)[0])));
     let mut grid = Grid::new(images.len(), [height, width], &strip, device)?;
@@ -167,7 +170,7 @@ fn draw(loader: &mut Loader, request: Request, path: &Path, device: &Device) -> 
         .flat_map(|sample| strip.iter().enumerate().map(move |part| (sample, part)))
     {
         (0..channels * height * width)
-            .for_each(|index| grid.paint(part, images.value(sample, part, index)));
+            .for_each(|index| grid.set_next(part, images.value(sample, part, index)));
     }
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     grid.write(path, device)

@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use gantrain_config::Override;
+use gantrain_engine::EVAL;
+use gantrain_eval::{Evaluation, InceptionFile, Scores};
+use gantrain_host::error::bad_input;
+use gantrain_train::{Display, record_scores, scores_as_json};
 
-use super::model::{Source, Task, warn_of_damage};
+use super::model::{ModelFlags, TaskFlags, warn_of_damage};
 use super::terminal::{Terminal, print, say, table};
-use crate::config::Override;
-use crate::engine::EVAL;
-use crate::error::bad_input;
-use crate::eval::{Evaluation, InceptionFile, Scores};
-use crate::train::{Display, record_scores, scores_as_json};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -39,10 +39,10 @@ pub struct Arguments {
     json: bool,
 
     #[command(flatten)]
-    task: Task,
+    task: TaskFlags,
 
     #[command(flatten)]
-    source: Source,
+    source: ModelFlags,
 }
 
 pub fn run(Arguments { metrics, count, inception, json, task, source }: Arguments) -> Result<()> {
@@ -65,11 +65,17 @@ pub fn run(Arguments { metrics, count, inception, json, task, source }: Argument
     }
     let (inception, mut loader) =
         (InceptionFile::find(settings, device, &mut say)?, model.loader()?);
-    let scores = model.in_studio(EVAL, &task.into(), |studio| {
+    let scores = model.with_pipeline(EVAL, &task.into(), |pipeline| {
         let terminal = Terminal::new();
-        let gauge = &terminal.gauge("evaluating".to_owned());
-        Evaluation { settings, inception: inception.as_ref(), loader: &mut loader, device, gauge }
-            .run(studio)
+        let on_progress = &terminal.on_progress("evaluating".to_owned());
+        Evaluation {
+            settings,
+            inception: inception.as_ref(),
+            loader: &mut loader,
+            device,
+            on_progress,
+        }
+        .run(pipeline)
     })?;
     warn_of_damage(&mut loader);
     print(&if json { scores_as_json(&scores)? } else { describe(&scores) });

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use gantrain_host::error::bad_input;
+use gantrain_train::export;
 
-use super::model::Source;
+use super::model::ModelFlags;
 use super::terminal::{print, say};
-use crate::error::bad_input;
-use crate::train::export;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -26,7 +26,7 @@ pub struct Arguments {
     out: Option<PathBuf>,
 
     #[command(flatten)]
-    source: Source,
+    source: ModelFlags,
 }
 
 pub fn run(Arguments { out, source }: Arguments) -> Result<()> {

@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use gantrain_host::error::bad_input;
+use gantrain_weights::InitialWeights;
 
 use super::init::{preset_text, write_new};
 use super::terminal::say;
-use crate::error::bad_input;
 use crate::import::{self, Draft, Remark};
-use crate::weights::InitialWeights;
 
 const EXAMPLES: &str = "\
 Examples:

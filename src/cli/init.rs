@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::builder::{PossibleValue, PossibleValuesParser};
+use gantrain_host::error::bad_input;
 
 use super::terminal::say;
-use crate::error::bad_input;
 
 struct Preset {
     name: &'static str,
@@ -113,14 +113,14 @@ pub fn write_new(path: &Path, text: &str, advice: &str) -> Result<bool> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::models::Experiment;
+    use gantrain_recipe::Experiment;
 
     #[test]
     fn every_config_in_the_repository_is_a_valid_preset() {
         for entry in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/configs")).unwrap() {
             let path = entry.unwrap().path();
             if path.extension().is_some_and(|extension| extension == "toml") {
-                Experiment::open(&path, &[]).map(drop).unwrap();
+                Experiment::open(crate::registry(), &path, &[]).map(drop).unwrap();
                 assert!(
                     PRESETS.iter().any(|preset| path.file_stem().unwrap() == preset.name),
                     "{path:?}"

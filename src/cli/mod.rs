@@ -21,10 +21,9 @@ use std::process::ExitCode;
 
 use clap::error::ContextKind;
 use clap::{Parser, Subcommand};
-
-use crate::device::Halt;
-use crate::error::{BadInput, bad_input};
-use crate::fit::DoesNotFit;
+use gantrain_device::DeviceError;
+use gantrain_fit::DoesNotFit;
+use gantrain_host::error::{BadInput, bad_input};
 use terminal::say;
 
 const FAILED: u8 = 1;
@@ -126,8 +125,8 @@ fn exit_code(result: anyhow::Result<u8>) -> u8 {
         Err(error) => error,
     };
     let (code, error) = match error.downcast_ref() {
-        Some(Halt::Stopped) => return STOPPED,
-        Some(&Halt::OutOfMemory { needed, limit }) => {
+        Some(DeviceError::Stopped) => return STOPPED,
+        Some(&DeviceError::OutOfMemory { needed, limit }) => {
             let what = if error.chain().count() > 1 {
                 error.to_string()
             } else {

@@ -3,22 +3,21 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use gantrain_config::Override;
+use gantrain_data::Loader;
+use gantrain_device::Device;
+use gantrain_eval::pipeline::Pipeline;
+use gantrain_fit::{DoesNotFit, Executor};
+use gantrain_host::error::bad_input;
+use gantrain_recipe::{Experiment, SampleOptions};
+use gantrain_train::LoadedModel;
 
 use super::setup::Setup;
-use super::terminal::{Narrator, say};
-use crate::config::Override;
-use crate::data::Loader;
-use crate::device::Device;
-use crate::error::bad_input;
-use crate::fit::{DoesNotFit, Executor};
-use crate::models::{Choices, Experiment};
-
-use crate::studio::Studio;
-use crate::train::Trained;
+use super::terminal::{ConsoleListener, say};
 
 #[derive(clap::Args)]
 #[command(mut_arg("config", |config| config.value_name("RUN").help("A run folder or one of its checkpoints; or a config, for the weights that it starts from")))]
-pub struct Source {
+pub struct ModelFlags {
     #[command(flatten)]
     pub setup: Setup,
 
@@ -29,7 +28,7 @@ pub struct Source {
 
 /// What to make of an input image.
 #[derive(Clone, clap::Args)]
-pub struct Task {
+pub struct TaskFlags {
     /// CycleGAN: translate from the second domain to the first
     #[arg(long)]
     reverse: bool,
@@ -45,21 +44,21 @@ pub fn pair(text: &str) -> Result<(String, String), &'static str> {
         .ok_or("write a tag's name, then =, then the value")
 }
 
-impl From<Task> for Choices {
-    fn from(Task { reverse, tag }: Task) -> Self {
+impl From<TaskFlags> for SampleOptions {
+    fn from(TaskFlags { reverse, tag }: TaskFlags) -> Self {
         Self { reversed: reverse, attributes: tag, references: Vec::new() }
     }
 }
 
 pub struct Model {
-    pub trained: Trained,
+    pub trained: LoadedModel,
     pub experiment: Experiment,
     pub device: Device,
 }
 
-impl Source {
+impl ModelFlags {
     pub fn open(&self, more: &[Override], on_cpu: bool) -> Result<Model> {
-        let trained = Trained::find(&self.setup.config(), self.step)?;
+        let trained = LoadedModel::find(&self.setup.config(), self.step)?;
         let shapes_weights =
             |key: &&str| key.starts_with("model") || ["recipe", "train.precision"].contains(key);
         if let Some(key) =
@@ -77,7 +76,7 @@ impl Source {
 impl Model {
     /// Inside the run folder if there is one, and named for the weights and the task.
     pub fn default_place(&self, folder: &str, task: &str) -> PathBuf {
-        let Trained { run, config, .. } = &self.trained;
+        let LoadedModel { run, config, .. } = &self.trained;
         let weights = match self.trained.is_checkpoint() {
             true => format!("step-{:08}", self.trained.step()),
             false => config.file_stem().unwrap_or_default().to_string_lossy().into_owned(),
@@ -97,11 +96,11 @@ impl Model {
     }
 
     /// Loads the generator, and lends it to `work`. Its passes are always fitted.
-    pub fn in_studio<T>(
+    pub fn with_pipeline<T>(
         &self,
         pass: &'static str,
-        choices: &Choices,
-        work: impl FnOnce(&mut Studio) -> Result<T>,
+        choices: &SampleOptions,
+        work: impl FnOnce(&mut Pipeline) -> Result<T>,
     ) -> Result<T> {
         let Self { trained, experiment, device } = self;
         let stage = &*trained.stage(experiment);
@@ -109,16 +108,16 @@ impl Model {
         trained.describe(experiment, generation.network)?.iter().for_each(|line| say(line));
         let state = &trained.generator(experiment, generation.network, device)?;
         let executor = &mut Executor::fitting(device, &experiment.config.fit);
-        let result = work(&mut Studio {
+        let result = work(&mut Pipeline {
             executor,
-            listener: &mut Narrator,
+            listener: &mut ConsoleListener,
             stage,
             state,
             step: trained.step(),
             choices,
             generation,
             pass,
-            is_brief: false,
+            memory_only: false,
         });
         result.map_err(|mut error| {
             error.downcast_mut().into_iter().for_each(DoesNotFit::forget_training);

@@ -3,17 +3,17 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use gantrain_device::Device;
+use gantrain_host::size::{GIB, MIB, Size};
+use gantrain_train::{RunForecast, plan};
 
 use super::setup::Setup;
-use super::terminal::{Narrator, duration, print, say, table};
-use crate::device::Device;
-use crate::size::{GIB, MIB, Size};
-use crate::train::{Forecast, plan};
+use super::terminal::{ConsoleListener, duration, print, say, table};
 
 /// Allowances for what a dry run cannot see: the driver's context on the card, and the driver and
 /// kernel compiler on the host.
-const CARD_CONTEXT: u64 = 640 * MIB;
-const HOST_FOR_A_CARD: u64 = 4 * GIB;
+const GPU_CONTEXT: u64 = 640 * MIB;
+const HOST_FOR_A_GPU: u64 = 4 * GIB;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -47,12 +47,13 @@ pub fn run(Arguments { setup, out, steps, dry_run }: Arguments) -> Result<()> {
         device.describe(),
         device.limit()
     ));
-    let forecast = plan(&experiment, &setup.folder(out)?, steps, !dry_run, &device, &mut Narrator)?;
+    let forecast =
+        plan(&experiment, &setup.folder(out)?, steps, !dry_run, &device, &mut ConsoleListener)?;
     print(&format!("{}\n\n{}", passes(&forecast), totals(&forecast, &device)));
     Ok(())
 }
 
-fn passes(Forecast { record, timed, .. }: &Forecast) -> String {
+fn passes(RunForecast { record, timed, .. }: &RunForecast) -> String {
     let rows = record.passes.iter().map(|pass| {
         let seconds = timed
             .as_ref()
@@ -77,17 +78,19 @@ fn passes(Forecast { record, timed, .. }: &Forecast) -> String {
 }
 
 fn totals(
-    Forecast { record, fit_file, steps, checkpoint_bytes, offloaded_bytes, total_seconds, .. }: &Forecast,
+    RunForecast {
+        record, fit_file, steps, checkpoint_bytes, offloaded_bytes, total_seconds, ..
+    }: &RunForecast,
     device: &Device,
 ) -> String {
     let peak = record.passes.iter().map(|pass| pass.peak_bytes).max().unwrap_or(0);
     // Of a limit that it finds for itself, gantrain leaves 3% to the kernel.
     let request = |bytes: u64| (bytes + bytes / 10).div_ceil(MIB);
-    let memory = match device.is_on_card() {
+    let memory = match device.is_on_gpu() {
         true => format!(
             "a card with {} MiB free, and --mem={}M",
-            request(peak + CARD_CONTEXT),
-            request(HOST_FOR_A_CARD + device.occupied_on_host() + offloaded_bytes)
+            request(peak + GPU_CONTEXT),
+            request(HOST_FOR_A_GPU + device.occupied_on_host() + offloaded_bytes)
         ),
         false => format!("--mem={}M", request(peak)),
     };

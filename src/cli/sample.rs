@@ -4,17 +4,17 @@ use std::io::{IsTerminal, stdin, stdout};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use gantrain_cluster::exit_on_signals;
+use gantrain_config::{MOST_PICTURES, expand_home};
+use gantrain_data::Files;
+use gantrain_engine::SAMPLE;
+use gantrain_host::error::bad_input;
+use gantrain_recipe::{GeneratorInfo, Inputs, SampleOptions};
+use gantrain_train::Display;
 
-use super::model::{Model, Source, Task, pair, warn_of_damage};
+use super::model::{Model, ModelFlags, TaskFlags, pair, warn_of_damage};
 use super::terminal::{Terminal, say};
-use crate::cluster::exit_on_signals;
-use crate::config::{MOST_PICTURES, expand_home};
-use crate::data::Files;
-use crate::engine::SAMPLE;
-use crate::error::bad_input;
-use crate::models::{Choices, Generation, Inputs};
-use crate::sample::{FrameSize, Order, Origin, Output, SeedRange, Seeds, stream};
-use crate::train::Display;
+use crate::sample::{FrameSize, Output, SampleJob, SampleSource, SeedRange, Seeds, stream};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -68,7 +68,7 @@ pub struct Arguments {
     examples: Option<usize>,
 
     #[command(flatten)]
-    task: Task,
+    task: TaskFlags,
 
     /// HiSD: take this tag's style from an image; repeatable
     #[arg(long, value_name = "TAG=FILE", value_parser = pair)]
@@ -79,7 +79,7 @@ pub struct Arguments {
     stream: Option<FrameSize>,
 
     #[command(flatten)]
-    source: Source,
+    source: ModelFlags,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
@@ -93,8 +93,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let seeds = arguments.seeds(&model, &generation)?;
     if let Some(size) = arguments.stream {
         exit_on_signals(super::STOPPED)?;
-        let frames = model.in_studio(SAMPLE, &choices, |studio| {
-            stream(studio, size, seeds.at(0), stdin().lock(), stdout().lock())
+        let frames = model.with_pipeline(SAMPLE, &choices, |pipeline| {
+            stream(pipeline, size, seeds.at(0), stdin().lock(), stdout().lock())
         })?;
         say(&format!("Translated {frames} frames."));
         return Ok(());
@@ -114,14 +114,19 @@ pub fn run(arguments: Arguments) -> Result<()> {
         .then(|| model.loader())
         .transpose()?;
     let origin = match &mut loader {
-        Some(loader) => Origin::Data(loader, arguments.examples.unwrap_or(4)),
-        None if arguments.input.is_empty() => Origin::Noise,
-        None => Origin::Files(&files, arguments.resize),
+        Some(loader) => SampleSource::Data(loader, arguments.examples.unwrap_or(4)),
+        None if arguments.input.is_empty() => SampleSource::Noise,
+        None => SampleSource::Files(&files, arguments.resize),
     };
-    let made = model.in_studio(SAMPLE, &choices, |studio| {
+    let made = model.with_pipeline(SAMPLE, &choices, |pipeline| {
         let terminal = Terminal::new();
-        Order { origin, seeds: &seeds, gauge: &terminal.gauge("sampling".to_owned()), warn: &say }
-            .fill(studio, &mut output)
+        SampleJob {
+            origin,
+            seeds: &seeds,
+            on_progress: &terminal.on_progress("sampling".to_owned()),
+            warn: &say,
+        }
+        .fill(pipeline, &mut output)
     })?;
     loader.iter_mut().for_each(warn_of_damage);
     say(&format!("Wrote {made} picture{} to {}.", if made == 1 { "" } else { "s" }, out.display()));
@@ -133,8 +138,9 @@ impl Arguments {
         &self,
         Model { trained, experiment, device }: &Model,
         references: &[PathBuf],
-    ) -> Result<Choices> {
-        let (mut choices, stage) = (Choices::from(self.task.clone()), trained.stage(experiment));
+    ) -> Result<SampleOptions> {
+        let (mut choices, stage) =
+            (SampleOptions::from(self.task.clone()), trained.stage(experiment));
         let shape = stage.example().shape;
         for ((tag, _), path) in self.reference.iter().zip(references) {
             let files = Files::open(std::slice::from_ref(path), device)?;
@@ -146,7 +152,7 @@ impl Arguments {
         Ok(choices)
     }
 
-    fn check(&self, generation: &Generation) -> Result<()> {
+    fn check(&self, generation: &GeneratorInfo) -> Result<()> {
         let problem = match generation.inputs {
             Inputs::None if !self.input.is_empty() || self.examples.is_some() => {
                 "this recipe makes pictures from noise alone; leave out --input and --examples"
@@ -165,7 +171,7 @@ impl Arguments {
         Err(bad_input!("{problem}"))
     }
 
-    fn seeds(&self, model: &Model, generation: &Generation) -> Result<Seeds> {
+    fn seeds(&self, model: &Model, generation: &GeneratorInfo) -> Result<Seeds> {
         let count = self.count.unwrap_or(match generation.inputs {
             _ if self.interpolate.is_some() => 2,
             Inputs::None => model.experiment.config.train.sample_count,

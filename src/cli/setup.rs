@@ -3,15 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use gantrain_cluster::stop_flag;
+use gantrain_config::{Fit, Override};
+use gantrain_device::{Device, DeviceChoice, DeviceRequest, Limit, LimitSource, Precision};
+use gantrain_host::error::bad_input;
+use gantrain_host::size::Size;
+use gantrain_recipe::Experiment;
+use gantrain_train::CONFIG;
 
 use super::terminal::say;
-use crate::cluster::stop_flag;
-use crate::config::{Fit, Override};
-use crate::device::{Choice, Device, Limit, Precision, Request, Source};
-use crate::error::bad_input;
-use crate::models::Experiment;
-use crate::size::Size;
-use crate::train::CONFIG;
 
 #[derive(clap::Args)]
 pub struct Setup {
@@ -21,7 +21,7 @@ pub struct Setup {
 
     /// auto, cpu, cuda[:N] or wgpu[:N]
     #[arg(long, default_value = "auto")]
-    device: Choice,
+    device: DeviceChoice,
 
     /// The device's budget, such as 900M or 1.5GiB; on the CPU, for the whole process [default: what is available]
     #[arg(long, value_name = "SIZE")]
@@ -56,7 +56,7 @@ impl Setup {
     }
 
     /// Goes on with the run's own copy of the config, as the user may have edited theirs since.
-    pub fn continue_run(&mut self, run: &Path, device: Choice) {
+    pub fn continue_run(&mut self, run: &Path, device: DeviceChoice) {
         (self.config, self.device, self.data, self.set) =
             (Some(run.join(CONFIG)), device, None, Vec::new());
     }
@@ -64,7 +64,10 @@ impl Setup {
     /// Those that choose the device, for another process.
     pub fn device_flags(&self) -> Vec<String> {
         let flags = [
-            ("--device", Some(self.device.to_string()).filter(|_| self.device != Choice::Auto)),
+            (
+                "--device",
+                Some(self.device.to_string()).filter(|_| self.device != DeviceChoice::Auto),
+            ),
             ("--memory", self.memory.map(String::from)),
             ("--host-memory", self.host_memory.map(String::from)),
         ];
@@ -92,6 +95,7 @@ impl Setup {
     fn read(&self, config: &Path, more: &[Override]) -> Result<Experiment> {
         let data = self.data.iter().map(|path| Override::from_flag("--data", "data.path", path));
         Experiment::open(
+            crate::registry(),
             config,
             &Vec::from_iter(self.set.iter().cloned().chain(data).chain(more.iter().cloned())),
         )
@@ -108,18 +112,19 @@ impl Setup {
 
     /// For work that has no config.
     pub fn plain_cpu(&self) -> Result<Device> {
-        self.open_device(Choice::Cpu, Precision::F32, &Fit::default())
+        self.open_device(DeviceChoice::Cpu, Precision::F32, &Fit::default())
     }
 
-    fn open_device(&self, choice: Choice, precision: Precision, fit: &Fit) -> Result<Device> {
+    fn open_device(&self, choice: DeviceChoice, precision: Precision, fit: &Fit) -> Result<Device> {
         let limit =
             |size: Option<Size>, source| size.map(|Size(bytes)| Limit::on_host(bytes, source));
-        let budget = limit(self.memory, Source::Flag).or(limit(fit.memory, Source::Config));
-        let request = Request {
+        let budget =
+            limit(self.memory, LimitSource::Flag).or(limit(fit.memory, LimitSource::Config));
+        let request = DeviceRequest {
             choice,
             precision,
             budget,
-            host_budget: limit(self.host_memory, Source::HostFlag),
+            host_budget: limit(self.host_memory, LimitSource::HostFlag),
         };
         Device::open(request, stop_flag()?, &mut |note| say(&note))?
             .with_scratch(fit.scratch_dir.as_deref())
@@ -132,7 +137,7 @@ impl Setup {
         on_cpu: bool,
     ) -> Result<(Experiment, Device)> {
         let (experiment, choice) =
-            (self.read(config, more)?, if on_cpu { Choice::Cpu } else { self.device });
+            (self.read(config, more)?, if on_cpu { DeviceChoice::Cpu } else { self.device });
         let device =
             self.open_device(choice, experiment.config.train.precision, &experiment.config.fit)?;
         Ok((experiment, device))

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use gantrain_train::RunStatus;
 
 use super::terminal::{print, table};
-use crate::train::RunStatus;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -27,7 +27,7 @@ pub struct Arguments {
 pub fn run(Arguments { runs, json }: Arguments) -> Result<()> {
     let (mut found, mut first_error) = (Vec::new(), None);
     for run in runs {
-        match RunStatus::read_all(&run) {
+        match RunStatus::read_all(&run, crate::registry()) {
             Ok(statuses) => found.extend(statuses),
             Err(error) => first_error = first_error.or(Some(error)),
         }

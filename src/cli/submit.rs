@@ -4,16 +4,16 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use gantrain_cluster::slurm::{JobCommand, JobRecord, Script, sbatch};
+use gantrain_config::{DataPath, Override, Sweep};
+use gantrain_fit::FitFile;
+use gantrain_host::error::bad_input;
+use gantrain_host::files::{prepare_folder, write_text};
+use gantrain_recipe::Experiment;
+use gantrain_train::check_folder;
 
 use super::setup::Setup;
 use super::terminal::{print, say};
-use crate::cluster::slurm::{Script, Task, Ticket, sbatch};
-use crate::config::{DataPath, Override, Sweep};
-use crate::error::bad_input;
-use crate::files::{prepare_folder, write_text};
-use crate::fit::Record;
-use crate::models::Experiment;
-use crate::train::check_folder;
 
 const MOST_RUNS: usize = 1000;
 
@@ -120,10 +120,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let tasks = Vec::from_iter(
         runs.iter()
             .enumerate()
-            .map(|(index, (run, _))| Task { config: config(index), run: run.clone() }),
+            .map(|(index, (run, _))| JobCommand { config: config(index), run: run.clone() }),
     );
     let (path, fit) =
-        (folder.join("job.sh"), arguments.fit.as_deref().map(Record::read).transpose()?);
+        (folder.join("job.sh"), arguments.fit.as_deref().map(FitFile::read).transpose()?);
 
     let mut words = Vec::from_iter(if arguments.plan {
         Some("plan".to_owned())
@@ -153,13 +153,14 @@ pub fn run(arguments: Arguments) -> Result<()> {
         print(script.trim_end());
         return Ok(());
     }
-    if let Some((run, ticket)) =
-        runs.iter().find_map(|(run, _)| Some((run, Ticket::read(run).filter(Ticket::is_queued)?)))
+    if let Some((run, job_record)) = runs
+        .iter()
+        .find_map(|(run, _)| Some((run, JobRecord::read(run).filter(JobRecord::is_queued)?)))
     {
         return Err(bad_input!(
             "{} already has job {}. Wait for it or cancel it, or choose another folder with --out",
             run.display(),
-            ticket.id
+            job_record.id
         ));
     }
 
@@ -173,8 +174,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     for (index, (run, _)) in runs.iter().enumerate() {
         let id = if runs.len() > 1 { format!("{id}_{index}") } else { id.clone() };
         // A job that starts at once has written a fuller ticket itself.
-        if Ticket::read(run).is_none_or(|ticket| ticket.id != id) {
-            Ticket::new(id.clone())
+        if JobRecord::read(run).is_none_or(|job_record| job_record.id != id) {
+            JobRecord::new(id.clone())
                 .write(run)
                 .with_context(|| format!("job {id} is submitted, but not recorded"))?;
         }

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::device::{Memory, process};
-use crate::fit::{Event, Listener};
-use crate::size::Size;
-pub use crate::size::duration;
-use crate::train::{Display, Metrics, Status, Summary};
+use gantrain_device::{Memory, process};
+use gantrain_fit::{Event, Listener};
+use gantrain_host::size::Size;
+pub use gantrain_host::size::duration;
+use gantrain_train::{Display, Metrics, RunSummary, Status};
 
 const BAR_LENGTH: u64 = 1000;
 /// Of long work, in a log.
@@ -42,9 +42,9 @@ pub fn table(rows: &[Vec<String>]) -> String {
 }
 
 /// Says what the executor does, where there is no run folder to keep a log in.
-pub struct Narrator;
+pub struct ConsoleListener;
 
-impl Listener for Narrator {
+impl Listener for ConsoleListener {
     fn notify(&mut self, _step: u64, event: Event) -> anyhow::Result<()> {
         event.line().inspect(|line| say(line));
         Ok(())
@@ -144,7 +144,7 @@ impl Display for Terminal {
         }
     }
 
-    fn gauge(&self, label: String) -> Box<dyn Fn(f64)> {
+    fn on_progress(&self, label: String) -> Box<dyn Fn(f64)> {
         let (bar, started, said_at) = (self.bar.clone(), Instant::now(), Cell::new(Instant::now()));
         Box::new(move |share| {
             let left = started.elapsed().as_secs_f64() * (1.0 - share) / share.max(1e-9);
@@ -184,8 +184,8 @@ pub fn summary_row(label: &str, text: &str) -> String {
     format!("  {label:<12}{text}")
 }
 
-pub fn summarise(summary: &Summary, stopped: bool) -> String {
-    let Summary { step, steps_taken, images, recoveries, limit, .. } = summary;
+pub fn summarise(summary: &RunSummary, stopped: bool) -> String {
+    let RunSummary { step, steps_taken, images, recoveries, limit, .. } = summary;
     let taken = duration(Duration::as_secs_f64(&summary.elapsed));
     let mut lines = vec![match (stopped, summary.finished, steps_taken) {
         (true, ..) => {

@@ -3,15 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
+use gantrain_cluster::WorkerExit;
+use gantrain_cluster::slurm::Job;
+use gantrain_cluster::supervisor::{self, Ending, Stopper, SupervisorOutcome};
+use gantrain_device::DeviceError;
+use gantrain_train::{Diverged, Options, Trainer, newest_step, note_failure};
 
 use super::setup::Setup;
 use super::terminal::{Terminal, say, summarise};
 use super::{BAD_INPUT, DOES_NOT_FIT, FAILED, STOPPED, exit_code};
-use crate::cluster::Death;
-use crate::cluster::slurm::Job;
-use crate::cluster::supervisor::{self, Ending, Outcome, Stopper};
-use crate::device::Halt;
-use crate::train::{Diverged, Options, Session, newest_step, note_failure};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -46,18 +46,18 @@ pub struct Arguments {
 /// Gives the exit code.
 pub fn run(arguments: Arguments) -> Result<u8> {
     let out = arguments.setup.folder(arguments.out.clone())?;
-    if let Some(brief) = supervisor::brief() {
-        let is_unattended = arguments.job_script.is_some() || brief.death.is_some();
-        let result = train(arguments, out.clone(), brief.death);
+    if let Some(worker_args) = supervisor::worker_args() {
+        let is_unattended = arguments.job_script.is_some() || worker_args.worker_exit.is_some();
+        let result = train(arguments, out.clone(), worker_args.worker_exit);
         if let Err(error) = &result
             && is_unattended
-            && error.downcast_ref() != Some(&Halt::Stopped)
+            && error.downcast_ref() != Some(&DeviceError::Stopped)
         {
             note_failure(&out, &format!("{error:#}"));
         }
         let is_poisoned = result
             .as_ref()
-            .is_err_and(|error| matches!(error.downcast_ref(), Some(Halt::Poisoned(_))));
+            .is_err_and(|error| matches!(error.downcast_ref(), Some(DeviceError::Poisoned(_))));
         let code = exit_code(result.map(|()| 0));
         return Ok(if is_poisoned { supervisor::POISONED } else { code });
     }
@@ -80,7 +80,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         leave_report(&out, code);
         return Ok(code);
     };
-    let Outcome { ending, stopped_by } = outcome?;
+    let SupervisorOutcome { ending, stopped_by } = outcome?;
     let code = conclude(ending, arguments.auto_fit, &out);
     match &mut job {
         Some(job) if code == STOPPED && stopped_by == Some(Stopper::TimeLimit) => {
@@ -121,8 +121,9 @@ fn conclude(ending: Ending, auto_fit: bool, out: &Path) -> u8 {
     if is_for_memory { DOES_NOT_FIT } else { FAILED }
 }
 
-fn train(mut arguments: Arguments, out: PathBuf, death: Option<Death>) -> Result<()> {
-    let same_device = death.as_ref().and_then(|death| death.device.as_ref()?.parse().ok());
+fn train(mut arguments: Arguments, out: PathBuf, worker_exit: Option<WorkerExit>) -> Result<()> {
+    let same_device =
+        worker_exit.as_ref().and_then(|worker_exit| worker_exit.device.as_ref()?.parse().ok());
     if let Some(device) = same_device {
         arguments.setup.continue_run(&out, device);
     }
@@ -136,12 +137,13 @@ fn train(mut arguments: Arguments, out: PathBuf, death: Option<Death>) -> Result
         auto_fit: arguments.auto_fit,
         last_step: arguments.steps,
         fit_file: arguments.fit,
-        death,
+        worker_exit,
     };
     let mut terminal = Terminal::new();
-    let (summary, result) = Session::start(&experiment, options, device, &mut terminal)?.run();
+    let (summary, result) = Trainer::start(&experiment, options, device, &mut terminal)?.run();
     drop(terminal);
-    let stopped = result.as_ref().is_err_and(|error| error.downcast_ref() == Some(&Halt::Stopped));
+    let stopped =
+        result.as_ref().is_err_and(|error| error.downcast_ref() == Some(&DeviceError::Stopped));
     if result.is_ok() || stopped {
         say(&summarise(&summary, stopped));
     } else if let Some(checkpoint) = summary.checkpoint

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use gantrain_device::Precision;
+use gantrain_train::{Comparison, verify};
 
 use super::setup::Setup;
-use super::terminal::{Narrator, print, say};
-use crate::device::Precision;
-use crate::train::{Comparison, verify};
+use super::terminal::{ConsoleListener, print, say};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -33,7 +33,7 @@ pub fn run(Arguments { setup, fit }: Arguments) -> Result<()> {
         device.limit()
     ));
     let mut failed = Vec::new();
-    verify(&experiment, fit.as_deref(), &device, &mut Narrator, &mut |comparison| {
+    verify(&experiment, fit.as_deref(), &device, &mut ConsoleListener, &mut |comparison| {
         print(&describe(comparison));
         failed.extend((!comparison.agrees()).then_some(comparison.update));
     })?;

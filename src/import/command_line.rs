@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use anyhow::Result;
+use gantrain_host::error::bad_input;
 use toml_edit::Value;
 
 use super::Draft;
 use super::options::{FATES, FREQUENCIES, OLD_NAMES, SWITCHES};
-use crate::error::bad_input;
 
 /// The reference's default for `--display_freq`.
 const IMAGES_BETWEEN_PREVIEWS: u64 = 400;
@@ -144,7 +144,7 @@ impl Options {
             if value.contains('$')
                 && FATES
                     .iter()
-                    .any(|(known, fate)| *known == name && matches!(fate, super::Fate::Key(_)))
+                    .any(|(known, fate)| *known == name && matches!(fate, super::KeyUse::RngKey(_)))
             {
                 return Err(bad_input!(
                     "{typed} {value} has a shell variable in it; write out its value"

@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use gantrain_config::Document;
+use gantrain_host::error::{bad_input, closest};
+use gantrain_recipe::Experiment;
 use toml_edit::{Array, DocumentMut, Item, Table, Value};
 
-use super::Fate;
+use super::KeyUse;
 use super::yaml::Keys;
-use crate::config::Document;
-use crate::error::{bad_input, closest};
-use crate::models::Experiment;
 
 const TABLES: [&str; 8] =
     ["data", "model", "loss", "optimizer", "schedule", "train", "sample", "fit"];
@@ -68,11 +68,11 @@ impl Draft {
     /// It reports the keys that have none, and those of `fates` that are absent.
     pub(super) fn with_values(
         &mut self,
-        fates: &[(&str, Fate)],
+        fates: &[(&str, KeyUse)],
         keys: Keys,
     ) -> Vec<(String, Value)> {
-        let is_absent = |(name, fate): &&(&str, Fate)| {
-            matches!(fate, Fate::Key(_)) && keys.iter().all(|(key, _)| key != name)
+        let is_absent = |(name, fate): &&(&str, KeyUse)| {
+            matches!(fate, KeyUse::RngKey(_)) && keys.iter().all(|(key, _)| key != name)
         };
         let absent = Vec::from_iter(fates.iter().filter(is_absent).map(|(name, _)| *name));
         if !absent.is_empty() {
@@ -87,10 +87,10 @@ impl Draft {
         keys.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
     }
 
-    pub(super) fn follow(&mut self, fates: &[(&str, Fate)], source: &str, value: Value) {
+    pub(super) fn follow(&mut self, fates: &[(&str, KeyUse)], source: &str, value: Value) {
         match fates.iter().find(|(name, _)| *name == source) {
-            Some((name, Fate::Key(key))) => self.map(key, value, name),
-            Some((_, Fate::Unused(reason))) => {
+            Some((name, KeyUse::RngKey(key))) => self.map(key, value, name),
+            Some((_, KeyUse::Unused(reason))) => {
                 self.remark(format!("{source} is not needed: {reason}"))
             }
             None => self.unknown(source, fates.iter().map(|(name, _)| *name)),
@@ -151,7 +151,7 @@ impl Draft {
         };
         let text = format!("{heading}{}{}", String::from_iter(comments), self.document);
         let experiment = Document::parse(path, &text, &[])
-            .and_then(Experiment::read)
+            .and_then(|document| Experiment::read(crate::registry(), document))
             .context("nothing was written, since the config would not be valid")?;
         Ok((text, experiment))
     }

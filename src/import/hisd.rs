@@ -3,43 +3,43 @@
 use std::path::Path;
 
 use anyhow::Result;
+use gantrain_host::error::bad_input;
 use toml_edit::{Array, ArrayOfTables, InlineTable, Table, Value};
 
-use super::Fate::{self, Key};
+use super::KeyUse::{self, RngKey};
 use super::yaml::Keys;
 use super::{Draft, OWN_READERS};
-use crate::error::bad_input;
 
-const FATES: &[(&str, Fate)] = &[
-    ("image_save_iter", Key("train.sample_every")),
-    ("snapshot_save_iter", Key("train.checkpoint_every")),
-    ("log_iter", Key("train.log_every")),
-    ("total_iterations", Key("schedule.steps")),
-    ("batch_size", Key("train.batch_size")),
+const FATES: &[(&str, KeyUse)] = &[
+    ("image_save_iter", RngKey("train.sample_every")),
+    ("snapshot_save_iter", RngKey("train.checkpoint_every")),
+    ("log_iter", RngKey("train.log_every")),
+    ("total_iterations", RngKey("schedule.steps")),
+    ("batch_size", RngKey("train.batch_size")),
     ("num_workers", OWN_READERS),
-    ("weight_decay", Key("optimizer.weight_decay")),
-    ("beta1", Key("optimizer.beta1")),
-    ("beta2", Key("optimizer.beta2")),
-    ("init", Key("model.init")),
-    ("lr_dis", Key("optimizer.discriminator_rate")),
-    ("lr_gen_mappers", Key("optimizer.mapper_rate")),
-    ("lr_gen_others", Key("optimizer.generator_rate")),
-    ("adv_w", Key("loss.adversarial_weight")),
-    ("sty_w", Key("loss.style_weight")),
-    ("rec_w", Key("loss.reconstruction_weight")),
-    ("style_dim", Key("model.style_size")),
-    ("noise_dim", Key("model.noise_size")),
-    ("discriminators.channels", Key("model.discriminator")),
-    ("extractors.channels", Key("model.extractor")),
-    ("encoder.channels", Key("model.encoder")),
-    ("translators.channels", Key("model.translator")),
-    ("decoder.channels", Key("model.decoder")),
-    ("mappers.pre_channels", Key("model.mapper_shared")),
-    ("mappers.post_channels", Key("model.mapper_own")),
-    ("input_dim", Key("model.channels")),
-    ("new_size", Key("data.load_size")),
-    ("crop_image_height", Key("data.crop_height")),
-    ("crop_image_width", Key("data.crop_width")),
+    ("weight_decay", RngKey("optimizer.weight_decay")),
+    ("beta1", RngKey("optimizer.beta1")),
+    ("beta2", RngKey("optimizer.beta2")),
+    ("init", RngKey("model.init")),
+    ("lr_dis", RngKey("optimizer.discriminator_rate")),
+    ("lr_gen_mappers", RngKey("optimizer.mapper_rate")),
+    ("lr_gen_others", RngKey("optimizer.generator_rate")),
+    ("adv_w", RngKey("loss.adversarial_weight")),
+    ("sty_w", RngKey("loss.style_weight")),
+    ("rec_w", RngKey("loss.reconstruction_weight")),
+    ("style_dim", RngKey("model.style_size")),
+    ("noise_dim", RngKey("model.noise_size")),
+    ("discriminators.channels", RngKey("model.discriminator")),
+    ("extractors.channels", RngKey("model.extractor")),
+    ("encoder.channels", RngKey("model.encoder")),
+    ("translators.channels", RngKey("model.translator")),
+    ("decoder.channels", RngKey("model.decoder")),
+    ("mappers.pre_channels", RngKey("model.mapper_shared")),
+    ("mappers.post_channels", RngKey("model.mapper_own")),
+    ("input_dim", RngKey("model.channels")),
+    ("new_size", RngKey("data.load_size")),
+    ("crop_image_height", RngKey("data.crop_height")),
+    ("crop_image_width", RngKey("data.crop_width")),
 ];
 const CONDITIONS: &str = "tag_irrelevant_conditions_dim";
 

@@ -1,44 +1,44 @@
 //! The YAML files of LoFGAN's repository.
 
 use anyhow::Result;
+use gantrain_host::error::bad_input;
 
-use super::Fate::{self, Key, Unused};
+use super::KeyUse::{self, RngKey, Unused};
 use super::yaml::Keys;
 use super::{Draft, OWN_READERS};
-use crate::error::bad_input;
 
-const FIXED_GENERATOR: Fate = Unused("the reference's generator does not read it either");
-const ANY_SHOTS: Fate = Unused("`gantrain sample --input` takes any number of images");
-const FATES: &[(&str, Fate)] = &[
-    ("snapshot_save_iter", Key("train.checkpoint_every")),
-    ("snapshot_val_iter", Key("train.sample_every")),
-    ("snapshot_log_iter", Key("train.log_every")),
-    ("max_iter", Key("schedule.steps")),
-    ("weight_decay", Key("optimizer.weight_decay")),
-    ("lr_gen", Key("optimizer.generator_rate")),
-    ("lr_dis", Key("optimizer.discriminator_rate")),
-    ("init", Key("model.init")),
-    ("w_adv_g", Key("loss.generator_weight")),
-    ("w_adv_d", Key("loss.discriminator_weight")),
-    ("w_recon", Key("loss.reconstruction_weight")),
-    ("w_cls", Key("loss.class_weight")),
-    ("w_gp", Key("loss.penalty_weight")),
+const FIXED_GENERATOR: KeyUse = Unused("the reference's generator does not read it either");
+const ANY_SHOTS: KeyUse = Unused("`gantrain sample --input` takes any number of images");
+const FATES: &[(&str, KeyUse)] = &[
+    ("snapshot_save_iter", RngKey("train.checkpoint_every")),
+    ("snapshot_val_iter", RngKey("train.sample_every")),
+    ("snapshot_log_iter", RngKey("train.log_every")),
+    ("max_iter", RngKey("schedule.steps")),
+    ("weight_decay", RngKey("optimizer.weight_decay")),
+    ("lr_gen", RngKey("optimizer.generator_rate")),
+    ("lr_dis", RngKey("optimizer.discriminator_rate")),
+    ("init", RngKey("model.init")),
+    ("w_adv_g", RngKey("loss.generator_weight")),
+    ("w_adv_d", RngKey("loss.discriminator_weight")),
+    ("w_recon", RngKey("loss.reconstruction_weight")),
+    ("w_cls", RngKey("loss.class_weight")),
+    ("w_gp", RngKey("loss.penalty_weight")),
     ("model", Unused("it is the recipe")),
     ("gen.nf", FIXED_GENERATOR),
     ("gen.n_downs", FIXED_GENERATOR),
     ("gen.norm", FIXED_GENERATOR),
-    ("gen.rate", Key("model.fusion_rate")),
-    ("dis.nf", Key("model.discriminator_width")),
-    ("dis.n_res_blks", Key("model.discriminator_blocks")),
-    ("dis.num_classes", Key("model.classes")),
+    ("gen.rate", RngKey("model.fusion_rate")),
+    ("dis.nf", RngKey("model.discriminator_width")),
+    ("dis.n_res_blks", RngKey("model.discriminator_blocks")),
+    ("dis.num_classes", RngKey("model.classes")),
     ("dataset", Unused("the first `model.classes` classes train, and the rest are held out")),
     ("num_workers", OWN_READERS),
-    ("batch_size", Key("train.batch_size")),
-    ("n_sample_train", Key("data.shots")),
+    ("batch_size", RngKey("train.batch_size")),
+    ("n_sample_train", RngKey("data.shots")),
     ("n_sample_val", ANY_SHOTS),
     ("n_sample_test", ANY_SHOTS),
-    ("num_generate", Key("sample.variations")),
-    ("data_root", Key("data.path")),
+    ("num_generate", RngKey("sample.variations")),
+    ("data_root", RngKey("data.path")),
 ];
 
 pub fn import(keys: Keys) -> Result<Draft> {

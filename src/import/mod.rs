@@ -11,22 +11,22 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::error::bad_input;
 pub use draft::{Draft, Remark};
+use gantrain_host::error::bad_input;
 
 /// What becomes of one of the source's keys.
 #[derive(Clone, Copy)]
-enum Fate {
-    Key(&'static str),
+enum KeyUse {
+    RngKey(&'static str),
     /// It has no bearing on the experiment, for this reason.
     Unused(&'static str),
 }
 
-const OWN_READERS: Fate = Fate::Unused("gantrain chooses how many threads read the data");
+const OWN_READERS: KeyUse = KeyUse::Unused("gantrain chooses how many threads read the data");
 
 /// A YAML file of LoFGAN or HiSD, or a script that runs pix2pix or CycleGAN.
 pub fn file(path: &Path) -> Result<Draft> {
-    let (name, text) = (path.display(), crate::files::read_small_text(path)?);
+    let (name, text) = (path.display(), gantrain_host::files::read_small_text(path)?);
     if path.extension().is_some_and(|extension| extension == "toml") {
         return Err(bad_input!(
             "{name} needs no importing. To start it from a checkpoint, set `train.initial_weights` in it"

@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use gantrain_host::size::Size;
+use gantrain_train::{EVENTS, METRICS, SCORES, json_lines};
 use serde_json::Value;
 
 use super::chart::Point;
-use crate::size::Size;
-use crate::train::{EVENTS, METRICS, SCORES, json_lines};
 
 const MOST_POINTS: usize = 300;
 
 #[derive(Default)]
-pub struct History {
+pub struct RunHistory {
     /// Each point is the mean of `lines_in_a_point` lines.
     pub losses: BTreeMap<String, Vec<Point>>,
     pub lines_in_a_point: usize,
@@ -45,7 +45,7 @@ pub fn whole(value: &Value) -> u64 {
     value.as_u64().unwrap_or(0)
 }
 
-impl History {
+impl RunHistory {
     pub fn read(run: &Path) -> Self {
         let mut history = Self::default();
         history.read_metrics(&run.join(METRICS));
@@ -90,16 +90,16 @@ impl History {
     }
 
     fn read_events(&mut self, log: &Path) {
-        let (mut limit, mut shortage, mut is_on_card) = (0, None, false);
+        let (mut limit, mut shortage, mut is_on_gpu) = (0, None, false);
         for event in json_lines(log) {
             let (kind, step) = (text(&event["event"]), whole(&event["step"]));
             let place = format!("{} at {}", text(&event["pass"]), text(&event["stage"]));
-            is_on_card =
-                event["device"].as_str().map_or(is_on_card, |device| !device.starts_with("cpu"));
+            is_on_gpu =
+                event["device"].as_str().map_or(is_on_gpu, |device| !device.starts_with("cpu"));
             // The line is that of the device's limit.
             if let Some(bytes) = event["limit_bytes"]
                 .as_u64()
-                .filter(|_| !(is_on_card && (event["memory"] == "host" || kind == "restart")))
+                .filter(|_| !(is_on_gpu && (event["memory"] == "host" || kind == "restart")))
             {
                 self.change_limit(step as f64, bytes as f64);
                 limit = bytes;

@@ -10,12 +10,11 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
-
-use crate::error::bad_input;
-use crate::files::write_atomically;
-use crate::fit::Record;
-use crate::train::{CONFIG, EVENTS, FIT, RunStatus, SAMPLES, is_run};
-use history::History;
+use gantrain_fit::FitFile;
+use gantrain_host::error::bad_input;
+use gantrain_host::files::write_atomically;
+use gantrain_train::{CONFIG, EVENTS, FIT, RunStatus, SAMPLES, is_run};
+use history::RunHistory;
 use html::escape;
 
 pub const REPORT: &str = "report.html";
@@ -30,22 +29,22 @@ pub fn write(run: &Path, page: &Path) -> Result<()> {
             run.display()
         ));
     }
-    if page.exists() && !crate::files::starts_with(page, OPENING) {
+    if page.exists() && !gantrain_host::files::starts_with(page, OPENING) {
         return Err(bad_input!(
             "{} is not a gantrain report, and would be overwritten; choose another file with `gantrain report --out`",
             page.display()
         ));
     }
-    let (status, history) = (RunStatus::read(run)?, History::read(run));
+    let (status, history) = (RunStatus::read(run, crate::registry())?, RunHistory::read(run));
     let record =
-        if run.join(FIT).exists() { Record::read(&run.join(FIT))? } else { Record::default() };
+        if run.join(FIT).exists() { FitFile::read(&run.join(FIT))? } else { FitFile::default() };
     let name = run
         .canonicalize()?
         .file_name()
         .map(|name| escape(&name.to_string_lossy()))
         .unwrap_or_default();
     let config = std::fs::read_to_string(run.join(CONFIG)).unwrap_or_default();
-    crate::files::prepare_place(page)?;
+    gantrain_host::files::prepare_place(page)?;
     write_atomically(page, |file| {
         writeln!(
             file,

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use gantrain_fit::FitFile;
+use gantrain_host::size::{MIB, Size, duration};
+use gantrain_train::RunStatus;
 
 use super::chart::{Chart, Point};
-use super::history::{History, text, whole};
+use super::history::{RunHistory, text, whole};
 use super::html::{element, note, table};
-use crate::fit::Record;
-use crate::size::{MIB, Size, duration};
-use crate::train::RunStatus;
 
-pub fn overview(status: &RunStatus, history: &History, record: &Record) -> String {
+pub fn overview(status: &RunStatus, history: &RunHistory, record: &FitFile) -> String {
     let facts = [
         ("State", status.state.to_owned()),
         ("Steps", status.step.to_string()),
@@ -33,7 +33,7 @@ pub fn overview(status: &RunStatus, history: &History, record: &Record) -> Strin
 }
 
 /// How the run differs from its config.
-pub fn fidelity(status: &RunStatus, history: &History) -> String {
+pub fn fidelity(status: &RunStatus, history: &RunHistory) -> String {
     let mut differences = Vec::from_iter(
         status.deviations.iter().map(|deviation| format!("To fit in memory: {deviation}.")),
     );
@@ -77,7 +77,7 @@ pub fn fidelity(status: &RunStatus, history: &History) -> String {
     )
 }
 
-pub fn losses(history: &History) -> Result<String> {
+pub fn losses(history: &RunHistory) -> Result<String> {
     let method = match history.lines_in_a_point {
         _ if history.losses.is_empty() => "No step has been logged.".to_owned(),
         1 => "By step.".to_owned(),
@@ -86,7 +86,7 @@ pub fn losses(history: &History) -> Result<String> {
     Ok(format!("<h2>Losses</h2>\n{}{}", note(&method), charts(&history.losses)?))
 }
 
-pub fn scores(History { scores, .. }: &History) -> Result<String> {
+pub fn scores(RunHistory { scores, .. }: &RunHistory) -> Result<String> {
     if scores.is_empty() {
         return Ok(String::new());
     }
@@ -134,7 +134,7 @@ pub fn scores(History { scores, .. }: &History) -> Result<String> {
     ))
 }
 
-pub fn memory(History { peaks, limits, recoveries, .. }: &History) -> Result<String> {
+pub fn memory(RunHistory { peaks, limits, recoveries, .. }: &RunHistory) -> Result<String> {
     if limits.is_empty() {
         return Ok(String::new());
     }
@@ -162,7 +162,7 @@ pub fn memory(History { peaks, limits, recoveries, .. }: &History) -> Result<Str
     ))
 }
 
-pub fn plan(record: &Record) -> String {
+pub fn plan(record: &FitFile) -> String {
     let rows = record.passes.iter().map(|pass| {
         [
             pass.stage.clone(),

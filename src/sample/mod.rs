@@ -7,19 +7,19 @@ mod stream;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use gantrain_data::{ChwImage, Files, Loader, Resize, ResizeTo, Shape};
+use gantrain_eval::EvalSamples;
+use gantrain_eval::pipeline::Pipeline;
+use gantrain_fit::DoesNotFit;
+use gantrain_host::error::bad_input;
+use gantrain_recipe::Inputs;
 
-use crate::data::{Bitmap, Canvas, Files, Loader, Resize, Shape};
-use crate::error::bad_input;
-use crate::eval::Draws;
-use crate::fit::DoesNotFit;
-use crate::models::Inputs;
-use crate::studio::Studio;
 pub use output::Output;
 pub use seeds::{SeedRange, Seeds};
 pub use stream::{FrameSize, stream};
 
 /// What pictures start from.
-pub enum Origin<'o> {
+pub enum SampleSource<'o> {
     Noise,
     /// With whether to resize them as training does.
     Files(&'o Files, bool),
@@ -30,47 +30,48 @@ pub enum Origin<'o> {
 /// The inputs of some pictures, and the name to give those.
 struct Subject {
     name: PathBuf,
-    inputs: Vec<Bitmap>,
+    inputs: Vec<ChwImage>,
 }
 
-pub struct Order<'o> {
-    pub origin: Origin<'o>,
+pub struct SampleJob<'o> {
+    pub origin: SampleSource<'o>,
     pub seeds: &'o Seeds,
-    pub gauge: &'o dyn Fn(f64),
+    pub on_progress: &'o dyn Fn(f64),
     pub warn: &'o dyn Fn(&str),
 }
 
 /// The shape that the generator takes a user's image in.
-pub fn shape_for(studio: &Studio, as_in_training: bool) -> Shape {
-    let shape = studio.stage.example().shape;
-    match studio.generation.inputs {
+pub fn shape_for(pipeline: &Pipeline, as_in_training: bool) -> Shape {
+    let shape = pipeline.stage.example().shape;
+    match pipeline.generation.inputs {
         Inputs::Image(channels) if !as_in_training => {
-            Shape { channels, resize: Resize::Whole(Canvas::Original), ..shape }
+            Shape { channels, resize: Resize::Whole(ResizeTo::Original), ..shape }
         }
         _ => shape,
     }
 }
 
-impl Order<'_> {
+impl SampleJob<'_> {
     /// Returns how many pictures it made.
-    pub fn fill(mut self, studio: &mut Studio, output: &mut Output) -> Result<usize> {
-        let (seeds, gauge, mut made) = (self.seeds, self.gauge, 0);
+    pub fn fill(mut self, pipeline: &mut Pipeline, output: &mut Output) -> Result<usize> {
+        let (seeds, on_progress, mut made) = (self.seeds, self.on_progress, 0);
         let subjects = match &self.origin {
-            Origin::Files(files, _) if studio.generation.inputs != Inputs::Episode => {
+            SampleSource::Files(files, _) if pipeline.generation.inputs != Inputs::Episode => {
                 files.iter().count()
             }
-            Origin::Data(_, count) => *count,
+            SampleSource::Data(_, count) => *count,
             _ => 1,
         };
         output.expect(subjects, seeds);
-        self.for_each_subject(studio, &mut |studio, subject| {
-            output.begin(studio, &subject)?;
-            let gauge = |done: f64| gauge((made as f64 + done) / (subjects * seeds.len()) as f64);
-            let pictures = studio.make(
+        self.for_each_subject(pipeline, &mut |pipeline, subject| {
+            output.begin(pipeline, &subject)?;
+            let on_progress =
+                |done: f64| on_progress((made as f64 + done) / (subjects * seeds.len()) as f64);
+            let pictures = pipeline.make(
                 (seeds.len(), &|index| seeds.at(index)),
                 &subject.inputs,
-                &gauge,
-                &mut |studio, index, picture| output.put(studio, &seeds.name(index), picture),
+                &on_progress,
+                &mut |pipeline, index, picture| output.put(pipeline, &seeds.name(index), picture),
             );
             pictures.map_err(|error| match &subject.inputs[..] {
                 [image] if error.is::<DoesNotFit>() => error.context(format!(
@@ -90,30 +91,32 @@ impl Order<'_> {
                 "--input has no image that can be decoded; give PNG or JPEG files, or a folder of them"
             ));
         }
-        output.finish(studio).map(|()| made)
+        output.finish(pipeline).map(|()| made)
     }
 
     fn for_each_subject(
         &mut self,
-        studio: &mut Studio,
-        visit: &mut dyn FnMut(&mut Studio, Subject) -> Result<()>,
+        pipeline: &mut Pipeline,
+        visit: &mut dyn FnMut(&mut Pipeline, Subject) -> Result<()>,
     ) -> Result<()> {
         match &mut self.origin {
-            Origin::Noise => visit(studio, Subject { name: PathBuf::new(), inputs: Vec::new() }),
-            Origin::Data(loader, count) => {
+            SampleSource::Noise => {
+                visit(pipeline, Subject { name: PathBuf::new(), inputs: Vec::new() })
+            }
+            SampleSource::Data(loader, count) => {
                 let (mut draws, device) =
-                    (Draws::of_inputs(studio, loader), studio.executor.device().clone());
+                    (EvalSamples::of_inputs(pipeline, loader), pipeline.executor.device().clone());
                 (0..*count).try_for_each(|example| {
-                    let inputs = draws.next(studio, loader, &device)?;
+                    let inputs = draws.next(pipeline, loader, &device)?;
                     visit(
-                        studio,
+                        pipeline,
                         Subject { name: format!("example-{example:04}.png").into(), inputs },
                     )
                 })
             }
-            Origin::Files(files, _) if studio.generation.inputs == Inputs::Episode => {
-                let shape = shape_for(studio, true);
-                let inputs: Vec<_> = studio.persist("holding the input images", |device| {
+            SampleSource::Files(files, _) if pipeline.generation.inputs == Inputs::Episode => {
+                let shape = shape_for(pipeline, true);
+                let inputs: Vec<_> = pipeline.retry("holding the input images", |device| {
                     files.iter().map(|file| file.read_sound(shape, device)).collect()
                 })?;
                 if inputs.len() < 2 {
@@ -122,15 +125,15 @@ impl Order<'_> {
                         inputs.len()
                     ));
                 }
-                visit(studio, Subject { name: PathBuf::new(), inputs })
+                visit(pipeline, Subject { name: PathBuf::new(), inputs })
             }
-            &mut Origin::Files(files, resizes) => files.iter().try_for_each(|file| {
-                let shape = shape_for(studio, resizes);
-                match studio
-                    .persist("decoding an input image", |device| file.read(shape, device))?
+            &mut SampleSource::Files(files, resizes) => files.iter().try_for_each(|file| {
+                let shape = shape_for(pipeline, resizes);
+                match pipeline
+                    .retry("decoding an input image", |device| file.read(shape, device))?
                 {
                     Ok(image) => {
-                        visit(studio, Subject { name: file.relative(), inputs: vec![image] })
+                        visit(pipeline, Subject { name: file.relative(), inputs: vec![image] })
                     }
                     Err(problem) => {
                         (self.warn)(&format!("WARNING: skipping an image: {problem}"));

@@ -5,12 +5,12 @@ use std::fs;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::Result;
+use gantrain_data::ChwImage;
+use gantrain_eval::pipeline::Pipeline;
+use gantrain_host::error::bad_input;
+use gantrain_train::Grid;
 
 use super::{Seeds, Subject};
-use crate::data::Bitmap;
-use crate::error::bad_input;
-use crate::studio::Studio;
-use crate::train::Grid;
 
 const OTHER_FORMATS: [&str; 10] =
     ["jpg", "jpeg", "gif", "webp", "bmp", "tif", "tiff", "mp4", "pdf", "zip"];
@@ -88,18 +88,18 @@ impl Output {
 
     pub(super) fn begin(
         &mut self,
-        studio: &mut Studio,
+        pipeline: &mut Pipeline,
         Subject { name, inputs }: &Subject,
     ) -> Result<()> {
         self.stem = self.claim(name);
         // A subject's pictures share a folder.
-        crate::files::prepare_place(&self.file_for(""))?;
+        gantrain_host::files::prepare_place(&self.file_for(""))?;
         if !self.has_grid() {
             return Ok(());
         }
         let (size, channels) = (
-            inputs.first().map_or_else(|| studio.stage.request(0).shape.size, Bitmap::size),
-            studio.generation.channels,
+            inputs.first().map_or_else(|| pipeline.stage.request(0).shape.size, ChwImage::size),
+            pipeline.generation.channels,
         );
         let (samples, across) =
             if inputs.is_empty() { (self.pictures, 1) } else { (self.subjects, self.pictures) };
@@ -108,7 +108,7 @@ impl Output {
         );
         let sheet = match self.sheet.take() {
             Some(sheet) => sheet,
-            None => studio.persist(
+            None => pipeline.retry(
                 "holding one sheet of all the pictures (--out FOLDER needs none)",
                 |device| Ok(Grid::new(samples, size, &strip, device)?),
             )?,
@@ -125,13 +125,18 @@ impl Output {
         Ok(())
     }
 
-    pub(super) fn put(&mut self, studio: &mut Studio, seed: &str, picture: Bitmap) -> Result<()> {
+    pub(super) fn put(
+        &mut self,
+        pipeline: &mut Pipeline,
+        seed: &str,
+        picture: ChwImage,
+    ) -> Result<()> {
         if let Some(sheet) = &mut self.sheet {
             sheet.put(self.next_place.unwrap_or(0), &picture);
             self.next_place = self.next_place.map(|place| place + 1);
             return Ok(());
         }
-        self.write(studio, &Grid::of(picture), &self.file_for(seed))
+        self.write(pipeline, &Grid::of(picture), &self.file_for(seed))
     }
 
     /// Frames that a longer interpolation left would be taken for the rest of this one.
@@ -144,8 +149,8 @@ impl Output {
         }
     }
 
-    pub(super) fn finish(&self, studio: &mut Studio) -> Result<()> {
-        self.sheet.as_ref().map_or(Ok(()), |sheet| self.write(studio, sheet, &self.path))
+    pub(super) fn finish(&self, pipeline: &mut Pipeline) -> Result<()> {
+        self.sheet.as_ref().map_or(Ok(()), |sheet| self.write(pipeline, sheet, &self.path))
     }
 
     fn file_for(&self, seed: &str) -> PathBuf {
@@ -171,10 +176,10 @@ impl Output {
         ))
     }
 
-    fn write(&self, studio: &mut Studio, grid: &Grid, path: &Path) -> Result<()> {
+    fn write(&self, pipeline: &mut Pipeline, grid: &Grid, path: &Path) -> Result<()> {
         self.check_replaceable(path)?;
 
-        studio.persist("writing a picture", |device| grid.write(path, device))
+        pipeline.retry("writing a picture", |device| grid.write(path, device))
     }
 
     /// Inputs may differ only in their extension or their folder, and an archive's names may point anywhere.

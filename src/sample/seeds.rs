@@ -4,10 +4,9 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use anyhow::Result;
-
-use crate::config::MOST_PICTURES;
-use crate::error::bad_input;
-use crate::models::Seed;
+use gantrain_config::MOST_PICTURES;
+use gantrain_host::error::bad_input;
+use gantrain_recipe::Seed;
 
 /// `7`, or `10-19`.
 #[derive(Clone)]

@@ -4,13 +4,14 @@ use std::io::{ErrorKind, Read, Write};
 use std::str::FromStr;
 
 use anyhow::{Context, Result};
+use gantrain_data::{ChwImage, MOST_PIXELS};
+use gantrain_device::meter;
+use gantrain_eval::pipeline::Pipeline;
+use gantrain_host::HostMemory;
+use gantrain_host::error::bad_input;
+use gantrain_recipe::Seed;
 
 use super::shape_for;
-use crate::data::{Bitmap, MOST_PIXELS};
-use crate::device::meter;
-use crate::error::bad_input;
-use crate::models::Seed;
-use crate::studio::Studio;
 
 /// Height and width.
 #[derive(Clone, Copy)]
@@ -32,15 +33,15 @@ impl FromStr for FrameSize {
 
 /// Every frame has the same seed, so that dropout does not flicker. Returns how many there were.
 pub fn stream(
-    studio: &mut Studio,
+    pipeline: &mut Pipeline,
     FrameSize(size): FrameSize,
     seed: Seed,
     mut input: impl Read,
     mut output: impl Write,
 ) -> Result<u64> {
-    let (len, channels) = (3 * size[0] * size[1], shape_for(studio, false).channels);
-    studio
-        .persist("holding a frame", |device| Ok(device.reserve_on_host(meter::footprint(len))?))?;
+    let (len, channels) = (3 * size[0] * size[1], shape_for(pipeline, false).channels);
+    pipeline
+        .retry("holding a frame", |device| Ok(device.reserve_on_host(meter::footprint(len))?))?;
     let (mut frame, mut count) = (Vec::with_capacity(len), 0);
     loop {
         frame.clear();
@@ -59,10 +60,10 @@ pub fn stream(
             }
             _ => {}
         }
-        let image = studio.persist("holding a frame", |device| {
-            Bitmap::from_rgb(&frame, size, channels, device)
+        let image = pipeline.retry("holding a frame", |device| {
+            ChwImage::from_rgb(&frame, size, channels, device)
         })?;
-        studio.make((1, &|_| seed), &[image], &drop, &mut |_, _, picture| {
+        pipeline.make((1, &|_| seed), &[image], &drop, &mut |_, _, picture| {
             picture.write_rgb(&mut frame);
             Ok(())
         })?;

@@ -15,7 +15,6 @@ mod sample;
 mod slurm;
 #[cfg(feature = "cuda")]
 #[expect(dead_code, reason = "the unit tests use the rest")]
-#[path = "../gpu/stand_in.rs"]
-mod stand_in;
+use gantrain_device::gpu::stand_in;
 mod support;
 mod unattended;

@@ -21,7 +21,9 @@ fn tensors(path: &Path) -> Tensors {
     let read = |(name, view): (String, safetensors::tensor::TensorView)| {
         let data = view.data();
         let values = match view.dtype() {
-            Dtype::F32 => data.as_chunks().0.iter().map(|&x| f32::from_le_bytes(x).into()).collect(),
+            Dtype::F32 => {
+                data.as_chunks().0.iter().map(|&x| f32::from_le_bytes(x).into()).collect()
+            }
             Dtype::F64 => data.as_chunks().0.iter().map(|&x| f64::from_le_bytes(x)).collect(),
             _ => data.iter().map(|&byte| byte.into()).collect(),
         };

@@ -1,0 +1,258 @@
+//! Decides whether memory killed the last process, and keeps the lower limit that follows in `kills.json`.
+
+use std::fs;
+use std::path::Path;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::Result;
+use gantrain_device::{Device, Limit, LimitSource};
+use gantrain_host::HostMemory;
+use gantrain_host::files::write_text;
+use serde::{Deserialize, Serialize};
+
+use super::WorkerStatus;
+
+const FILE: &str = "kills.json";
+const FORMAT: u32 = 1;
+/// Of the size at which the process died.
+const TIGHTENED: f64 = 0.8;
+/// Two sizes are similar if the smaller is at least this share of the larger.
+const SIMILAR: f64 = 0.9;
+/// A healthy run's size is steady too, so kills far apart are no pattern.
+const REMEMBERED_SECONDS: u64 = 6 * 3600;
+/// A budget counts all of the program's code, of which this much may not be resident.
+const UNTOUCHED_CODE: u64 = 20 << 20;
+
+/// How the supervisor saw a worker end.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WorkerExit {
+    pub exit_kind: ExitKind,
+    pub peak_resident: u64,
+    /// The restarted worker must not fall back to another.
+    pub device: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ExitKind {
+    Killed,
+    /// The kernel counted a kill for memory meanwhile.
+    KilledInCgroup,
+    /// As Rust does when an allocation fails.
+    Aborted,
+    Crashed(i32),
+    Poisoned,
+}
+
+impl ExitKind {
+    pub fn describe(self) -> String {
+        match self {
+            Self::Killed => "was killed".to_owned(),
+            Self::KilledInCgroup => "was killed by its cgroup for memory".to_owned(),
+            Self::Aborted => "aborted".to_owned(),
+            Self::Crashed(signal) => format!("died of signal {signal}"),
+            Self::Poisoned => "lost its device".to_owned(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Kills {
+    format: u32,
+    /// The limit that the run knew of. Under another, these kills say nothing.
+    known_bytes: u64,
+    known_source: LimitSource,
+    /// The resident size at the latest kill of a worker, and its Unix time.
+    latest: Option<(u64, u64)>,
+    /// The learnt limit, and how far it may stretch if no exact plan fits it.
+    learnt_bytes: Option<(u64, u64)>,
+}
+
+pub struct Diagnosis {
+    pub cause: String,
+    pub worker_status: WorkerStatus,
+    pub tightened_to: Option<u64>,
+}
+
+pub struct CrashAnalysis {
+    kills: Kills,
+    /// If the last process did not end by itself.
+    pub diagnosis: Option<Diagnosis>,
+}
+
+impl CrashAnalysis {
+    /// Lowers the device's limit, if the evidence says so and plans `may_change`.
+    pub fn hold(
+        run: &Path,
+        worker_exit: Option<&WorkerExit>,
+        may_change: bool,
+        device: &Device,
+    ) -> Self {
+        let earlier =
+            fs::read(run.join(FILE)).ok().and_then(|text| serde_json::from_slice(&text).ok());
+        let crash_analysis = Self::weigh(
+            earlier,
+            WorkerStatus::read(run),
+            worker_exit,
+            may_change,
+            device.host_limit(),
+        );
+        crash_analysis
+            .kills
+            .learnt_bytes
+            .filter(|_| may_change)
+            .inspect(|&(bytes, at_most)| device.learn_limit(bytes, at_most));
+        crash_analysis
+    }
+
+    pub fn record(&self, run: &Path) -> Result<()> {
+        if self.diagnosis.is_some() {
+            write_text(&run.join(FILE), &serde_json::to_string_pretty(&self.kills)?)?;
+            WorkerStatus::forget(run);
+        }
+        Ok(())
+    }
+
+    fn weigh(
+        earlier: Option<Kills>,
+        worker_status: Option<WorkerStatus>,
+        worker_exit: Option<&WorkerExit>,
+        may_change: bool,
+        limit: Limit,
+    ) -> Self {
+        // Free memory wavers from one start to the next.
+        let is_this_limit = |bytes: u64, source| {
+            source == limit.source
+                && share(bytes, limit.bytes)
+                    >= if source == LimitSource::FreeMemory { 0.7 } else { 0.99 }
+        };
+        let blank = Kills {
+            format: FORMAT,
+            known_bytes: limit.bytes,
+            known_source: limit.source,
+            latest: None,
+            learnt_bytes: None,
+        };
+        let mut kills = earlier
+            .filter(|kills| {
+                kills.format == FORMAT && is_this_limit(kills.known_bytes, kills.known_source)
+            })
+            .unwrap_or(blank);
+        let Some(mut worker_status) =
+            worker_status.filter(|worker_status| !worker_status.ended || worker_exit.is_some())
+        else {
+            return Self { kills, diagnosis: None };
+        };
+
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        let exit_kind = worker_exit.map_or(ExitKind::Killed, |worker_exit| worker_exit.exit_kind);
+        worker_status.resident_bytes = worker_exit
+            .map_or(0, |worker_exit| worker_exit.peak_resident)
+            .max(worker_status.resident_bytes);
+        let (resident, was_learnt) =
+            (worker_status.resident_bytes, worker_status.limit_source == LimitSource::Kills);
+        let same_limit = if was_learnt {
+            kills.learnt_bytes.is_some()
+        } else {
+            is_this_limit(worker_status.limit_bytes, worker_status.limit_source)
+        };
+        let is_enforced = matches!(
+            worker_status.limit_source,
+            LimitSource::Cgroup | LimitSource::Slurm | LimitSource::FreeMemory | LimitSource::Kills
+        );
+        let is_for_memory = match exit_kind {
+            ExitKind::KilledInCgroup | ExitKind::Aborted => true,
+            ExitKind::Killed => {
+                let is_near_limit = is_enforced
+                    && resident as f64
+                        >= if was_learnt { TIGHTENED * TIGHTENED } else { SIMILAR }
+                            * worker_status.limit_bytes as f64;
+                is_near_limit
+                    || (worker_exit.is_some()
+                        && kills.latest.is_some_and(|(before, at)| {
+                            share(before, resident) >= SIMILAR && now < at + REMEMBERED_SECONDS
+                        }))
+            }
+            ExitKind::Crashed(_) | ExitKind::Poisoned => false,
+        };
+        if same_limit && exit_kind == ExitKind::Killed && worker_exit.is_some() {
+            kills.latest = Some((resident, now));
+        }
+        let tightened_to = (is_for_memory && same_limit && may_change).then(|| {
+            let below_last = worker_status.limit_bytes - worker_status.limit_bytes / 32;
+            let bytes = (TIGHTENED * resident.min(below_last) as f64) as u64;
+            kills.learnt_bytes.insert((bytes, below_last.min(resident + UNTOUCHED_CODE))).0
+        });
+        Self {
+            kills,
+            diagnosis: Some(Diagnosis { cause: exit_kind.describe(), worker_status, tightened_to }),
+        }
+    }
+}
+
+fn share(a: u64, b: u64) -> f64 {
+    a.min(b) as f64 / a.max(b).max(1) as f64
+}
+
+#[test]
+fn the_limit_tightens_only_on_evidence() {
+    let tightenings = |source, may_change, deaths: &[(Option<ExitKind>, u64)]| {
+        let (limit, mut kills) = (Limit::on_host(10_000, source), None::<Kills>);
+        let weigh = |&(exit_kind, resident_bytes): &(Option<ExitKind>, u64)| {
+            let (limit_bytes, limit_source) = kills
+                .as_ref()
+                .and_then(|kills| kills.learnt_bytes)
+                .map_or((limit.bytes, source), |(bytes, _)| (bytes, LimitSource::Kills));
+            let worker_status = WorkerStatus {
+                format: 1,
+                step: 1,
+                stage: "".into(),
+                pass: "".into(),
+                device: "".into(),
+                resident_bytes,
+                limit_bytes,
+                limit_source,
+                ended: false,
+            };
+            let worker_exit =
+                exit_kind.map(|exit_kind| WorkerExit { exit_kind, peak_resident: 0, device: None });
+            let crash_analysis = CrashAnalysis::weigh(
+                kills.take(),
+                Some(worker_status),
+                worker_exit.as_ref(),
+                may_change,
+                limit,
+            );
+            kills = Some(crash_analysis.kills);
+            crash_analysis.diagnosis.unwrap().tightened_to
+        };
+        Vec::from_iter(deaths.iter().map(weigh))
+    };
+    let killed = Some(ExitKind::Killed);
+    assert_eq!(
+        tightenings(
+            LimitSource::Flag,
+            true,
+            &[(killed, 1000), (killed, 5000), (killed, 5100), (killed, 3500), (killed, 100)]
+        ),
+        [None, None, Some(4080), Some(2800), None]
+    );
+    assert_eq!(
+        tightenings(LimitSource::Flag, true, &[(Some(ExitKind::Aborted), 1000)]),
+        [Some(800)]
+    );
+    assert_eq!(
+        tightenings(LimitSource::Flag, true, &[(Some(ExitKind::KilledInCgroup), 1000)]),
+        [Some(800)]
+    );
+    assert_eq!(
+        tightenings(LimitSource::Flag, true, &[(Some(ExitKind::Poisoned), 1000); 2]),
+        [None; 2]
+    );
+    assert_eq!(tightenings(LimitSource::Flag, false, &[(killed, 1000); 2]), [None; 2]);
+    // With the whole job gone, only closeness to a limit that kills counts.
+    assert_eq!(tightenings(LimitSource::Flag, true, &[(None, 9500); 2]), [None; 2]);
+    assert_eq!(
+        tightenings(LimitSource::Slurm, true, &[(None, 5000), (None, 9500)]),
+        [None, Some(7600)]
+    );
+}

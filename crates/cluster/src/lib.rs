@@ -1,0 +1,11 @@
+//! Keeps a run going when nobody watches: a supervisor, what it learns from kills, and Slurm.
+
+mod crash_analysis;
+mod heartbeat;
+mod signals;
+pub mod slurm;
+pub mod supervisor;
+
+pub use crash_analysis::{CrashAnalysis, WorkerExit};
+pub use heartbeat::{Heartbeat, WorkerStatus};
+pub use signals::{exit_on_signals, stop_flag};

@@ -1,0 +1,226 @@
+//! A small process that runs the same command as a worker, and starts it again when it dies.
+
+use std::path::Path;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::WorkerExit;
+
+const VARIABLE: &str = "GANTRAIN_WORKER";
+/// With this a worker asks to be started again. Users never see it.
+pub const POISONED: u8 = 70;
+
+/// What a worker is told.
+#[derive(Serialize, Deserialize)]
+pub struct WorkerArgs {
+    supervisor: u32,
+    pub worker_exit: Option<WorkerExit>,
+}
+
+pub enum Ending {
+    Exited(u8),
+    /// `true` if memory seems to be why.
+    GaveUp(String, bool),
+}
+
+pub struct SupervisorOutcome {
+    pub ending: Ending,
+    pub stopped_by: Option<Stopper>,
+}
+
+/// Who sent a signal. If several did, the last here counts.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stopper {
+    /// Slurm's warning.
+    TimeLimit,
+    /// TERM, which may mean a time-out, preemption or a cancellation.
+    Scheduler,
+    User,
+}
+
+/// In a worker, this also ties its life to the supervisor's.
+pub fn worker_args() -> Option<WorkerArgs> {
+    let worker_args: WorkerArgs = serde_json::from_str(&std::env::var(VARIABLE).ok()?).ok()?;
+    system::die_with(worker_args.supervisor);
+    Some(worker_args)
+}
+
+/// `newest_step` tells whether restarts lead anywhere. There is no supervisor on systems other than Linux.
+pub fn supervise(run: &Path, newest_step: &dyn Fn() -> u64) -> Option<Result<SupervisorOutcome>> {
+    system::supervise(run, newest_step)
+}
+
+#[cfg(not(target_os = "linux"))]
+mod system {
+    pub fn die_with(_: u32) {}
+
+    pub fn supervise(
+        _: &super::Path,
+        _: &dyn Fn() -> u64,
+    ) -> Option<super::Result<super::SupervisorOutcome>> {
+        None
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod system {
+    use std::os::unix::process::{CommandExt, ExitStatusExt};
+    use std::process::{Command, ExitStatus};
+
+    use anyhow::Context;
+    use signal_hook::consts::{SIGABRT, SIGCHLD, SIGKILL, SIGTERM, SIGUSR1};
+    use signal_hook::iterator::Signals;
+
+    use super::*;
+    use crate::crash_analysis::ExitKind;
+    use crate::{WorkerStatus, signals};
+    use gantrain_device::cgroup_kills;
+    use gantrain_host::size::{KIB, Size};
+
+    const STOPPED: u8 = 75;
+    /// Deaths in a row with no new checkpoint: under one budget, and in all.
+    const MOST_DEATHS: (usize, usize) = (3, 16);
+
+    pub fn die_with(supervisor: u32) {
+        // SAFETY: these calls take plain numbers, and touch no memory of ours.
+        unsafe {
+            libc::prctl(libc::PR_SET_PDEATHSIG, libc::c_ulong::from(SIGKILL.unsigned_abs()));
+            // It may have died before that took effect.
+            if libc::getppid().unsigned_abs() != supervisor {
+                libc::raise(SIGKILL);
+            }
+        }
+    }
+
+    pub fn supervise(
+        run: &Path,
+        newest_step: &dyn Fn() -> u64,
+    ) -> Option<Result<SupervisorOutcome>> {
+        let mut received = Vec::new();
+        let stopper = |&signal: &i32| match signal {
+            SIGUSR1 => Stopper::TimeLimit,
+            SIGTERM => Stopper::Scheduler,
+            _ => Stopper::User,
+        };
+        Some(keep_alive(run, newest_step, &mut received).map(|ending| SupervisorOutcome {
+            ending,
+            stopped_by: received.iter().map(stopper).max(),
+        }))
+    }
+
+    fn keep_alive(
+        run: &Path,
+        newest_step: &dyn Fn() -> u64,
+        received: &mut Vec<i32>,
+    ) -> Result<Ending> {
+        let mut signals = Signals::new(signals::stopping().chain([SIGCHLD]))?;
+        let (mut worker_exit, mut saved, mut limits) =
+            (None::<WorkerExit>, newest_step(), Vec::new());
+        loop {
+            let kills = cgroup_kills(Path::new("/"));
+            let (status, peak_resident) = run_worker(worker_exit.take(), &mut signals, received)?;
+            let exit_kind = match (status.code(), status.signal()) {
+                (Some(code), _) if code != i32::from(POISONED) => {
+                    return Ok(Ending::Exited(code as u8));
+                }
+                // It was asked to stop, and whatever it had saved is there.
+                _ if !received.is_empty() => return Ok(Ending::Exited(STOPPED)),
+                (_, None) => ExitKind::Poisoned,
+                (_, Some(signal)) if signals::stopping().any(|stopping| stopping == signal) => {
+                    return Ok(Ending::Exited(STOPPED));
+                }
+                (_, Some(SIGKILL)) if cgroup_kills(Path::new("/")) > kills => {
+                    ExitKind::KilledInCgroup
+                }
+                (_, Some(SIGKILL)) => ExitKind::Killed,
+                (_, Some(SIGABRT)) => ExitKind::Aborted,
+                (_, Some(signal)) => ExitKind::Crashed(signal),
+            };
+            if std::mem::replace(&mut saved, newest_step()) < saved {
+                limits.clear();
+            }
+            let worker_status = WorkerStatus::read(run);
+            let learnt = worker_status
+                .as_ref()
+                .filter(|worker_status| {
+                    worker_status.limit_source == gantrain_device::LimitSource::Kills
+                })
+                .map(|worker_status| worker_status.limit_bytes);
+            limits.push(learnt);
+            if limits.iter().filter(|&&limit| limit == learnt).count() >= MOST_DEATHS.0
+                || limits.len() >= MOST_DEATHS.1
+            {
+                let place = worker_status.map_or("while starting".to_owned(), |worker_status| {
+                    format!(
+                        "in `{}` at {}, step {}",
+                        worker_status.pass, worker_status.stage, worker_status.step
+                    )
+                });
+                let story = format!(
+                    "giving up: the worker died {} times without reaching a new checkpoint. The last one {} {place}, having held {}",
+                    limits.len(),
+                    exit_kind.describe(),
+                    Size(peak_resident)
+                );
+                return Ok(Ending::GaveUp(
+                    story,
+                    !matches!(exit_kind, ExitKind::Crashed(_) | ExitKind::Poisoned),
+                ));
+            }
+            worker_exit = Some(WorkerExit {
+                exit_kind,
+                peak_resident,
+                device: worker_status.map(|worker_status| worker_status.device),
+            });
+        }
+    }
+
+    /// Passes signals on until it ends. Also gives its peak resident memory.
+    fn run_worker(
+        worker_exit: Option<WorkerExit>,
+        signals: &mut Signals,
+        received: &mut Vec<i32>,
+    ) -> Result<(ExitStatus, u64)> {
+        let (worker_args, mut arguments) = (
+            serde_json::to_string(&WorkerArgs { supervisor: std::process::id(), worker_exit })?,
+            std::env::args_os(),
+        );
+        // A week-long run outlives its file, when gantrain is rebuilt.
+        let program = std::env::current_exe()
+            .ok()
+            .filter(|path| path.exists())
+            .unwrap_or("/proc/self/exe".into());
+        let worker = Command::new(program)
+            .arg0(arguments.next().unwrap_or_default())
+            .args(arguments)
+            .env(VARIABLE, worker_args)
+            .spawn();
+        let id = worker.context("cannot start the worker")?.id().cast_signed();
+        loop {
+            for signal in signals.wait().filter(|&signal| signal != SIGCHLD) {
+                received.push(signal);
+                // SAFETY: the worker has not been reaped, so the id is still its own.
+                unsafe { libc::kill(id, signal) };
+            }
+            // SAFETY: all zeros is a valid `rusage`, and both pointers are to live locals.
+            let (reaped, status, usage) = unsafe {
+                let (mut status, mut usage) = (0, std::mem::zeroed::<libc::rusage>());
+                (libc::wait4(id, &raw mut status, libc::WNOHANG, &raw mut usage), status, usage)
+            };
+            match reaped {
+                0 => {}
+                -1 => {
+                    return Err(std::io::Error::last_os_error())
+                        .context("cannot wait for the worker");
+                }
+                _ => {
+                    return Ok((
+                        ExitStatus::from_raw(status),
+                        usage.ru_maxrss.unsigned_abs() * KIB,
+                    ));
+                }
+            }
+        }
+    }
+}

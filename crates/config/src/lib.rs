@@ -1,0 +1,207 @@
+//! From TOML to validated settings. These are the keys that every recipe shares; each recipe
+//! reads its own from the same [`Document`].
+
+mod cluster;
+mod document;
+mod eval;
+mod overrides;
+mod per_resolution;
+mod sweep;
+mod wording;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+pub use cluster::Cluster;
+pub use document::Document;
+pub use eval::{Eval, MOST_PICTURES, Metric};
+pub use overrides::Override;
+pub use per_resolution::PerResolution;
+pub use sweep::Sweep;
+
+pub use gantrain_data::{DataPath, expand_home};
+use gantrain_host::Precision;
+use gantrain_host::size::Size;
+
+const FORMAT: u32 = 1;
+const SYNTHETIC: &str = DataPath::SYNTHETIC;
+const BUILTIN: &str = DataPath::BUILTIN;
+const MOST_SAMPLES: usize = 4096;
+
+pub struct Config {
+    pub train: Train,
+    pub data: DataPath,
+    pub fit: Fit,
+    pub cluster: Cluster,
+    pub eval: Eval,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    format: u32,
+    recipe: Option<String>,
+}
+
+/// `batch_size` is in this table too, but the recipe reads it, since it knows the default.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Train {
+    pub seed: u64,
+    pub precision: Precision,
+    pub log_every: u64,
+    pub sample_every: u64,
+    pub sample_count: usize,
+    pub checkpoint_every: u64,
+    pub checkpoint_minutes: f64,
+    pub keep_checkpoints: usize,
+    /// Files of weights to start from, instead of random ones.
+    pub initial_weights: Vec<PathBuf>,
+}
+
+impl Default for Train {
+    fn default() -> Self {
+        Self {
+            seed: 1000,
+            precision: Precision::F32,
+            log_every: 100,
+            sample_every: 1000,
+            sample_count: 64,
+            checkpoint_every: 5000,
+            checkpoint_minutes: 30.0,
+            keep_checkpoints: 5,
+            initial_weights: Vec::new(),
+        }
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Data {
+    path: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Fit {
+    pub memory: Option<Size>,
+    pub remedies: Vec<Remedy>,
+    pub patience_seconds: u64,
+    pub scratch_dir: Option<PathBuf>,
+}
+
+impl Default for Fit {
+    fn default() -> Self {
+        use Remedy::*;
+        Self {
+            memory: None,
+            remedies: vec![Split, Recompute, Offload, ShrinkBatch, DropPenalty],
+            patience_seconds: 300,
+            scratch_dir: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Remedy {
+    Split,
+    Recompute,
+    Offload,
+    ShrinkBatch,
+    DropPenalty,
+}
+
+impl Remedy {
+    pub fn is_exact(self) -> bool {
+        !matches!(self, Self::ShrinkBatch | Self::DropPenalty)
+    }
+}
+
+impl fmt::Display for Remedy {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl Config {
+    pub fn recipe_name(document: &mut Document) -> Result<String> {
+        let header = document.section("", Header { format: FORMAT, recipe: None })?;
+        document.require(
+            "format",
+            header.format == FORMAT,
+            format!("{FORMAT}; a later format needs a newer gantrain"),
+        )?;
+        Ok(header.recipe.unwrap_or_default())
+    }
+
+    /// `sample_count` is the recipe's default.
+    pub fn read(document: &mut Document, sample_count: usize) -> Result<Self> {
+        let path = document.section("data", Data::default())?.path;
+        let mut fit: Fit = document.section("fit", Fit::default())?;
+        fit.scratch_dir = fit
+            .scratch_dir
+            .map(|folder| document.resolve_path("fit.scratch_dir", &folder))
+            .transpose()?;
+        let mut train = document.section("train", Train { sample_count, ..Train::default() })?;
+        train.initial_weights =
+            document.resolve_paths("train.initial_weights", &train.initial_weights)?;
+        Ok(Self {
+            train,
+            eval: Eval::read(document)?,
+            data: path.map_or(Ok(DataPath::Missing), |path| resolve_data(document, &path))?,
+            fit,
+            cluster: document.section("cluster", Cluster::default())?,
+        })
+    }
+
+    pub fn validate(&self, document: &Document) -> Result<()> {
+        let Self { train, data, eval, .. } = self;
+        eval.validate(document)?;
+        document.require(
+            "data.path",
+            *data != DataPath::Missing,
+            "set, or given with --data: an image folder, a zip, IDX or .npy file, or \"synthetic\"",
+        )?;
+        document.require(
+            "train.sample_count",
+            (1..=MOST_SAMPLES).contains(&train.sample_count),
+            format!("from 1 to {MOST_SAMPLES}"),
+        )?;
+        document.require(
+            "train.checkpoint_minutes",
+            (0.0..=1e6).contains(&train.checkpoint_minutes),
+            "from 0 (never) to 1000000",
+        )
+    }
+
+    /// Whether a key can change between a stop and a resume without changing what is trained.
+    /// The data is compared by content instead of by path.
+    pub fn is_incidental(key: &str) -> bool {
+        let in_train = [
+            "log_every",
+            "sample_every",
+            "sample_count",
+            "checkpoint_every",
+            "checkpoint_minutes",
+            "keep_checkpoints",
+        ];
+        key == "data.path"
+            || ["sample.", "cluster.", "eval."].iter().any(|table| key.starts_with(table))
+            || key.starts_with("fit.")
+            || key.strip_prefix("train.").is_some_and(|key| in_train.contains(&key))
+    }
+}
+
+fn resolve_data(document: &mut Document, text: &str) -> Result<DataPath> {
+    match text {
+        SYNTHETIC => return Ok(DataPath::Synthetic),
+        BUILTIN => return Ok(DataPath::Builtin),
+        "" => return Ok(DataPath::Missing),
+        _ => document.require(
+            "data.path",
+            !text.starts_with("builtin:"),
+            format!("\"{BUILTIN}\" to use the built-in images"),
+        )?,
+    }
+    document.resolve_path("data.path", Path::new(text)).map(DataPath::Path)
+}

@@ -1,0 +1,52 @@
+//! Small copies of large files, kept in a nameless temporary file, so that a stage at a low
+//! resolution decodes each image only once.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::sync::{Mutex, PoisonError};
+
+use gantrain_host::HostMemory;
+use gantrain_host::size::GIB;
+use gantrain_image::Part;
+
+use super::{Resize, Shape};
+
+const LARGEST: u64 = 4 * GIB;
+/// Larger pictures take longer to train on than to decode.
+const LARGEST_SIDE: usize = 128;
+
+pub struct Cache {
+    pub shape: Shape,
+    /// And which of its slots are filled.
+    file: Mutex<(File, Vec<bool>)>,
+}
+
+impl Cache {
+    /// Only for pictures that come out the same each time, and if there is a disk.
+    pub fn open(shape: Shape, count: usize, host: &dyn HostMemory) -> Option<Self> {
+        let is_repeatable = !matches!(shape.resize, Resize::Crop(_)) && !shape.follows_size();
+        let is_small = shape.size.iter().all(|&side| side <= LARGEST_SIDE)
+            && count as u64 * shape.bytes() as u64 <= LARGEST;
+        let file = (is_repeatable && is_small).then(|| host.temporary_file()).flatten()?;
+        Some(Self { shape, file: Mutex::new((file, vec![false; count])) })
+    }
+
+    /// A cache that fails is only an empty one.
+    pub fn get(&self, index: usize, part: &mut Part) -> bool {
+        let (file, filled) = &mut *self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        part.size = self.shape.size;
+        filled[index]
+            && part.make_room(self.shape.channels).is_none()
+            && file.seek(self.slot(index)).and_then(|_| file.read_exact(&mut part.pixels)).is_ok()
+    }
+
+    pub fn put(&self, index: usize, part: &Part) {
+        let (file, filled) = &mut *self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        filled[index] =
+            file.seek(self.slot(index)).and_then(|_| file.write_all(&part.pixels)).is_ok();
+    }
+
+    fn slot(&self, index: usize) -> SeekFrom {
+        SeekFrom::Start(index as u64 * self.shape.bytes() as u64)
+    }
+}

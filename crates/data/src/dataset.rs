@@ -1,0 +1,243 @@
+//! A data set as its recipe sees it: groups of items, and the rule that makes a sample of them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::Result;
+use gantrain_host::random::RngKey;
+use gantrain_image::{Augmentation, Part, Read};
+use serde::{Deserialize, Serialize};
+
+use super::cache::Cache;
+use super::collection::Collection;
+use super::lists::ListSchedule;
+use super::{BatchRequest, DatasetKind, Sampler, Shape};
+
+pub struct Dataset {
+    pub(super) dataset_kind: DatasetKind,
+    /// The one group, the two domains, the classes or the lists.
+    pub(super) training: Vec<Group>,
+    /// Likewise, or empty.
+    pub(super) held_out: Vec<Group>,
+    pub(super) list_schedule: ListSchedule,
+}
+
+#[derive(Clone)]
+pub(super) struct Group {
+    pub collection: Collection,
+    pub members: Range<usize>,
+    /// The same count of numbers for each member.
+    pub conditions: Arc<[f32]>,
+}
+
+/// One item of a sample.
+pub(super) struct Item<'d> {
+    pub group: &'d Group,
+    pub index: usize,
+    pub choices: Augmentation,
+}
+
+/// Recognises a data set wherever it has been moved.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fingerprint {
+    pub synthetic: bool,
+    /// The samples in an epoch.
+    pub images: usize,
+    /// CRC-32 of an IDX file's pixels, or of a folder's file names and sizes.
+    pub checksum: u32,
+}
+
+impl Group {
+    pub fn new(collection: Collection, members: Range<usize>) -> Self {
+        Self { collection, members, conditions: Arc::default() }
+    }
+}
+
+impl Item<'_> {
+    /// Fills `parts`, unless that takes more memory than `allowance`.
+    pub fn read(
+        &self,
+        cache: Option<&Cache>,
+        shapes: [Shape; 2],
+        allowance: u64,
+        parts: &mut [Part],
+    ) -> Result<Read> {
+        let collection = &self.group.collection;
+        let Some(cache) = cache else {
+            return collection.read(self.index, shapes, self.choices, allowance, parts);
+        };
+        if !cache.get(self.index, &mut parts[0]) {
+            match collection.read(
+                self.index,
+                shapes,
+                Augmentation { flipped: false, ..self.choices },
+                allowance,
+                parts,
+            )? {
+                Read::Done => cache.put(self.index, &parts[0]),
+                undone => return Ok(undone),
+            }
+        }
+        parts[0].flip_if(self.choices.flipped);
+        Ok(Read::Done)
+    }
+    /// A damaged item always gives way to the one after it, so the run stays reproducible.
+    pub fn move_on(&mut self) {
+        let members = &self.group.members;
+        self.index = if self.index + 1 < members.end { self.index + 1 } else { members.start };
+    }
+}
+
+impl Dataset {
+    pub fn fingerprint(&self) -> Fingerprint {
+        // Classes share one source.
+        let own_sources = if let DatasetKind::Classes { .. } = self.dataset_kind {
+            1
+        } else {
+            self.training.len()
+        };
+        let sources =
+            self.training[..own_sources].iter().flat_map(|group| group.collection.sources());
+        let conditions =
+            self.training.iter().filter(|group| !group.conditions.is_empty()).map(|group| {
+                let mut crc = flate2::Crc::new();
+                crc.update(bytemuck::cast_slice(&group.conditions));
+                crc.sum()
+            });
+        Fingerprint {
+            synthetic: matches!(self.training[0].collection, Collection::Synthetic(_)),
+            images: self.epoch_len(false),
+            checksum: sources
+                .map(|source| source.checksum())
+                .chain(conditions)
+                .fold(0, |sum: u32, part| sum.rotate_left(1) ^ part),
+        }
+    }
+
+    pub(super) fn epoch_len(&self, held_out: bool) -> usize {
+        let sizes = self.groups(held_out).iter().map(|group| group.members.len());
+        match self.dataset_kind {
+            DatasetKind::Unpaired { .. } => sizes.max().unwrap_or(0),
+            _ => sizes.sum(),
+        }
+    }
+
+    pub(super) fn parts(&self) -> usize {
+        match self.dataset_kind {
+            DatasetKind::Single | DatasetKind::Lists(_) => 1,
+            DatasetKind::Paired { .. } | DatasetKind::Unpaired { .. } => 2,
+            DatasetKind::Classes { shots, .. } => shots,
+        }
+    }
+
+    /// Those of a member of a list. Lists without any have zeros.
+    pub(super) fn condition(&self, list: usize, member: usize, index: usize) -> f64 {
+        let Group { members, conditions, .. } = &self.training[list];
+        conditions
+            .get(conditions.len() / members.len() * member + index)
+            .copied()
+            .map_or(0.0, f64::from)
+    }
+
+    /// How many pictures there are, if they are slow to read and all come from one source.
+    pub(super) fn worth_caching(&self) -> Option<usize> {
+        let is_one_source =
+            matches!(self.dataset_kind, DatasetKind::Single | DatasetKind::Classes { .. });
+        self.training[0]
+            .collection
+            .sources()
+            .first()
+            .filter(|source| is_one_source && source.is_slow())
+            .map(|source| source.len())
+    }
+
+    /// A few damaged files are passed over. More mean that something else is wrong.
+    pub fn most_damaged(&self) -> usize {
+        let len = self.epoch_len(false);
+        (len / 20).max((len / 4).clamp(1, 10))
+    }
+
+    pub(super) fn usual_need(&self, shape: Shape, most: u64) -> u64 {
+        self.training
+            .iter()
+            .take(2)
+            .map(|group| group.collection.usual_need(shape, most))
+            .max()
+            .unwrap_or(0)
+    }
+
+    /// A sample's label and items.
+    pub(super) fn pick(
+        &self,
+        request: BatchRequest,
+        key: RngKey,
+        sample: usize,
+    ) -> (usize, Vec<Item<'_>>) {
+        let (groups, item) = (
+            self.groups(request.held_out),
+            request.item(key, sample, self.epoch_len(request.held_out)),
+        );
+        let draw = |group: usize, place: usize, key| {
+            let group = &groups[group];
+            Item {
+                group,
+                index: group.members.start + place % group.members.len(),
+                choices: request.augmentation(key, sample),
+            }
+        };
+        match self.dataset_kind {
+            DatasetKind::Single | DatasetKind::Paired { .. } => (0, vec![draw(0, item, key)]),
+            DatasetKind::Unpaired { .. } => {
+                let other = key.named("second domain");
+                let partner = match request.order {
+                    Sampler::KeepingLast { shuffled: false } => item,
+                    _ => other.with(request.position(sample)).below(groups[1].members.len() as u64)
+                        as usize,
+                };
+                (0, vec![draw(0, item, key), draw(1, partner, other)])
+            }
+            DatasetKind::Lists(ref families) if request.held_out => {
+                let list =
+                    ListSchedule::list_of(families, key.named("preview"), request.position(sample));
+                (list, vec![draw(list, item, key)])
+            }
+            // Each list goes through its own epochs.
+            DatasetKind::Lists(ref families) => {
+                let (batch, turn) =
+                    (request.batch_size as u64, request.images_seen / request.batch_size as u64);
+                let (list, own) = (
+                    ListSchedule::list_of(families, key, turn),
+                    BatchRequest {
+                        images_seen: batch * self.list_schedule.earlier_turns(families, key, turn),
+                        ..request
+                    },
+                );
+                (
+                    list,
+                    vec![draw(
+                        list,
+                        own.item(key.at(list), sample, groups[list].members.len()),
+                        key,
+                    )],
+                )
+            }
+            // As in the reference, every epoch replays the same episodes.
+            DatasetKind::Classes { shots, .. } => {
+                let episode = key.named("episode").at(item);
+                let class = episode.below(groups.len() as u64) as usize;
+                let shot = |shot| {
+                    episode.shuffle(shot as u64, groups[class].members.len() as u64) as usize
+                };
+                (class, (0..shots).map(|place| draw(class, shot(place), key.at(place))).collect())
+            }
+        }
+    }
+
+    pub(super) fn has_held_out(&self) -> bool {
+        !self.held_out.is_empty()
+    }
+
+    pub(super) fn groups(&self, held_out: bool) -> &[Group] {
+        if held_out && !self.held_out.is_empty() { &self.held_out } else { &self.training }
+    }
+}

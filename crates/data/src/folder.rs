@@ -1,0 +1,200 @@
+//! A folder of image files, on disk or in an archive.
+
+use std::io::ErrorKind;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+use gantrain_host::HostMemory;
+use gantrain_host::error::bad_input;
+use gantrain_host::size::{GIB, Size};
+use gantrain_image::{Read, Visitor, Workspace, decode};
+
+use super::listing::Listing;
+use super::source::Source;
+
+/// How many files stand for the whole folder when the loader's allowance is chosen.
+const SURVEYED: usize = 32;
+const LARGEST_FILE: u64 = 4 * GIB;
+
+#[derive(Clone)]
+pub struct Folder {
+    listing: Arc<Listing>,
+    /// Where this folder is in the listing, and its files there.
+    inner: PathBuf,
+    files: Range<usize>,
+}
+
+impl From<Listing> for Folder {
+    fn from(listing: Listing) -> Self {
+        Self { files: 0..listing.files.len(), inner: PathBuf::new(), listing: listing.into() }
+    }
+}
+
+impl Folder {
+    pub fn scan(root: &Path, host: &dyn HostMemory) -> Result<Self> {
+        let folder = Self::from(Listing::scan(root, host)?);
+        if folder.files.is_empty() {
+            return Err(bad_input!(
+                "{} holds no images; gantrain reads PNG, JPEG, WebP, BMP, TIFF, GIF and PNM files, and a .npy file by its own path",
+                root.display()
+            ));
+        }
+        // An archive usually holds the one folder that was packed.
+        let only = folder
+            .subfolders()
+            .pop()
+            .filter(|(_, files)| folder.listing.is_archive() && files.len() == folder.len());
+        Ok(only.and_then(|(name, _)| folder.within(name.as_ref())).unwrap_or(folder))
+    }
+
+    pub fn root(&self) -> PathBuf {
+        if self.inner.as_os_str().is_empty() {
+            self.listing.root.clone()
+        } else {
+            self.listing.root.join(&self.inner)
+        }
+    }
+
+    /// The folder at a relative path, if it has images.
+    pub fn within(&self, path: &Path) -> Option<Self> {
+        let inner = self.inner.join(path);
+        let mut inside = self.files.clone().filter(|&index| {
+            self.listing.relative(index).parent().is_some_and(|parent| parent.starts_with(&inner))
+        });
+        let first = inside.next()?;
+        let files = first..inside.next_back().unwrap_or(first) + 1;
+        Some(Self { listing: self.listing.clone(), inner, files })
+    }
+
+    /// The path inside the folder, without its extension.
+    pub fn stem(&self, index: usize) -> PathBuf {
+        self.local(index).with_extension("")
+    }
+
+    pub fn ordered_by_stem(&self) -> Vec<u32> {
+        let mut order = Vec::from_iter(0..self.len() as u32);
+        order.sort_by_key(|&index| self.stem(index as usize));
+        order
+    }
+
+    /// The folders directly inside, each with its files.
+    pub fn subfolders(&self) -> Vec<(String, Range<usize>)> {
+        let top = |index| self.local(index).parent()?.iter().next();
+        let mut found: Vec<(String, Range<usize>)> = Vec::new();
+        for (index, name) in (0..self.len()).filter_map(|index| Some((index, top(index)?))) {
+            match found.last_mut().filter(|(_, files)| top(files.start) == Some(name)) {
+                Some((_, files)) => files.end = index + 1,
+                None => found.push((name.display().to_string(), index..index + 1)),
+            }
+        }
+        found
+    }
+
+    pub fn path(&self, index: usize) -> PathBuf {
+        self.listing.root.join(self.listing.relative(self.files.start + index))
+    }
+
+    fn local(&self, index: usize) -> &Path {
+        let path = self.listing.relative(self.files.start + index);
+        if self.inner.as_os_str().is_empty() {
+            path
+        } else {
+            path.strip_prefix(&self.inner).unwrap_or(path)
+        }
+    }
+
+    fn file_len(&self, index: usize) -> u64 {
+        self.listing.files[self.files.start + index].len
+    }
+}
+
+impl Source for Folder {
+    fn len(&self) -> usize {
+        self.files.len()
+    }
+
+    /// A list may name its files by absolute paths, of which only the last part counts.
+    fn checksum(&self) -> u32 {
+        let mut crc = flate2::Crc::new();
+        for index in 0..self.len() {
+            let path = self.local(index);
+            crc.update(
+                path.file_name()
+                    .filter(|_| path.is_absolute())
+                    .unwrap_or(path.as_os_str())
+                    .as_encoded_bytes(),
+            );
+            crc.update(&self.file_len(index).to_le_bytes());
+        }
+        crc.sum()
+    }
+
+    fn name(&self, index: usize) -> String {
+        self.path(index).display().to_string()
+    }
+
+    fn relative(&self, index: usize) -> PathBuf {
+        self.listing
+            .relative(self.files.start + index)
+            .components()
+            .filter(|part| matches!(part, std::path::Component::Normal(_)))
+            .collect()
+    }
+
+    fn is_slow(&self) -> bool {
+        true
+    }
+
+    fn usual_need(&self, workspace: Workspace, most: u64) -> u64 {
+        // With only enough for the file itself, reading stops at its header.
+        let need = |index| match self.read(
+            index,
+            workspace,
+            decode::file_need(self.file_len(index)).min(most),
+            &mut |_| Ok(Read::Done),
+        ) {
+            Ok(Read::Needs(need)) => Some(need).filter(|&need| need <= most),
+            _ => None,
+        };
+        let usual = (0..self.len())
+            .step_by(self.len().div_ceil(SURVEYED))
+            .filter_map(need)
+            .max()
+            .unwrap_or(0);
+        most.min(usual + usual / 8)
+    }
+
+    fn read(
+        &self,
+        index: usize,
+        workspace: Workspace,
+        allowance: u64,
+        visit: Visitor,
+    ) -> Result<Read> {
+        let (len, name) = (self.file_len(index), || self.name(index));
+        if len > LARGEST_FILE {
+            return Ok(Read::Damaged(name(), format!("it is over {}", Size(LARGEST_FILE))));
+        }
+        let for_file = decode::file_need(len);
+        let Some(rest) = allowance.checked_sub(for_file) else { return Ok(Read::Needs(for_file)) };
+        let bytes = match self.listing.contents(self.files.start + index) {
+            Ok(bytes) => bytes,
+            // Trouble with the disk may pass, and is no reason to skip the file.
+            Err(error)
+                if error.raw_os_error().is_some() || error.kind() == ErrorKind::Interrupted =>
+            {
+                return Err(bad_input!(
+                    "cannot read the image {}: {error}; restore it, and run again",
+                    name()
+                ));
+            }
+            Err(error) => return Ok(Read::Damaged(name(), error.to_string())),
+        };
+        Ok(match decode::read(&name, &bytes, workspace, rest, visit)? {
+            Read::Needs(need) => Read::Needs(for_file.saturating_add(need)),
+            read => read,
+        })
+    }
+}

@@ -1,0 +1,78 @@
+//! A loaded batch.
+
+use std::sync::Arc;
+
+use gantrain_host::{DeviceError, HostMemory};
+use gantrain_image::Part;
+
+use super::cache::Cache;
+use super::{BatchRequest, ChwImage, Dataset};
+
+pub struct ImageBatch {
+    pub(super) dataset: Arc<Dataset>,
+    pub(super) cache: Option<Arc<Cache>>,
+    pub(super) request: BatchRequest,
+    pub(super) samples: Vec<Sample>,
+}
+
+pub(super) struct Sample {
+    pub parts: Vec<Part>,
+    /// Its class or list, where there are any.
+    pub label: usize,
+    /// The index of its last item.
+    pub member: usize,
+    pub is_read: bool,
+}
+
+impl ImageBatch {
+    /// The end of an epoch may have fewer samples than were asked for.
+    pub fn len(&self) -> usize {
+        self.samples.len()
+    }
+
+    pub fn truncate(&mut self, len: usize) {
+        self.samples.truncate(len);
+    }
+
+    /// The images in each sample.
+    pub fn parts(&self) -> usize {
+        self.samples[0].parts.len()
+    }
+
+    /// How many samples came before these.
+    pub fn position(&self) -> u64 {
+        self.request.images_seen
+    }
+
+    /// The channels, height and width of this part of every sample.
+    pub fn dims(&self, part: usize) -> [usize; 3] {
+        let [height, width] = self.samples[0].parts[part].size;
+        [self.request.shape_of(part).channels, height, width]
+    }
+
+    /// In [−1, 1]. `index` runs over channels, rows and columns.
+    pub fn value(&self, sample: usize, part: usize, index: usize) -> f64 {
+        ChwImage::value_of(self.samples[sample].parts[part].pixels[index])
+    }
+
+    pub fn bitmap(
+        &self,
+        sample: usize,
+        part: usize,
+        host: &dyn HostMemory,
+    ) -> Result<ChwImage, DeviceError> {
+        let mut bitmap = ChwImage::blank(self.dims(part), host)?;
+        bitmap.pixels.copy_from_slice(&self.samples[sample].parts[part].pixels);
+        Ok(bitmap)
+    }
+
+    /// One of the numbers that its list gives a sample.
+    pub fn condition(&self, sample: usize, index: usize) -> f64 {
+        let Sample { label, member, .. } = self.samples[sample];
+        self.dataset.condition(label, member, index)
+    }
+
+    pub fn label(&self, sample: usize) -> usize {
+        self.samples[sample].label
+    }
+}

@@ -1,0 +1,36 @@
+//! Training images: where they come from, which come when, and a loader that reads ahead.
+//!
+//! A source holds numbered pictures. A data set arranges sources as its recipe needs them, and
+//! makes samples, each of one or more parts: an image, a pair, or an episode.
+
+mod archive;
+mod arrange;
+mod bitmap;
+mod cache;
+mod collection;
+mod dataset;
+mod folder;
+mod idx;
+mod images;
+mod listing;
+mod lists;
+mod loader;
+mod npy;
+mod order;
+mod outline;
+mod path;
+mod report;
+mod source;
+#[cfg(test)]
+mod tests;
+
+pub use arrange::DatasetKind;
+pub use bitmap::{ChwImage, Files};
+pub use dataset::{Dataset, Fingerprint};
+pub use gantrain_image::{MOST_PIXELS, Resize, ResizeTo, Shape};
+pub use images::ImageBatch;
+pub use lists::TagLists;
+pub use loader::Loader;
+pub use order::{BatchRequest, Sampler};
+pub use path::{DataPath, expand_home};
+pub use report::DataReport;

@@ -1,0 +1,189 @@
+//! The image files in a folder or a zip archive, at any depth, in little memory.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use gantrain_host::HostMemory;
+use gantrain_host::error::bad_input;
+use gantrain_host::size::KIB;
+use gantrain_image::decode::{has_image_extension, starts_like_an_image};
+use walkdir::{DirEntry, WalkDir};
+
+use super::archive::{Archive, Member};
+
+pub struct Listing {
+    pub root: PathBuf,
+    /// The relative paths, end to end.
+    names: Vec<u8>,
+    pub files: Vec<Listed>,
+    archive: Option<(Archive, Vec<Member>)>,
+}
+
+pub struct Listed {
+    name: Range<u32>,
+    /// Its place in the order in which the files were found.
+    found: u32,
+    pub len: u64,
+}
+
+impl Listing {
+    pub fn new(root: &Path) -> Self {
+        Self { root: root.to_owned(), names: Vec::new(), files: Vec::new(), archive: None }
+    }
+
+    /// Sorted, so that the order is the same on every file system.
+    pub fn scan(root: &Path, host: &dyn HostMemory) -> Result<Self> {
+        let mut listing = Self::new(root);
+        if root.is_dir() {
+            listing.walk(host)?
+        } else {
+            listing.list_archive(host)?
+        }
+        // A folder's files come before any sibling whose name merely starts like the folder's.
+        let key = |file: &Listed| {
+            listing.names[file.name.start as usize..file.name.end as usize]
+                .iter()
+                .map(|&byte| if std::path::is_separator(byte.into()) { 0 } else { byte })
+        };
+        listing.files.sort_unstable_by(|a, b| key(a).cmp(key(b)));
+        Ok(listing)
+    }
+
+    pub fn push(&mut self, name: &Path, len: u64, host: &dyn HostMemory) -> Result<()> {
+        let (name, start) = (name.as_os_str().as_encoded_bytes(), self.names.len());
+        if start + name.len() > self.names.capacity() || self.files.len() == self.files.capacity() {
+            // Each list doubles when it grows, and an archive's members grow with them.
+            host.reserve_on_host(
+                2 * (start + (size_of::<Listed>() + size_of::<Member>()) * self.files.len()) as u64
+                    + 64 * KIB,
+            )?;
+        }
+        self.names.extend_from_slice(name);
+        let end = u32::try_from(self.names.len()).map_err(|_| {
+            bad_input!(
+                "the file names in {} come to over 4 GiB; train on a part of it",
+                self.root.display()
+            )
+        })?;
+        self.files.push(Listed { name: start as u32..end, found: self.files.len() as u32, len });
+        Ok(())
+    }
+
+    pub fn relative(&self, index: usize) -> &Path {
+        let name = &self.files[index].name;
+        // SAFETY: these are exactly the bytes that `as_encoded_bytes` gave for one name.
+        Path::new(unsafe {
+            OsStr::from_encoded_bytes_unchecked(&self.names[name.start as usize..name.end as usize])
+        })
+    }
+
+    pub fn is_archive(&self) -> bool {
+        self.archive.is_some()
+    }
+
+    /// An error without a system's code means that the file itself is damaged.
+    pub fn contents(&self, index: usize) -> io::Result<Vec<u8>> {
+        let Listed { found, len, .. } = self.files[index];
+        let mut bytes = Vec::with_capacity(len as usize + 1);
+        match &self.archive {
+            _ if len == 0 => 0,
+            Some((archive, members)) => {
+                archive.open(members[found as usize])?.take(len + 1).read_to_end(&mut bytes)?
+            }
+            None => File::open(self.root.join(self.relative(index)))?
+                .take(len + 1)
+                .read_to_end(&mut bytes)?,
+        };
+        // Passing over it would make the run depend on when it changed.
+        if bytes.len() as u64 == len {
+            Ok(bytes)
+        } else {
+            Err(io::Error::new(io::ErrorKind::Interrupted, "it has changed since the run began"))
+        }
+    }
+
+    fn walk(&mut self, host: &dyn HostMemory) -> Result<()> {
+        let root = &self.root.clone();
+        for entry in WalkDir::new(root)
+            .follow_links(true)
+            .into_iter()
+            .filter_entry(|entry| entry.depth() == 0 || !is_left_out(entry))
+        {
+            match entry {
+                Ok(entry)
+                    if entry.file_type().is_file()
+                        && is_image(entry.path(), || File::open(entry.path())) =>
+                {
+                    self.push(entry.path().strip_prefix(root)?, entry.metadata()?.len(), host)?
+                }
+                Ok(_) => {}
+                Err(error) if error.loop_ancestor().is_some() => {}
+                Err(error) => match error.path() {
+                    Some(path) if is_hidden(path.file_name().unwrap_or_default()) => {}
+                    Some(path) if is_dead_link(path) && has_image_extension(path) => {
+                        self.push(path.strip_prefix(root)?, 0, host)?
+                    }
+                    // Without an extension, it may have led to a folder of images.
+                    Some(path)
+                        if is_dead_link(path)
+                            && (path.extension().is_some() || !is_missing(&error)) => {}
+                    path => {
+                        let cause = error.io_error().map(ToString::to_string).unwrap_or_default();
+                        return Err(bad_input!(
+                            "cannot read {}: {cause}; mend or remove it",
+                            path.unwrap_or(root).display()
+                        ));
+                    }
+                },
+            }
+        }
+        Ok(())
+    }
+
+    fn list_archive(&mut self, host: &dyn HostMemory) -> Result<()> {
+        let (archive, mut members) = (Archive::open_file(&self.root)?, Vec::new());
+        archive.for_each(|name, member, len| {
+            // This also leaves out `..`, so no name leads out of the folder that it is dumped in.
+            if !name.iter().any(|part| is_hidden(part) || part == "__MACOSX")
+                && is_image(name, || archive.open(member))
+            {
+                self.push(name, len, host)?;
+                members.push(member);
+            }
+            Ok(())
+        })?;
+        self.archive = Some((archive, members));
+        Ok(())
+    }
+}
+
+/// A file with an image's name counts whatever it holds, so that a damaged one is reported.
+fn is_image<R: Read>(name: &Path, open: impl FnOnce() -> io::Result<R>) -> bool {
+    let mut start = Vec::new();
+    has_image_extension(name)
+        || (open().and_then(|file| file.take(16).read_to_end(&mut start)).is_ok()
+            && starts_like_an_image(&start))
+}
+
+fn is_hidden(name: &OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(b".")
+}
+
+/// Hidden files, and the pictures of a run that was started inside the data.
+fn is_left_out(entry: &DirEntry) -> bool {
+    is_hidden(entry.file_name())
+        || (entry.file_type().is_dir()
+            && ["events.jsonl", "lock"].iter().all(|file| entry.path().join(file).exists()))
+}
+
+fn is_dead_link(path: &Path) -> bool {
+    path.is_symlink() && fs::metadata(path).is_err()
+}
+
+fn is_missing(error: &walkdir::Error) -> bool {
+    error.io_error().is_some_and(|error| error.kind() == io::ErrorKind::NotFound)
+}

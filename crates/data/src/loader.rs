@@ -1,0 +1,302 @@
+//! Reads the next batch on background threads while this one trains.
+//!
+//! The training thread owns the two batches' pixels, and the readers share a fixed allowance. An
+//! image that needs more is left for the training thread, which asks the budget first.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+
+use anyhow::{Context, Result};
+use gantrain_host::error::bad_input;
+use gantrain_host::random::RngKey;
+use gantrain_host::size::KIB;
+use gantrain_host::{HostMemory, meter};
+use gantrain_image::{Part, Read};
+use rayon::prelude::*;
+
+use super::cache::Cache;
+use super::dataset::Item;
+use super::images::Sample;
+use super::{BatchRequest, Dataset, DatasetKind, ImageBatch, Resize, ResizeTo, Sampler, Shape};
+
+const MOST_READERS: usize = 8;
+/// The readers together get at most one part in this many of the budget.
+const SHARE_OF_BUDGET: u64 = 8;
+const READER_STACK: u64 = 128 * KIB;
+
+struct Reader {
+    dataset: Arc<Dataset>,
+    key: RngKey,
+}
+
+pub struct Loader {
+    reader: Arc<Reader>,
+    jobs: SyncSender<ImageBatch>,
+    results: Receiver<ImageBatch>,
+    in_flight: bool,
+    cache: Option<Arc<Cache>>,
+    /// The most bytes that an image has turned out to take, where each keeps its own size.
+    largest_part: usize,
+    /// The names of the files that could not be decoded.
+    damaged: BTreeSet<String>,
+    newly_damaged: Vec<(String, String)>,
+}
+
+impl Loader {
+    /// `largest` is the biggest shape that will be asked for.
+    pub fn start(
+        dataset: Dataset,
+        key: RngKey,
+        largest: Shape,
+        host: &dyn HostMemory,
+    ) -> Result<Self> {
+        let share = host.host_limit().bytes / SHARE_OF_BUDGET;
+        let allowance = dataset.usual_need(largest, share.min(host.room_on_host()));
+        let threads = host
+            .threads()
+            .min(MOST_READERS)
+            .min((share / (allowance + READER_STACK)).max(1) as usize);
+        host.set_aside(threads as u64 * (allowance + READER_STACK))?;
+
+        let reader = Arc::new(Reader { dataset: dataset.into(), key });
+        let pool = rayon::ThreadPoolBuilder::new()
+            .num_threads(threads)
+            .start_handler(|_| meter::count_thread_as_background());
+        let pool = pool.build().context("cannot start the data loader")?;
+        let ((jobs, inbox), (outbox, results)) = (sync_channel::<ImageBatch>(1), sync_channel(1));
+        let shared = reader.clone();
+        let serve = move || {
+            meter::count_thread_as_background();
+            for mut job in inbox {
+                pool.install(|| shared.read_what_fits(&mut job, allowance));
+                if outbox.send(job).is_err() {
+                    break;
+                }
+            }
+        };
+        std::thread::Builder::new()
+            .name("loader".into())
+            .spawn(serve)
+            .context("cannot start the data loader")?;
+        Ok(Self {
+            reader,
+            jobs,
+            results,
+            in_flight: false,
+            cache: None,
+            largest_part: 0,
+            damaged: BTreeSet::new(),
+            newly_damaged: Vec::new(),
+        })
+    }
+
+    /// Also starts on the batch that follows if nothing changes.
+    pub fn load(&mut self, request: BatchRequest, host: &dyn HostMemory) -> Result<ImageBatch> {
+        let mut images = loop {
+            if !self.in_flight {
+                self.submit(request, host)?;
+            }
+            self.in_flight = false;
+            let images = self.results.recv().context("the data loader has stopped")?;
+            if images.request == request {
+                break images;
+            }
+        };
+        self.complete(&mut images, host)?;
+        self.submit(request.next(self.reader.dataset.epoch_len(request.held_out)), host)?;
+        Ok(images)
+    }
+
+    /// A batch for a preview, which leaves the reading ahead alone. If sizes vary, every image takes the first one's.
+    pub fn load_aside(
+        &mut self,
+        mut request: BatchRequest,
+        host: &dyn HostMemory,
+    ) -> Result<ImageBatch> {
+        if request.shape.follows_size() && matches!(request.shape.resize, Resize::Whole(_)) {
+            let mut first = self.allocate(BatchRequest { batch_size: 1, ..request }, host)?;
+            self.complete(&mut first, host)?;
+            let size = first.samples[0].parts[0].size;
+            request.shape =
+                Shape { size, resize: Resize::Whole(ResizeTo::Fixed(size)), ..request.shape };
+        }
+        let mut images = self.allocate(request, host)?;
+        self.complete(&mut images, host).map(|()| images)
+    }
+
+    /// How many different images a part of the samples can be, and the order that goes through them.
+    pub fn round_of(&self, held_out: bool, part: usize) -> (usize, Sampler) {
+        let dataset = &self.reader.dataset;
+        match dataset.dataset_kind {
+            DatasetKind::Unpaired { .. } => (
+                dataset.groups(held_out)[part].members.len(),
+                Sampler::KeepingLast { shuffled: false },
+            ),
+            _ => (dataset.epoch_len(held_out), Sampler::Epochs),
+        }
+    }
+
+    pub fn count_with(&self, held_out: bool, labels: &[usize]) -> usize {
+        labels.iter().map(|&label| self.reader.dataset.groups(held_out)[label].members.len()).sum()
+    }
+
+    pub fn has_held_out(&self) -> bool {
+        self.reader.dataset.has_held_out()
+    }
+
+    /// The files that were skipped for the first time since the last call, and why.
+    pub fn take_newly_damaged(&mut self) -> Vec<(String, String)> {
+        std::mem::take(&mut self.newly_damaged)
+    }
+
+    /// Reads what the readers left.
+    fn complete(
+        &mut self,
+        ImageBatch { request, samples, cache, .. }: &mut ImageBatch,
+        host: &dyn HostMemory,
+    ) -> Result<()> {
+        let reader = self.reader.clone();
+        for (place, sample) in samples.iter_mut().enumerate().filter(|(_, sample)| !sample.is_read)
+        {
+            reader.read(*request, place, sample, |draw, shapes, parts| {
+                self.read_here(draw, cache.as_deref(), shapes, parts, host).map(Some)
+            })?;
+        }
+        let sizes = |place: usize| samples[place].parts.iter().map(|part| part.size);
+        let Some(odd) = (1..samples.len()).find(|&place| !sizes(place).eq(sizes(0))) else {
+            return Ok(());
+        };
+        let [first, second] = [0, odd].map(|place| {
+            let names = reader
+                .dataset
+                .pick(*request, reader.key, place)
+                .1
+                .into_iter()
+                .map(|draw| draw.group.collection.name(draw.index));
+            Vec::from_iter(names).join(" with ")
+        });
+        Err(bad_input!(
+            "{first} and {second} are in one batch, but their sizes differ. Choose a `data.preprocess` that crops, or set `train.batch_size = 1`"
+        ))
+    }
+
+    fn read_here(
+        &mut self,
+        mut draw: Item,
+        cache: Option<&Cache>,
+        shapes: [Shape; 2],
+        parts: &mut [Part],
+        host: &dyn HostMemory,
+    ) -> Result<usize> {
+        let (collection, mut allowance, first) = (&draw.group.collection, 0, draw.index);
+        loop {
+            match draw.read(cache, shapes, allowance, parts)? {
+                Read::Done => return Ok(draw.index),
+                Read::Damaged(name, cause) => {
+                    if self.damaged.insert(name.clone()) {
+                        self.newly_damaged.push((name.clone(), cause.clone()));
+                    }
+                    draw.move_on();
+                    let len = self.reader.dataset.epoch_len(false);
+                    if self.damaged.len() > self.reader.dataset.most_damaged()
+                        || draw.index == first
+                    {
+                        return Err(bad_input!(
+                            "{} of the {len} images cannot be decoded, which is too many to skip. The latest is {name}: {cause}. `gantrain data` lists them all. Mend the data, and start in a new folder",
+                            self.damaged.len()
+                        ));
+                    }
+                }
+                lack => {
+                    lack.make_up(&mut allowance, parts, host)
+                        .with_context(|| format!("decoding {}", collection.name(draw.index)))?;
+                    if let Read::Outgrows(bytes) = lack {
+                        self.largest_part = self.largest_part.max(bytes);
+                    }
+                }
+            }
+        }
+    }
+
+    fn allocate(&self, request: BatchRequest, host: &dyn HostMemory) -> Result<ImageBatch> {
+        let dataset = &self.reader.dataset;
+        let (count, parts) =
+            (request.samples(dataset.epoch_len(request.held_out)), 0..dataset.parts());
+        let bytes = |part| request.shape_of(part).bytes().max(self.largest_part);
+        let each: u64 = parts
+            .clone()
+            .map(|part| {
+                meter::footprint(bytes(part)) + (size_of::<Part>() + size_of::<Sample>()) as u64
+            })
+            .sum();
+        host.reserve_on_host(each * count as u64)?;
+        let part = |part| Part { pixels: Vec::with_capacity(bytes(part)), ..Part::default() };
+        let sample = |_| Sample {
+            parts: parts.clone().map(part).collect(),
+            label: 0,
+            member: 0,
+            is_read: false,
+        };
+        Ok(ImageBatch {
+            cache: self.cache.clone().filter(|cache| cache.shape == request.shape),
+            dataset: dataset.clone(),
+            request,
+            samples: (0..count).map(sample).collect(),
+        })
+    }
+
+    fn submit(&mut self, request: BatchRequest, host: &dyn HostMemory) -> Result<()> {
+        if self.cache.as_ref().is_none_or(|cache| cache.shape != request.shape) {
+            self.cache = self
+                .reader
+                .dataset
+                .worth_caching()
+                .and_then(|count| Cache::open(request.shape, count, host))
+                .map(Arc::new);
+        }
+        self.jobs
+            .send(self.allocate(request, host)?)
+            .ok()
+            .context("the data loader has stopped")?;
+        self.in_flight = true;
+        Ok(())
+    }
+}
+
+impl Reader {
+    /// A failure is left undone too: the training thread meets it again, and reports it.
+    fn read_what_fits(
+        &self,
+        ImageBatch { request, samples, cache, .. }: &mut ImageBatch,
+        allowance: u64,
+    ) {
+        samples.par_iter_mut().enumerate().for_each(|(place, sample)| {
+            let _ = self.read(*request, place, sample, |draw, shapes, parts| {
+                let read = draw.read(cache.as_deref(), shapes, allowance, parts)?;
+                Ok((read == Read::Done).then_some(draw.index))
+            });
+        });
+    }
+
+    /// Hands each of a sample's items to `read`, with its parts, for as long as that gives the index that it read.
+    fn read(
+        &self,
+        request: BatchRequest,
+        place: usize,
+        sample: &mut Sample,
+        mut read: impl FnMut(Item, [Shape; 2], &mut [Part]) -> Result<Option<usize>>,
+    ) -> Result<()> {
+        let (label, draws) = self.dataset.pick(request, self.key, place);
+        let mut next = 0;
+        for draw in draws {
+            let parts = next..next + draw.group.collection.parts();
+            next = parts.end;
+            let shapes = [0, 1].map(|offset| request.shape_of(parts.start + offset));
+            let Some(member) = read(draw, shapes, &mut sample.parts[parts])? else { return Ok(()) };
+            sample.member = member;
+        }
+        (sample.label, sample.is_read) = (label, true);
+        Ok(())
+    }
+}

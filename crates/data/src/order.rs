@@ -1,0 +1,98 @@
+//! Which items make up a batch. That depends only on the seed and on how many came before.
+
+use gantrain_host::random::RngKey;
+use gantrain_image::Augmentation;
+
+use super::Shape;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sampler {
+    /// Every item once, in a new order each time through. Batches run across the joins.
+    Epochs,
+    /// Like `Epochs`, but each epoch ends in a short batch.
+    KeepingLast { shuffled: bool },
+    /// Like `Epochs`, but the items of that short batch are left out.
+    DroppingLast,
+    /// Each batch is a fresh random subset.
+    Subsets,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct BatchRequest {
+    pub images_seen: u64,
+    pub batch_size: usize,
+    pub shape: Shape,
+    /// Of the second image of a pair, if they differ.
+    pub second_channels: Option<usize>,
+    pub order: Sampler,
+    /// Flips half of the images left to right.
+    pub mirror: bool,
+    /// How far brightness, contrast, saturation and hue vary.
+    pub jitter: f64,
+    /// Takes images that training does not see, if the data set has any.
+    pub held_out: bool,
+}
+
+impl BatchRequest {
+    /// The first batch, unflipped.
+    pub fn new(batch_size: usize, shape: Shape, order: Sampler) -> Self {
+        Self {
+            images_seen: 0,
+            batch_size,
+            shape,
+            second_channels: None,
+            order,
+            mirror: false,
+            jitter: 0.0,
+            held_out: false,
+        }
+    }
+
+    pub(super) fn shape_of(self, part: usize) -> Shape {
+        Shape {
+            channels: self.second_channels.filter(|_| part == 1).unwrap_or(self.shape.channels),
+            ..self.shape
+        }
+    }
+
+    /// The samples that it gets, out of an epoch of `len`.
+    pub(super) fn samples(self, len: usize) -> usize {
+        match self.order {
+            Sampler::KeepingLast { .. } => {
+                self.batch_size.min(len - (self.images_seen % len as u64) as usize)
+            }
+            _ => self.batch_size,
+        }
+    }
+
+    pub(super) fn next(self, len: usize) -> Self {
+        Self { images_seen: self.images_seen + self.samples(len) as u64, ..self }
+    }
+
+    pub(super) fn position(self, sample: usize) -> u64 {
+        self.images_seen + sample as u64
+    }
+
+    /// The item at a place in the batch, out of `len`.
+    pub(super) fn item(self, key: RngKey, sample: usize, len: usize) -> usize {
+        let (position, len, batch) = (self.position(sample), len as u64, self.batch_size as u64);
+        let (shuffles, place, used) = match self.order {
+            Sampler::KeepingLast { shuffled: false } => return (position % len) as usize,
+            Sampler::DroppingLast if len >= batch => {
+                (key.named("epoch"), position, len - len % batch)
+            }
+            Sampler::Subsets => (key.named("subset").with(self.images_seen), sample as u64, len),
+            _ => (key.named("epoch"), position, len),
+        };
+        shuffles.with(place / used).shuffle(place % used, len) as usize
+    }
+
+    pub(super) fn augmentation(self, key: RngKey, sample: usize) -> Augmentation {
+        let position = self.position(sample);
+        Augmentation {
+            jitter: self.jitter,
+            key: key.named("crop").with(position),
+            flipped: self.mirror && key.named("mirror").with(position).below(2) == 1,
+        }
+    }
+}

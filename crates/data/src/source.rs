@@ -1,0 +1,79 @@
+//! Numbered pictures, wherever they are kept.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use gantrain_image::{Read, Visitor, Workspace};
+
+pub trait Source: Send + Sync {
+    fn len(&self) -> usize;
+
+    /// The same wherever the source is moved.
+    fn checksum(&self) -> u32;
+
+    /// For messages.
+    fn name(&self, index: usize) -> String;
+
+    /// A path for it under another folder.
+    fn relative(&self, index: usize) -> PathBuf {
+        format!("{index:06}").into()
+    }
+
+    /// Whether reading a picture again costs much more than keeping a small copy.
+    fn is_slow(&self) -> bool {
+        false
+    }
+
+    /// The memory that reading most of the pictures takes, leaving out those that take over `most`.
+    fn usual_need(&self, workspace: Workspace, most: u64) -> u64;
+
+    /// Shows a picture to `visit`, unless that takes more memory than `allowance`.
+    fn read(
+        &self,
+        index: usize,
+        workspace: Workspace,
+        allowance: u64,
+        visit: Visitor,
+    ) -> Result<Read>;
+}
+
+/// Some of a source's pictures, in another order.
+pub struct Selection {
+    pub source: Arc<dyn Source>,
+    pub indices: Vec<u32>,
+}
+
+impl Source for Selection {
+    fn len(&self) -> usize {
+        self.indices.len()
+    }
+
+    fn checksum(&self) -> u32 {
+        let mut crc = flate2::Crc::new();
+        self.indices.iter().for_each(|index| crc.update(&index.to_le_bytes()));
+        crc.sum() ^ self.source.checksum()
+    }
+
+    fn name(&self, index: usize) -> String {
+        self.source.name(self.indices[index] as usize)
+    }
+
+    fn relative(&self, index: usize) -> PathBuf {
+        self.source.relative(self.indices[index] as usize)
+    }
+
+    fn usual_need(&self, workspace: Workspace, most: u64) -> u64 {
+        self.source.usual_need(workspace, most)
+    }
+
+    fn read(
+        &self,
+        index: usize,
+        workspace: Workspace,
+        allowance: u64,
+        visit: Visitor,
+    ) -> Result<Read> {
+        self.source.read(self.indices[index] as usize, workspace, allowance, visit)
+    }
+}

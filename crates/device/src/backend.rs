@@ -1,0 +1,187 @@
+//! What a CPU or a card has to provide. [`Device`](super::Device) adds the budget checks.
+
+use std::ops::Range;
+
+use burn::tensor::Tensor;
+use gantrain_kernels::{AdamStep, Affine, Axis, ConvShape, Resampling, UnaryOp};
+
+use super::array::ByteCounter;
+use super::{Dims, Limit, RawTensor, Result};
+
+/// An array less an optional number for each plane. A plane is one channel of one sample, and such
+/// numbers are shaped `[samples, channels, 1, 1]`, `[1, channels, 1, 1]` if all samples share them, or `[1; 4]`.
+pub type Centered<'a> = (&'a RawTensor, Option<&'a RawTensor>);
+
+/// Each plane of an array as a matrix.
+#[derive(Clone, Copy)]
+pub struct MatmulArg<T> {
+    pub planes: T,
+    pub transposed: bool,
+}
+
+impl<T> MatmulArg<T> {
+    pub fn plain(planes: T) -> Self {
+        Self { planes, transposed: false }
+    }
+
+    pub fn transposed(planes: T) -> Self {
+        Self { planes, transposed: true }
+    }
+}
+
+impl MatmulArg<&RawTensor> {
+    pub fn dims(&self) -> Dims {
+        let [samples, channels, rows, columns] = self.planes.dims();
+        if self.transposed {
+            [samples, channels, columns, rows]
+        } else {
+            [samples, channels, rows, columns]
+        }
+    }
+}
+
+/// An operation, as far as its workspace depends on it.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "gpu"), expect(dead_code, reason = "the CPU's passes need no workspace"))]
+pub enum OpCost {
+    Conv(ConvShape),
+    ConvInputGradient(ConvShape),
+    ConvWeightGradient(ConvShape),
+    /// Of factors of these dimensions.
+    Matmul(Dims, Dims),
+    /// Of an input of these dimensions, or the adjoint.
+    Resample(Resampling, Dims),
+    /// Built from whole-array operations, this takes so many temporaries of these dimensions.
+    Passes(u64, Dims),
+}
+
+/// The arithmetic. Each method is documented on its namesake in `ops.rs`. One that takes an array by
+/// value may overwrite it, if it can [claim](RawTensor::claim) it.
+pub trait Kernels {
+    /// The most bytes that an operation allocates besides its result.
+    fn workspace(&self, work: OpCost) -> u64;
+
+    fn upload(&self, host: RawTensor) -> RawTensor;
+    fn wrap(&self, tensor: Tensor<4>) -> RawTensor;
+
+    fn full(&self, dims: Dims, value: f64) -> RawTensor;
+    fn conv(
+        &self,
+        shape: ConvShape,
+        x: &RawTensor,
+        weight: &RawTensor,
+        bias: Option<&RawTensor>,
+        scale: f64,
+    ) -> RawTensor;
+    fn conv_input_gradient(
+        &self,
+        shape: ConvShape,
+        weight: &RawTensor,
+        upstream: &RawTensor,
+        scale: f64,
+    ) -> RawTensor;
+    fn add_conv_weight_gradient(
+        &self,
+        shape: ConvShape,
+        total: RawTensor,
+        x: &RawTensor,
+        upstream: &RawTensor,
+        scale: f64,
+    ) -> RawTensor;
+    fn channel_sums(&self, x: &RawTensor) -> RawTensor;
+    fn sum(&self, x: &RawTensor) -> RawTensor;
+    fn sum_of_squares(&self, x: &RawTensor) -> RawTensor;
+    fn plane_sums(&self, a: Centered, b: Option<Centered>, factor: f64) -> RawTensor;
+    fn affine(&self, x: RawTensor, affine: Affine<&RawTensor>) -> RawTensor;
+    fn add_scaled_planes(&self, total: RawTensor, x: Centered, scale: &RawTensor) -> RawTensor;
+    /// Without a gate, `x` is its own.
+    fn leaky_relu_backward(&self, x: RawTensor, gate: Option<&RawTensor>, slope: f64) -> RawTensor;
+    fn unary(&self, x: RawTensor, unary: UnaryOp) -> RawTensor;
+    fn unary_backward(&self, upstream: RawTensor, x: &RawTensor, unary: UnaryOp) -> RawTensor;
+    fn add(&self, total: RawTensor, x: &RawTensor, factor: f64) -> RawTensor;
+    fn resample(&self, x: &RawTensor, resampling: Resampling) -> RawTensor;
+    fn resample_gradient(
+        &self,
+        input: Dims,
+        upstream: &RawTensor,
+        resampling: Resampling,
+    ) -> RawTensor;
+    fn matmul(
+        &self,
+        left: MatmulArg<&RawTensor>,
+        right: MatmulArg<&RawTensor>,
+        scale: f64,
+    ) -> RawTensor;
+    fn softmax(&self, x: RawTensor, axis: Axis) -> RawTensor;
+    fn softmax_gradient(&self, upstream: RawTensor, y: &RawTensor, axis: Axis) -> RawTensor;
+    fn round(&self, x: RawTensor) -> RawTensor;
+    /// To bf16, as an array of `dims` that only `unpack` can read.
+    fn pack(&self, x: &RawTensor, dims: Dims) -> RawTensor;
+    fn unpack(&self, packed: &RawTensor, dims: Dims) -> RawTensor;
+    fn weighted_sum(&self, a: (&RawTensor, f64), b: (&RawTensor, f64)) -> RawTensor;
+    fn scale(&self, x: RawTensor, factor: f64) -> RawTensor;
+    fn upsample2x(&self, x: &RawTensor, factor: f64) -> RawTensor;
+    fn sum_pool2x(&self, x: &RawTensor, factor: f64) -> RawTensor;
+    /// With `upstream`, the gradient.
+    fn pixel_norm(&self, x: &RawTensor, upstream: Option<&RawTensor>, epsilon: f64) -> RawTensor;
+    fn cat(&self, axis: Axis, parts: &[(&RawTensor, Range<usize>)], dims: Dims) -> RawTensor;
+    fn second_moment(&self, moment: &RawTensor, gradient: &RawTensor, decay: f64) -> RawTensor;
+    fn adam_step(
+        &self,
+        weight: &RawTensor,
+        first: &RawTensor,
+        second: &RawTensor,
+        step: AdamStep,
+    ) -> RawTensor;
+}
+
+/// The memory and the failures. The defaults suit a device that computes at once and cannot fail.
+pub trait Backend: Kernels {
+    /// As `--device` takes it.
+    fn name(&self) -> String;
+    fn describe(&self) -> String;
+
+    fn has_bf16(&self) -> bool {
+        true
+    }
+
+    fn limit(&self) -> Limit;
+    /// The memory that an array of these dimensions occupies.
+    fn footprint(&self, dims: Dims) -> u64;
+    /// What would be occupied with `more` bytes allocated.
+    fn occupied_with(&self, more: u64) -> u64;
+    fn admits(&self, occupied: u64) -> bool;
+
+    /// Where arrays are counted, unless the allocator does that.
+    fn counter(&self) -> Option<&ByteCounter> {
+        None
+    }
+
+    /// How many bytes of results may wait for one [`Self::verify`].
+    fn unverified_allowance(&self) -> u64 {
+        0
+    }
+
+    /// Runs kernels, and reports a failure that is already known.
+    fn guard(&self, launch: &mut dyn FnMut()) -> Result<()> {
+        launch();
+        Ok(())
+    }
+
+    /// Waits, and succeeds only if these arrays and everything computed since the last
+    /// [`Self::discard_failures`] are sound.
+    fn verify(&self, _arrays: &[&RawTensor]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Copies to the host, with the same guarantee as [`Self::verify`].
+    fn download(&self, arrays: &[&RawTensor]) -> Result<Vec<RawTensor>> {
+        Ok(arrays.iter().copied().cloned().collect())
+    }
+
+    /// Forgets failures. Every array that has not been verified must have been dropped.
+    fn discard_failures(&self) {}
+
+    /// Brings the limit up to date.
+    fn reconcile(&self) {}
+}

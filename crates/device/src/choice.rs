@@ -1,0 +1,163 @@
+//! `--device`, and opening what it names.
+
+use std::fmt;
+use std::rc::Rc;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use anyhow::Result;
+use gantrain_host::HostBudget;
+use gantrain_host::error::bad_input;
+use gantrain_host::size::MIB;
+
+use super::backend::Backend;
+use super::cpu::Cpu;
+use super::{Device, HostLimits, Limit, Precision, process};
+
+/// Each thread has its own workspace, so a small budget cannot feed many.
+const BUDGET_PER_THREAD: u64 = 32 * MIB;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceChoice {
+    Auto,
+    Cpu,
+    Cuda(usize),
+    Wgpu(usize),
+}
+
+impl FromStr for DeviceChoice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (kind, index) = text.split_once(':').unwrap_or((text, "0"));
+        match (text, kind, index.parse()) {
+            ("auto", ..) => Ok(Self::Auto),
+            ("cpu", ..) => Ok(Self::Cpu),
+            (_, "cuda", Ok(index)) => Ok(Self::Cuda(index)),
+            (_, "wgpu", Ok(index)) => Ok(Self::Wgpu(index)),
+            _ => Err("write auto, cpu, cuda, cuda:N, wgpu or wgpu:N"),
+        }
+    }
+}
+
+impl fmt::Display for DeviceChoice {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Auto => write!(f, "auto"),
+            Self::Cpu => write!(f, "cpu"),
+            Self::Cuda(index) => write!(f, "cuda:{index}"),
+            Self::Wgpu(index) => write!(f, "wgpu:{index}"),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct DeviceRequest {
+    pub choice: DeviceChoice,
+    pub precision: Precision,
+    /// For the device, which may be the CPU.
+    pub budget: Option<Limit>,
+    pub host_budget: Option<Limit>,
+}
+
+impl Device {
+    /// Call this once, on the thread that will train. Computations halt once `stop` is set.
+    /// `note` hears why `auto` passed over a kind of card.
+    pub fn open(
+        request: DeviceRequest,
+        stop: Arc<AtomicBool>,
+        note: &mut dyn FnMut(String),
+    ) -> Result<Self> {
+        process::tame_heap();
+        let gpu = find_gpu(request, note)?;
+        if let Some(gpu) =
+            gpu.as_ref().filter(|gpu| request.precision == Precision::Bf16 && !gpu.has_bf16())
+        {
+            return Err(bad_input!(
+                "{} cannot compute in bf16. Set `train.precision = \"f32\"`, or use an NVIDIA card from Ampere on with --device cuda",
+                gpu.describe()
+            ));
+        }
+        let for_host =
+            request.host_budget.into_iter().chain(request.budget.filter(|_| gpu.is_none()));
+        let limits = HostLimits::of_this_process(for_host.min_by_key(|limit| limit.bytes));
+        gantrain_kernels::start_threads(
+            (limits.tightest(0).bytes / BUDGET_PER_THREAD).max(2) as usize
+        );
+        Ok(Self::assemble(request.precision, gpu, limits, stop))
+    }
+
+    pub(super) fn assemble(
+        precision: Precision,
+        gpu: Option<Rc<dyn Backend>>,
+        limits: HostLimits,
+        stop: Arc<AtomicBool>,
+    ) -> Self {
+        let host = Rc::new(HostBudget::new(limits, rayon::current_num_threads()));
+        Self {
+            precision,
+            backend: gpu.unwrap_or_else(|| Rc::new(Cpu::new(precision, host.clone()))),
+            host,
+            stop,
+            peak: Rc::default(),
+            launches: Rc::default(),
+            scratch: None,
+            offloaded_bytes: Rc::default(),
+            meta: None,
+            is_strict: false,
+            uncounted: 0,
+            activity: Default::default(),
+            #[cfg(any(test, feature = "testing"))]
+            on_reserve: None,
+        }
+    }
+}
+
+fn find_gpu(
+    request: DeviceRequest,
+    note: &mut dyn FnMut(String),
+) -> Result<Option<Rc<dyn Backend>>> {
+    match (request.choice, request.precision) {
+        (DeviceChoice::Cpu, _) | (DeviceChoice::Auto, Precision::F64) => Ok(None),
+        (choice, Precision::F64) => {
+            Err(bad_input!("cannot use {choice}: `train.precision = \"f64\"` needs --device cpu"))
+        }
+        (DeviceChoice::Auto, _) => {
+            let built = [
+                (cfg!(feature = "cuda"), DeviceChoice::Cuda(0)),
+                (cfg!(feature = "wgpu"), DeviceChoice::Wgpu(0)),
+            ];
+            let mut candidates =
+                built.into_iter().filter_map(|(built, choice)| built.then_some(choice));
+            Ok(candidates.find_map(|choice| {
+                open_gpu(choice, request)
+                    .map_err(|why| note(format!("not using {choice}: {why}")))
+                    .ok()
+            }))
+        }
+        (choice, _) => open_gpu(choice, request)
+            .map(Some)
+            .map_err(|why| bad_input!("cannot use {choice}: {why}")),
+    }
+}
+
+#[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), expect(unused_variables))]
+fn open_gpu(choice: DeviceChoice, request: DeviceRequest) -> Result<Rc<dyn Backend>, String> {
+    match choice {
+        #[cfg(feature = "cuda")]
+        DeviceChoice::Cuda(index) => Ok(Rc::new(super::gpu::cuda::open(index, request.budget)?)),
+        #[cfg(feature = "wgpu")]
+        DeviceChoice::Wgpu(index) => Ok(Rc::new(super::gpu::wgpu::open(
+            index,
+            request.budget,
+            request.choice == DeviceChoice::Auto,
+        )?)),
+        _ => {
+            let feature = if matches!(choice, DeviceChoice::Cuda(_)) { "cuda" } else { "wgpu" };
+            Err(format!(
+                "this gantrain was built without it; build with `--features {feature}`, or use --device cpu"
+            ))
+        }
+    }
+}

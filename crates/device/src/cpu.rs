@@ -1,0 +1,330 @@
+//! The CPU as a device: its arrays are the host's, and the allocator counts them.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use burn::backend::Flex;
+use burn::tensor::Tensor;
+use gantrain_host::{HostBudget, meter};
+use gantrain_kernels::{AdamStep, Buffer, ConvShape, Cpu as Slices, half};
+
+use crate::array::{Element, with_element};
+use crate::backend::{Backend, Centered, Kernels, OpCost};
+use crate::{Affine, Axis, Dims, Limit, MatmulArg, Precision, RawTensor, Resampling, UnaryOp};
+
+pub struct Cpu {
+    precision: Precision,
+    budget: Rc<HostBudget>,
+}
+
+/// An array of `$dims`, from the vector that `$values` gives for the element type `$T`.
+macro_rules! array {
+    ($cpu:expr, $dims:expr, $T:ident => $values:expr) => {
+        with_element!($cpu.precision, $T => RawTensor::from_vec::<$T>($values, $dims))
+    };
+}
+
+impl Cpu {
+    pub fn new(precision: Precision, budget: Rc<HostBudget>) -> Self {
+        warm_up();
+        Self { precision, budget }
+    }
+
+    /// `x`, or a copy if something else holds it.
+    fn unique(&self, mut x: RawTensor) -> RawTensor {
+        if x.claim() {
+            x
+        } else {
+            with_element!(self.precision, T => rewritten(x, Slices::<T>::copy))
+        }
+    }
+}
+
+/// Allocates the permanent buffer of burn's matrix product now, where the budget sees it.
+fn warm_up() {
+    let square = RawTensor::from_vec(vec![0f32; 32 * 32], [1, 1, 32, 32]).to_burn();
+    drop(square.clone().matmul(square));
+}
+
+impl Backend for Cpu {
+    fn name(&self) -> String {
+        "cpu".to_owned()
+    }
+
+    fn describe(&self) -> String {
+        format!("cpu with {} threads", rayon::current_num_threads())
+    }
+
+    fn limit(&self) -> Limit {
+        self.budget.limit()
+    }
+
+    fn footprint(&self, dims: Dims) -> u64 {
+        meter::footprint(self.precision.bytes(dims))
+    }
+
+    fn occupied_with(&self, more: u64) -> u64 {
+        self.budget.occupied_with(more)
+    }
+
+    fn admits(&self, occupied: u64) -> bool {
+        self.budget.admits(occupied)
+    }
+}
+
+/// Runs a kernel that overwrites `x` if nothing else holds it.
+fn rewritten<T: Element>(
+    mut x: RawTensor,
+    kernel: impl FnOnce(Buffer<T>) -> Option<Vec<T>>,
+) -> RawTensor {
+    let dims = x.dims();
+    let buffer = if x.claim() { Buffer::Unique(x.slice_mut()) } else { Buffer::Shared(x.slice()) };
+    kernel(buffer).map_or(x, |values| RawTensor::from_vec(values, dims))
+}
+
+fn pixels(x: &RawTensor) -> usize {
+    x.dims()[2] * x.dims()[3]
+}
+
+fn slices<'a, T: Element>((x, centre): Centered<'a>) -> (&'a [T], Option<&'a [T]>) {
+    (x.slice(), centre.map(RawTensor::slice))
+}
+
+impl Kernels for Cpu {
+    fn workspace(&self, cost: OpCost) -> u64 {
+        let elements = match cost {
+            OpCost::Conv(shape) => Slices::conv_workspace(shape),
+            OpCost::ConvInputGradient(shape) => Slices::conv_input_gradient_workspace(shape),
+            OpCost::ConvWeightGradient(shape) => Slices::conv_weight_gradient_workspace(shape),
+            OpCost::Resample(resampling, input) => Slices::resample_workspace(resampling, input),
+            OpCost::Matmul(..) | OpCost::Passes(..) => 0,
+        };
+        self.precision.bytes([elements, 1, 1, 1]) as u64
+    }
+
+    fn upload(&self, host: RawTensor) -> RawTensor {
+        host
+    }
+
+    fn wrap(&self, tensor: Tensor<4>) -> RawTensor {
+        let dims = tensor.dims();
+        let primitive = tensor.try_into_primitive::<Flex>();
+        RawTensor::on_host(primitive.expect("a custom op stays on its device"), dims)
+    }
+
+    fn full(&self, dims: Dims, value: f64) -> RawTensor {
+        array!(self, dims, T => Slices::<T>::full(dims.iter().product(), value))
+    }
+
+    fn conv(
+        &self,
+        shape: ConvShape,
+        x: &RawTensor,
+        weight: &RawTensor,
+        bias: Option<&RawTensor>,
+        scale: f64,
+    ) -> RawTensor {
+        array!(self, shape.output(), T => {
+            Slices::<T>::conv(shape, x.slice(), weight.slice(), bias.map(RawTensor::slice), scale)
+        })
+    }
+
+    fn conv_input_gradient(
+        &self,
+        shape: ConvShape,
+        weight: &RawTensor,
+        upstream: &RawTensor,
+        scale: f64,
+    ) -> RawTensor {
+        array!(self, shape.input, T => {
+            Slices::<T>::conv_input_gradient(shape, weight.slice(), upstream.slice(), scale)
+        })
+    }
+
+    fn add_conv_weight_gradient(
+        &self,
+        shape: ConvShape,
+        total: RawTensor,
+        x: &RawTensor,
+        upstream: &RawTensor,
+        scale: f64,
+    ) -> RawTensor {
+        with_element!(self.precision, T => {
+            let mut total = self.unique(total);
+            let sums = total.slice_mut();
+            Slices::<T>::add_conv_weight_gradient(shape, sums, x.slice(), upstream.slice(), scale);
+            total
+        })
+    }
+
+    fn channel_sums(&self, x: &RawTensor) -> RawTensor {
+        array!(self, [1, x.dims()[1], 1, 1], T => Slices::<T>::channel_sums(x.slice(), x.dims()))
+    }
+
+    fn sum(&self, x: &RawTensor) -> RawTensor {
+        array!(self, [1; 4], T => Slices::<T>::sum(x.slice()))
+    }
+
+    fn sum_of_squares(&self, x: &RawTensor) -> RawTensor {
+        array!(self, [1; 4], T => Slices::<T>::sum_of_squares(x.slice()))
+    }
+
+    fn plane_sums(&self, a: Centered, b: Option<Centered>, factor: f64) -> RawTensor {
+        let [samples, channels, ..] = a.0.dims();
+        array!(self, [samples, channels, 1, 1], T => {
+            Slices::<T>::plane_sums(slices(a), b.map(slices), pixels(a.0), factor)
+        })
+    }
+
+    fn affine(&self, x: RawTensor, affine: Affine<&RawTensor>) -> RawTensor {
+        let pixels = pixels(&x);
+        with_element!(self.precision, T => {
+            rewritten(x, |x| Slices::<T>::affine(x, pixels, affine.map(|part| part.slice())))
+        })
+    }
+
+    fn add_scaled_planes(&self, total: RawTensor, x: Centered, scale: &RawTensor) -> RawTensor {
+        with_element!(self.precision, T => rewritten(total, |total| {
+            Slices::<T>::add_scaled_planes(total, pixels(x.0), slices(x), scale.slice())
+        }))
+    }
+
+    fn leaky_relu_backward(
+        &self,
+        x: RawTensor,
+        output: Option<&RawTensor>,
+        slope: f64,
+    ) -> RawTensor {
+        assert!(output.is_none_or(|output| output.elements() == x.elements()));
+        with_element!(self.precision, T => {
+            rewritten(x, |x| Slices::<T>::leaky_relu(x, output.map(RawTensor::slice), slope))
+        })
+    }
+
+    fn unary(&self, x: RawTensor, op: UnaryOp) -> RawTensor {
+        with_element!(self.precision, T => rewritten(x, |x| Slices::<T>::unary(x, op)))
+    }
+
+    fn unary_backward(&self, upstream: RawTensor, x: &RawTensor, op: UnaryOp) -> RawTensor {
+        assert_eq!(upstream.elements(), x.elements());
+        with_element!(self.precision, T => {
+            rewritten(upstream, |upstream| Slices::<T>::unary_backward(upstream, x.slice(), op))
+        })
+    }
+
+    fn add(&self, total: RawTensor, x: &RawTensor, factor: f64) -> RawTensor {
+        with_element!(self.precision, T => {
+            rewritten(total, |total| Slices::<T>::add(total, x.slice(), factor))
+        })
+    }
+
+    fn resample(&self, x: &RawTensor, resampling: Resampling) -> RawTensor {
+        array!(self, resampling.output(x.dims()), T => {
+            Slices::<T>::resample(x.slice(), x.dims(), resampling)
+        })
+    }
+
+    fn resample_gradient(
+        &self,
+        input: Dims,
+        upstream: &RawTensor,
+        resampling: Resampling,
+    ) -> RawTensor {
+        array!(self, input, T => Slices::<T>::resample_gradient(upstream.slice(), input, resampling))
+    }
+
+    fn matmul(
+        &self,
+        left: MatmulArg<&RawTensor>,
+        right: MatmulArg<&RawTensor>,
+        scale: f64,
+    ) -> RawTensor {
+        let [samples, channels, rows, _] = left.dims();
+        let dims = [samples, channels, rows, right.dims()[3]];
+        array!(self, dims, T => {
+            let factors = [left, right].map(|arg| (arg.planes.slice(), arg.planes.dims(), arg.transposed));
+            Slices::<T>::matmul(factors, dims, scale)
+        })
+    }
+
+    fn softmax(&self, x: RawTensor, axis: Axis) -> RawTensor {
+        let dims = x.dims();
+        let mut x = self.unique(x);
+        with_element!(self.precision, T => Slices::<T>::softmax(x.slice_mut(), dims, axis));
+        x
+    }
+
+    fn softmax_gradient(&self, upstream: RawTensor, y: &RawTensor, axis: Axis) -> RawTensor {
+        let mut upstream = self.unique(upstream);
+        with_element!(self.precision, T => {
+            Slices::<T>::softmax_gradient(upstream.slice_mut(), y.slice(), y.dims(), axis)
+        });
+        upstream
+    }
+
+    fn round(&self, x: RawTensor) -> RawTensor {
+        rewritten(x, Slices::round)
+    }
+
+    fn pack(&self, x: &RawTensor, dims: Dims) -> RawTensor {
+        RawTensor::from_vec(half::pack(x.slice()), dims)
+    }
+
+    fn unpack(&self, packed: &RawTensor, dims: Dims) -> RawTensor {
+        RawTensor::from_vec(half::unpack(packed.slice(), dims.iter().product()), dims)
+    }
+
+    fn weighted_sum(&self, a: (&RawTensor, f64), b: (&RawTensor, f64)) -> RawTensor {
+        array!(self, a.0.dims(), T => Slices::<T>::weighted_sum((a.0.slice(), a.1), (b.0.slice(), b.1)))
+    }
+
+    fn scale(&self, x: RawTensor, factor: f64) -> RawTensor {
+        with_element!(self.precision, T => rewritten(x, |x| Slices::<T>::scale(x, factor)))
+    }
+
+    fn upsample2x(&self, x: &RawTensor, factor: f64) -> RawTensor {
+        let [samples, channels, height, width] = x.dims();
+        let dims = [samples, channels, 2 * height, 2 * width];
+        array!(self, dims, T => Slices::<T>::upsample2x(x.slice(), width, factor))
+    }
+
+    fn sum_pool2x(&self, x: &RawTensor, factor: f64) -> RawTensor {
+        let [samples, channels, height, width] = x.dims();
+        let dims = [samples, channels, height / 2, width / 2];
+        array!(self, dims, T => Slices::<T>::sum_pool2x(x.slice(), width, factor))
+    }
+
+    fn pixel_norm(&self, x: &RawTensor, upstream: Option<&RawTensor>, epsilon: f64) -> RawTensor {
+        array!(self, x.dims(), T => {
+            Slices::<T>::pixel_norm(x.slice(), upstream.map(RawTensor::slice), x.dims(), epsilon)
+        })
+    }
+
+    fn cat(&self, axis: Axis, parts: &[(&RawTensor, Range<usize>)], dims: Dims) -> RawTensor {
+        let axis = axis as usize;
+        let outer: usize = dims[..axis].iter().product();
+        let inner: usize = dims[axis + 1..].iter().product();
+        array!(self, dims, T => {
+            let parts = Vec::from_iter(parts.iter().map(|(part, range)| {
+                (&part.slice()[range.start * inner..], range.len() * inner, part.dims()[axis] * inner)
+            }));
+            Slices::<T>::cat(&parts, outer)
+        })
+    }
+
+    fn second_moment(&self, moment: &RawTensor, gradient: &RawTensor, decay: f64) -> RawTensor {
+        array!(self, moment.dims(), T => Slices::<T>::second_moment(moment.slice(), gradient.slice(), decay))
+    }
+
+    fn adam_step(
+        &self,
+        weight: &RawTensor,
+        first: &RawTensor,
+        second: &RawTensor,
+        step: AdamStep,
+    ) -> RawTensor {
+        array!(self, weight.dims(), T => {
+            Slices::<T>::adam_step(weight.slice(), first.slice(), second.slice(), step)
+        })
+    }
+}

@@ -1,0 +1,318 @@
+//! Where arrays live and are computed, within a memory budget.
+//!
+//! Every operation reserves its output and workspace first. On a [dry run](Device::dry_run) the
+//! same operations only count.
+
+mod array;
+mod backend;
+mod choice;
+mod cpu;
+mod custom_op;
+#[cfg(feature = "gpu")]
+pub mod gpu;
+mod ops;
+mod retries;
+mod stored;
+#[cfg(test)]
+mod tests;
+mod transfer;
+
+use std::cell::Cell;
+use std::fs::File;
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use array::ByteCounter;
+pub use array::{HostTensor, RawTensor};
+use backend::Backend;
+pub use backend::MatmulArg;
+/// For writing a [`CustomOp`].
+pub use burn::tensor as burn_tensor;
+pub use choice::{DeviceChoice, DeviceRequest};
+pub use custom_op::CustomOp;
+use gantrain_host::scratch::Scratch;
+pub use gantrain_host::{
+    DeviceError, HostLimits, Limit, LimitSource, Memory, Precision, cgroup_kills, meter, process,
+};
+use gantrain_host::{HostBudget, HostMemory};
+pub use gantrain_kernels::{
+    AdamRule, AdamStep, Affine, Axis, ConvConfig, Dims, Resampling, UnaryOp,
+};
+pub use retries::AutotuneRetries;
+pub use stored::SavedTensor;
+
+pub type Result<T> = std::result::Result<T, DeviceError>;
+
+/// The pass or chore in flight, for another thread to see.
+#[derive(Clone, Default)]
+pub struct Activity(Arc<Mutex<&'static str>>);
+
+impl Activity {
+    pub fn set(&self, name: &'static str) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = name;
+    }
+
+    pub fn get(&self) -> &'static str {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Clone)]
+pub struct Device {
+    precision: Precision,
+    backend: Rc<dyn Backend>,
+    host: Rc<HostBudget>,
+    stop: Arc<AtomicBool>,
+    peak: Rc<Cell<u64>>,
+    launches: Rc<Cell<u64>>,
+    /// Where the CPU parks arrays, if it may.
+    scratch: Option<Rc<Scratch>>,
+    offloaded_bytes: Rc<Cell<u64>>,
+    /// On a dry run, the bytes that its arrays would hold.
+    meta: Option<ByteCounter>,
+    /// Whether a dry run runs out where the real one would.
+    is_strict: bool,
+    /// Real memory that a dry run takes to be free.
+    uncounted: u64,
+    activity: Activity,
+    #[cfg(any(test, feature = "testing"))]
+    on_reserve: Option<Rc<dyn Fn(u64) -> Result<()>>>,
+}
+
+impl Device {
+    /// A twin that computes nothing and never runs out, but finds the same peaks.
+    pub fn dry_run(&self) -> Self {
+        Self {
+            meta: Some(self.meta.clone().unwrap_or_default()),
+            is_strict: false,
+            peak: Rc::default(),
+            offloaded_bytes: Rc::default(),
+            ..self.clone()
+        }
+    }
+
+    /// A dry run that does run out, as if `uncounted` bytes of what is held now were free.
+    pub fn meta_with_limit(&self, uncounted: u64) -> Self {
+        Self { is_strict: true, uncounted, ..self.dry_run() }
+    }
+
+    pub fn activity(&self) -> &Activity {
+        &self.activity
+    }
+
+    /// Lowers the host's limit to `bytes`, from which [`Self::stretch_limit`] may raise it to `at_most`.
+    pub fn learn_limit(&self, bytes: u64, at_most: u64) {
+        self.host.learn(bytes, at_most)
+    }
+
+    /// A learnt limit is a guess, and gives way before the experiment does.
+    pub fn stretch_limit(&self, limit: Limit, needed: u64) -> bool {
+        limit.source == LimitSource::Kills && self.host.stretch(needed)
+    }
+
+    /// A twin for work that must finish once it has begun.
+    pub fn ignoring_signals(&self) -> Self {
+        Self { stop: Arc::default(), ..self.clone() }
+    }
+
+    /// Lets the CPU offload to `folder`, or else to the first usual place that is on a disk.
+    pub fn with_scratch(self, folder: Option<&Path>) -> anyhow::Result<Self> {
+        Ok(Self { scratch: Scratch::find(folder)?.map(Rc::new), ..self })
+    }
+
+    /// Where offloaded tensors go, in words, if they can go anywhere.
+    pub fn offload_target(&self) -> Option<String> {
+        match self.is_on_gpu() {
+            true => Some("host memory".to_owned()),
+            false => self.scratch.as_ref().map(|scratch| scratch.folder().display().to_string()),
+        }
+    }
+
+    /// A twin in bf16, if the device has that.
+    pub fn in_bf16(&self) -> Option<Self> {
+        (self.precision != Precision::F64 && self.backend.has_bf16())
+            .then(|| Self { precision: Precision::Bf16, ..self.clone() })
+    }
+
+    pub fn is_dry_run(&self) -> bool {
+        self.meta.is_some()
+    }
+
+    pub fn is_on_gpu(&self) -> bool {
+        self.backend.counter().is_some()
+    }
+
+    pub fn name(&self) -> String {
+        self.backend.name()
+    }
+
+    pub fn describe(&self) -> String {
+        self.backend.describe()
+    }
+
+    pub fn precision(&self) -> Precision {
+        self.precision
+    }
+
+    /// On the memory that holds the arrays.
+    pub fn limit(&self) -> Limit {
+        self.backend.limit()
+    }
+
+    /// What counts against [`Self::limit`] now.
+    pub fn occupied(&self) -> u64 {
+        self.occupied_with(0)
+    }
+
+    pub fn occupied_on_host(&self) -> u64 {
+        self.host.occupied_with(0)
+    }
+
+    /// The memory that an array of these dimensions occupies.
+    pub fn footprint(&self, dims: Dims) -> u64 {
+        self.backend.footprint(dims)
+    }
+
+    /// How many bytes of results may pile up before they are [verified](Self::verify).
+    pub fn unverified_allowance(&self) -> u64 {
+        self.backend.unverified_allowance()
+    }
+
+    /// Asks leave to allocate `bytes` more where the arrays are.
+    pub fn reserve_on_device(&self, bytes: u64) -> Result<()> {
+        self.admit(bytes, self.occupied_with(bytes))
+    }
+
+    /// The largest total that was reserved on the device since the last call.
+    pub fn take_peak(&self) -> u64 {
+        self.peak.take()
+    }
+
+    /// Brings the budgets up to date with the system. Call it between computations.
+    pub fn reconcile(&self) {
+        self.host.reconcile();
+        self.backend.reconcile();
+    }
+
+    /// Clears up after a halt, once every array that was not verified has been dropped.
+    pub fn recover(&self) {
+        self.backend.discard_failures();
+        self.reconcile();
+    }
+
+    fn occupied_with(&self, more: u64) -> u64 {
+        self.backend
+            .occupied_with(more.saturating_add(self.meta.as_ref().map_or(0, ByteCounter::total)))
+            .saturating_sub(self.uncounted)
+    }
+
+    /// An array that is too large by itself counts as that much over the whole limit, so that the
+    /// search for a plan splits it like anything else.
+    fn reserve_array(&self, dims: Dims, workspace: u64) -> Result<()> {
+        let (array, limit) = (self.footprint(dims), self.limit());
+        let oversized = limit.largest_array.filter(|&largest| array > largest);
+        let excess = oversized.map_or(0, |largest| limit.bytes.saturating_add(array - largest));
+        let bytes = array.saturating_add(workspace);
+        self.admit(bytes, self.occupied_with(bytes).max(excess))
+    }
+
+    #[cfg_attr(not(any(test, feature = "testing")), expect(unused_variables))]
+    fn admit(&self, bytes: u64, needed: u64) -> Result<()> {
+        #[cfg(any(test, feature = "testing"))]
+        self.on_reserve.iter().filter(|_| !self.is_dry_run()).try_for_each(|hook| hook(bytes))?;
+        if self.stop_requested() {
+            return Err(DeviceError::Stopped);
+        }
+        let is_refused = if self.is_dry_run() {
+            self.is_strict && needed > self.limit().bytes
+        } else {
+            !self.backend.admits(needed)
+        };
+        if is_refused {
+            return Err(DeviceError::OutOfMemory { needed, limit: self.limit() });
+        }
+        self.peak.set(self.peak.get().max(needed));
+        Ok(())
+    }
+}
+
+impl HostMemory for Device {
+    fn reserve_on_host(&self, bytes: u64) -> Result<()> {
+        if !self.is_on_gpu() {
+            return self.reserve_on_device(bytes);
+        }
+        match self.host.occupied_with(bytes) {
+            _ if self.stop_requested() => Err(DeviceError::Stopped),
+            needed if self.host.admits(needed) => Ok(()),
+            needed => Err(DeviceError::OutOfMemory { needed, limit: self.host_limit() }),
+        }
+    }
+
+    fn set_aside(&self, bytes: u64) -> Result<()> {
+        self.reserve_on_host(bytes)?;
+        self.host.set_aside(bytes);
+        Ok(())
+    }
+
+    fn host_limit(&self) -> Limit {
+        self.host.limit()
+    }
+
+    fn room_on_host(&self) -> u64 {
+        self.host_limit().bytes.saturating_sub(self.host.occupied_with(0))
+    }
+
+    fn threads(&self) -> usize {
+        rayon::current_num_threads()
+    }
+
+    fn stop_requested(&self) -> bool {
+        self.stop.load(Ordering::Relaxed)
+    }
+
+    fn temporary_file(&self) -> Option<File> {
+        tempfile::tempfile_in(self.scratch.as_ref()?.folder()).ok()
+    }
+}
+
+#[cfg(any(test, feature = "testing"))]
+impl Device {
+    pub fn for_tests(precision: Precision) -> Self {
+        Self::assemble(precision, None, HostLimits::exactly(1 << 50), Arc::default())
+            .with_scratch(None)
+            .unwrap()
+    }
+
+    /// The card that `GANTRAIN_TEST_DEVICE` names, if it is set.
+    pub fn gpu_for_tests() -> Option<Self> {
+        let choice = std::env::var("GANTRAIN_TEST_DEVICE").ok()?.parse().unwrap();
+        // A test's thread ends, so it must not become a member of the pool.
+        let _ = rayon::ThreadPoolBuilder::new().build_global();
+        let request =
+            DeviceRequest { choice, precision: Precision::F32, budget: None, host_budget: None };
+        Some(Self::open(request, Arc::default(), &mut drop).unwrap())
+    }
+
+    /// The CPU in both precisions, or else the card.
+    pub fn all_for_tests() -> Vec<Self> {
+        Self::gpu_for_tests().map_or_else(
+            || [Precision::F64, Precision::F32].map(Self::for_tests).into(),
+            |gpu| vec![gpu],
+        )
+    }
+
+    pub fn limited(self, limits: HostLimits) -> Self {
+        Self { scratch: self.scratch, ..Self::assemble(self.precision, None, limits, self.stop) }
+    }
+
+    /// Calls `hook` with the size of each real reservation, which it may refuse.
+    pub fn on_reserve(self, hook: impl Fn(u64) -> Result<()> + 'static) -> Self {
+        Self { on_reserve: Some(Rc::new(hook)), ..self }
+    }
+
+    pub fn stop_flag(&self) -> Arc<AtomicBool> {
+        self.stop.clone()
+    }
+}

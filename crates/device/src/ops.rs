@@ -1,0 +1,373 @@
+//! The operations that touch large arrays. Each reserves its output and its kernel's workspace.
+
+use std::ops::Range;
+
+use gantrain_kernels::{
+    AdamRule, AdamStep, Affine, Axis, ConvConfig, ConvShape, Cpu, Resampling, UnaryOp,
+};
+
+use super::array::with_element;
+use super::backend::{Backend, Centered, MatmulArg, OpCost};
+use super::{Device, Dims, RawTensor, Result, SavedTensor};
+
+const SCALAR: Dims = [1; 4];
+
+impl Device {
+    pub fn full(&self, dims: Dims, value: f64) -> Result<RawTensor> {
+        self.produce(dims, 0, |backend| backend.full(dims, value))
+    }
+
+    /// `scale · (x ∗ weight) + bias`.
+    pub fn conv(
+        &self,
+        x: &RawTensor,
+        weight: &RawTensor,
+        bias: Option<&RawTensor>,
+        window: ConvConfig,
+        scale: f64,
+    ) -> Result<RawTensor> {
+        let shape = ConvShape { input: x.dims(), weight: weight.dims(), window };
+        let (x, weight) = (&self.operand(x, window)?, &self.operand(weight, window)?);
+        self.run(shape.output(), OpCost::Conv(shape), |backend| {
+            backend.conv(shape, x, weight, bias, scale)
+        })
+    }
+
+    pub fn conv_input_gradient(
+        &self,
+        input: Dims,
+        weight: &RawTensor,
+        upstream: &RawTensor,
+        window: ConvConfig,
+        scale: f64,
+    ) -> Result<RawTensor> {
+        let shape = ConvShape { input, weight: weight.dims(), window };
+        let (weight, upstream) = (&self.operand(weight, window)?, &self.operand(upstream, window)?);
+        self.run(input, OpCost::ConvInputGradient(shape), |backend| {
+            backend.conv_input_gradient(shape, weight, upstream, scale)
+        })
+    }
+
+    pub fn add_conv_weight_gradient(
+        &self,
+        total: RawTensor,
+        x: &RawTensor,
+        upstream: &RawTensor,
+        window: ConvConfig,
+        scale: f64,
+    ) -> Result<RawTensor> {
+        let shape = ConvShape { input: x.dims(), weight: total.dims(), window };
+        let (x, upstream) = (&self.operand(x, window)?, &self.operand(upstream, window)?);
+        self.overwrite(total, OpCost::ConvWeightGradient(shape), |backend, total| {
+            backend.add_conv_weight_gradient(shape, total, x, upstream, scale)
+        })
+    }
+
+    /// The sum over samples and pixels, as `[1, channels, 1, 1]`.
+    pub fn channel_sums(&self, x: &RawTensor) -> Result<RawTensor> {
+        self.run([1, x.dims()[1], 1, 1], OpCost::Passes(1, x.dims()), |backend| {
+            backend.channel_sums(x)
+        })
+    }
+
+    /// The sum of all elements, as one.
+    pub fn sum(&self, x: &RawTensor) -> Result<RawTensor> {
+        self.run(SCALAR, OpCost::Passes(1, x.dims()), |backend| backend.sum(x))
+    }
+
+    pub fn sum_of_squares(&self, x: &RawTensor) -> Result<RawTensor> {
+        self.run(SCALAR, OpCost::Passes(2, x.dims()), |backend| backend.sum_of_squares(x))
+    }
+
+    /// `factor` times each plane's sum of `a`, or of the products of `a` and `b`.
+    pub fn plane_sums(&self, a: Centered, b: Option<Centered>, factor: f64) -> Result<RawTensor> {
+        let dims @ [samples, channels, ..] = a.0.dims();
+        self.run([samples, channels, 1, 1], OpCost::Passes(2, dims), |backend| {
+            backend.plane_sums(a, b, factor)
+        })
+    }
+
+    pub fn affine(&self, x: RawTensor, affine: Affine<&RawTensor>) -> Result<RawTensor> {
+        self.rewrite(x, |backend, x| backend.affine(x, affine))
+    }
+
+    /// `total + x · scale`, with a scale for each plane.
+    pub fn add_scaled_planes(
+        &self,
+        total: RawTensor,
+        x: Centered,
+        scale: &RawTensor,
+    ) -> Result<RawTensor> {
+        self.rewrite(total, |backend, total| backend.add_scaled_planes(total, x, scale))
+    }
+
+    pub fn leaky_relu(&self, x: RawTensor, slope: f64) -> Result<RawTensor> {
+        self.rewrite(x, |backend, x| backend.leaky_relu_backward(x, None, slope))
+    }
+
+    /// `x` where `gate` is positive, and `slope · x` elsewhere.
+    pub fn leaky_relu_backward(
+        &self,
+        x: RawTensor,
+        gate: &RawTensor,
+        slope: f64,
+    ) -> Result<RawTensor> {
+        self.rewrite(x, |backend, x| backend.leaky_relu_backward(x, Some(gate), slope))
+    }
+
+    pub fn unary(&self, x: RawTensor, unary: UnaryOp) -> Result<RawTensor> {
+        self.rewrite(x, |backend, x| backend.unary(x, unary))
+    }
+
+    /// `upstream` times the curve's slope at `x`.
+    pub fn unary_backward(
+        &self,
+        upstream: RawTensor,
+        x: &RawTensor,
+        unary: UnaryOp,
+    ) -> Result<RawTensor> {
+        self.rewrite(upstream, |backend, upstream| backend.unary_backward(upstream, x, unary))
+    }
+
+    /// `total + factor · x`.
+    pub fn add(&self, total: RawTensor, x: &RawTensor, factor: f64) -> Result<RawTensor> {
+        assert_eq!(total.dims(), x.dims());
+        self.rewrite(total, |backend, total| backend.add(total, x, factor))
+    }
+
+    pub fn resample(&self, x: &RawTensor, resampling: Resampling) -> Result<RawTensor> {
+        let work = OpCost::Resample(resampling, x.dims());
+        self.run(resampling.output(x.dims()), work, |backend| backend.resample(x, resampling))
+    }
+
+    pub fn resample_gradient(
+        &self,
+        input: Dims,
+        upstream: &RawTensor,
+        resampling: Resampling,
+    ) -> Result<RawTensor> {
+        self.run(input, OpCost::Resample(resampling, input), |backend| {
+            backend.resample_gradient(input, upstream, resampling)
+        })
+    }
+
+    /// `scale · left · right`, plane by plane.
+    pub fn matmul(
+        &self,
+        left: MatmulArg<&RawTensor>,
+        right: MatmulArg<&RawTensor>,
+        scale: f64,
+    ) -> Result<RawTensor> {
+        let ([samples, channels, rows, depth], [.., columns]) = (left.dims(), right.dims());
+        assert_eq!(right.dims(), [samples, channels, depth, columns]);
+        self.run(
+            [samples, channels, rows, columns],
+            OpCost::Matmul(left.dims(), right.dims()),
+            |backend| backend.matmul(left, right, scale),
+        )
+    }
+
+    /// Along the rows or the columns of each plane.
+    pub fn softmax(&self, x: RawTensor, axis: Axis) -> Result<RawTensor> {
+        let work = OpCost::Passes(2, x.dims());
+        self.overwrite(x, work, |backend, x| backend.softmax(x, axis))
+    }
+
+    /// `y` is the softmax's output.
+    pub fn softmax_gradient(
+        &self,
+        upstream: RawTensor,
+        y: &RawTensor,
+        axis: Axis,
+    ) -> Result<RawTensor> {
+        self.overwrite(upstream, OpCost::Passes(2, y.dims()), |backend, upstream| {
+            backend.softmax_gradient(upstream, y, axis)
+        })
+    }
+
+    /// To the nearest values that bf16 has.
+    pub fn round(&self, x: RawTensor) -> Result<RawTensor> {
+        if x.contents.is_rounded.get() {
+            return Ok(x);
+        }
+        self.rewrite(x, |backend, x| backend.round(x)).inspect(|y| y.contents.is_rounded.set(true))
+    }
+
+    /// A card casts the operands of a convolution in bf16 by itself. The CPU needs them rounded.
+    fn operand(&self, x: &RawTensor, window: ConvConfig) -> Result<RawTensor> {
+        if window.in_half && !self.is_on_gpu() { self.round(x.clone()) } else { Ok(x.clone()) }
+    }
+
+    /// The weighted sum of two arrays of equal dimensions.
+    pub fn weighted_sum(&self, a: (&RawTensor, f64), b: (&RawTensor, f64)) -> Result<RawTensor> {
+        let dims = a.0.dims();
+        assert_eq!(dims, b.0.dims());
+        self.run(dims, OpCost::Passes(1, dims), |backend| backend.weighted_sum(a, b))
+    }
+
+    pub fn scale(&self, x: RawTensor, factor: f64) -> Result<RawTensor> {
+        if factor == 1.0 {
+            return Ok(x);
+        }
+        self.overwrite(x, OpCost::Passes(0, SCALAR), |backend, x| backend.scale(x, factor))
+    }
+
+    /// Repeats each pixel, times `factor`, as a 2×2 square.
+    pub fn upsample2x(&self, x: &RawTensor, factor: f64) -> Result<RawTensor> {
+        let [samples, channels, height, width] = x.dims();
+        self.run(
+            [samples, channels, 2 * height, 2 * width],
+            OpCost::Passes(2, x.dims()),
+            |backend| backend.upsample2x(x, factor),
+        )
+    }
+
+    /// Sums each 2×2 square, times `factor`. It is the adjoint of [`Self::upsample2x`].
+    pub fn sum_pool2x(&self, x: &RawTensor, factor: f64) -> Result<RawTensor> {
+        let [samples, channels, height, width] = x.dims();
+        assert!(height % 2 == 0 && width % 2 == 0, "pooling {height}x{width} pixels");
+        self.run(
+            [samples, channels, height / 2, width / 2],
+            OpCost::Passes(1, x.dims()),
+            |backend| backend.sum_pool2x(x, factor),
+        )
+    }
+
+    /// Divides each pixel by the root of (its mean square over channels + `epsilon`).
+    pub fn pixel_norm(&self, x: &RawTensor, epsilon: f64) -> Result<RawTensor> {
+        self.run(x.dims(), OpCost::Passes(1, x.dims()), |backend| {
+            backend.pixel_norm(x, None, epsilon)
+        })
+    }
+
+    pub fn pixel_norm_gradient(
+        &self,
+        x: &RawTensor,
+        upstream: &RawTensor,
+        epsilon: f64,
+    ) -> Result<RawTensor> {
+        self.run(x.dims(), OpCost::Passes(2, x.dims()), |backend| {
+            backend.pixel_norm(x, Some(upstream), epsilon)
+        })
+    }
+
+    /// Copies the given samples, or channels, of each part into one array.
+    pub fn cat(&self, axis: Axis, parts: &[(&RawTensor, Range<usize>)]) -> Result<RawTensor> {
+        let mut dims = parts[0].0.dims();
+        dims[axis as usize] = parts.iter().map(|(_, range)| range.len()).sum();
+        self.run(dims, OpCost::Passes(1, dims), |backend| backend.cat(axis, parts, dims))
+    }
+
+    /// Adam's running mean of the squared gradient.
+    pub fn second_moment(
+        &self,
+        moment: &RawTensor,
+        gradient: &RawTensor,
+        decay: f64,
+    ) -> Result<RawTensor> {
+        self.run(moment.dims(), OpCost::Passes(2, moment.dims()), |backend| {
+            backend.second_moment(moment, gradient, decay)
+        })
+    }
+
+    /// `weight − rate · first / (√second + epsilon)`.
+    pub fn adam_step(
+        &self,
+        weight: &RawTensor,
+        first: &RawTensor,
+        second: &RawTensor,
+        step: AdamStep,
+    ) -> Result<RawTensor> {
+        self.run(weight.dims(), OpCost::Passes(2, weight.dims()), |backend| {
+            backend.adam_step(weight, first, second, step)
+        })
+    }
+
+    /// Adam's whole step, over the old values. That is safe only where it cannot fail half way: on
+    /// the CPU, with arrays that nothing else holds. Elsewhere it gives `None` and changes nothing.
+    pub fn adam_step_in_place(
+        &self,
+        (weight, first, second): (&mut SavedTensor, Option<&mut SavedTensor>, &mut SavedTensor),
+        gradient: &RawTensor,
+        rule: AdamRule,
+    ) -> Option<()> {
+        if self.is_on_gpu() || self.is_dry_run() {
+            return None;
+        }
+        let first = match first {
+            Some(first) => Some(first.claimed()?),
+            None => None,
+        };
+        let (weight, second) = (weight.claimed()?, second.claimed()?);
+        with_element!(self.precision, T => {
+            let first = first.map(RawTensor::slice_mut);
+            Cpu::<T>::adam_in_place(weight.slice_mut(), first, second.slice_mut(), gradient.slice(), rule)
+        });
+        Some(())
+    }
+
+    fn run(
+        &self,
+        dims: Dims,
+        work: OpCost,
+        compute: impl FnOnce(&dyn Backend) -> RawTensor,
+    ) -> Result<RawTensor> {
+        self.produce(dims, self.backend.workspace(work), compute)
+    }
+
+    /// An elementwise [`Self::overwrite`].
+    fn rewrite(
+        &self,
+        x: RawTensor,
+        compute: impl FnOnce(&dyn Backend, RawTensor) -> RawTensor,
+    ) -> Result<RawTensor> {
+        let work = OpCost::Passes(1, x.dims());
+        self.overwrite(x, work, compute)
+    }
+
+    /// The CPU reuses an array that nothing else holds. A card may too, but does not promise to.
+    fn overwrite(
+        &self,
+        mut x: RawTensor,
+        work: OpCost,
+        compute: impl FnOnce(&dyn Backend, RawTensor) -> RawTensor,
+    ) -> Result<RawTensor> {
+        if self.is_on_gpu() || !x.claim() {
+            return self.run(x.dims(), work, |backend| compute(backend, x));
+        }
+        self.reserve_on_device(self.backend.workspace(work))?;
+        Ok(if self.is_dry_run() { x } else { compute(&*self.backend, x) })
+    }
+
+    /// Reserves the output and `workspace`, and then computes the output.
+    pub(super) fn produce(
+        &self,
+        dims: Dims,
+        workspace: u64,
+        compute: impl FnOnce(&dyn Backend) -> RawTensor,
+    ) -> Result<RawTensor> {
+        self.reserve_array(dims, workspace)?;
+        let output = self.launch(compute)?.unwrap_or_else(|| RawTensor::meta(dims));
+        assert_eq!(output.dims(), dims, "an operation must declare its output's dimensions");
+        Ok(self.count(output))
+    }
+
+    /// `None` on a dry run.
+    pub(super) fn launch<T>(&self, compute: impl FnOnce(&dyn Backend) -> T) -> Result<Option<T>> {
+        let (mut compute, mut result) = (Some(compute), None);
+        if !self.is_dry_run() {
+            self.launches.set(self.launches.get() + 1);
+            self.backend
+                .guard(&mut || result = compute.take().map(|compute| compute(&*self.backend)))?;
+        }
+        Ok(result)
+    }
+
+    pub(super) fn count(&self, array: RawTensor) -> RawTensor {
+        let bytes = self.footprint(array.dims());
+        match self.meta.as_ref().or(self.backend.counter()) {
+            Some(counter) => counter.charge(array, bytes),
+            None => array,
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! Arrays that may be parked off the device: a card's in host memory, and the CPU's on disk.
+
+use std::cell::RefCell;
+use std::rc::{Rc, Weak};
+
+use gantrain_host::scratch::Block;
+
+use super::array::Contents;
+use super::{Device, DeviceError, Dims, HostTensor, RawTensor, Result};
+
+/// Fewer elements than this are not worth the trip.
+const SMALLEST_OFFLOADED: usize = 256;
+
+/// An array, wherever it is. Moving it changes no value, and so needs no `&mut`.
+#[derive(Clone)]
+pub struct SavedTensor {
+    dims: Dims,
+    place: RefCell<Place>,
+}
+
+#[derive(Clone)]
+enum Place {
+    OnDevice(RawTensor),
+    /// With the original, for as long as something else keeps that.
+    Offloaded(Rc<Offloaded>, Weak<Contents>),
+}
+
+pub(super) enum Offloaded {
+    OnHost(RawTensor),
+    OnDisk(Block),
+    /// Still on the device, in half the space.
+    Packed(RawTensor),
+    Meta,
+}
+
+impl From<RawTensor> for SavedTensor {
+    fn from(array: RawTensor) -> Self {
+        Self { dims: array.dims(), place: RefCell::new(Place::OnDevice(array)) }
+    }
+}
+
+impl SavedTensor {
+    pub fn dims(&self) -> Dims {
+        self.dims
+    }
+
+    pub fn reshape(self, dims: Dims) -> Self {
+        match self.place.into_inner() {
+            Place::OnDevice(array) => array.reshape(dims).into(),
+            offloaded => Self { dims, place: offloaded.into() },
+        }
+    }
+
+    pub fn is_worth_offloading(&self) -> bool {
+        self.dims.iter().product::<usize>() >= SMALLEST_OFFLOADED
+    }
+
+    /// The array, unless it is parked.
+    pub fn on_device(&self) -> Option<RawTensor> {
+        match &*self.place.borrow() {
+            Place::OnDevice(array) => Some(array.clone()),
+            Place::Offloaded(..) => None,
+        }
+    }
+
+    /// The array, if it is on the device and nothing else holds it.
+    pub(super) fn claimed(&mut self) -> Option<&mut RawTensor> {
+        match self.place.get_mut() {
+            Place::OnDevice(array) => array.claim().then_some(array),
+            Place::Offloaded(..) => None,
+        }
+    }
+
+    /// The array on the device. A parked one stays parked, and this is a copy.
+    pub fn load(&self, device: &Device) -> Result<RawTensor> {
+        let (offloaded, original) = match &mut *self.place.borrow_mut() {
+            Place::OnDevice(array) => return Ok(array.clone()),
+            Place::Offloaded(offloaded, original) => (offloaded.clone(), original.upgrade()),
+        };
+        if let Some(contents) = original {
+            return Ok(RawTensor::sharing(contents, self.dims));
+        }
+        let array = device.read_back(&offloaded, self.dims)?;
+        let is_packed = matches!(*offloaded, Offloaded::Packed(_));
+        array.contents.is_rounded.set(is_packed);
+        if is_packed { &array.contents.packed } else { &array.contents.offloaded }
+            .get_or_init(|| offloaded);
+        Ok(array)
+    }
+
+    /// Like [`Device::fetch_one`], without going through a card.
+    pub fn fetch(&self, device: &Device) -> Result<HostTensor> {
+        if let Place::Offloaded(offloaded, _) = &*self.place.borrow()
+            && let Offloaded::OnHost(array) = &**offloaded
+        {
+            return Ok(HostTensor(array.clone()));
+        }
+        device.fetch_one(&self.load(device)?)
+    }
+
+    pub fn offload(&self, device: &Device) -> Result<()> {
+        let Some(array) = self.on_device().filter(|_| self.is_worth_offloading()) else {
+            return Ok(());
+        };
+        let offloaded = match array.contents.offloaded.get() {
+            Some(offloaded) => offloaded.clone(),
+            None => Rc::new(device.offload(&array)?),
+        };
+        // A dry run leaves no trace on a real array.
+        if array.is_meta() == device.is_dry_run() {
+            array.contents.offloaded.get_or_init(|| offloaded.clone());
+        }
+        self.place.replace(Place::Offloaded(offloaded, Rc::downgrade(&array.contents)));
+        Ok(())
+    }
+
+    /// Halves the memory of an array that has been [rounded](Device::round), which loses nothing.
+    pub fn pack(&self, device: &Device) -> Result<()> {
+        let Some(array) = self.on_device().filter(|array| array.contents.is_rounded.get()) else {
+            return Ok(());
+        };
+        let packed = match array.contents.packed.get() {
+            Some(packed) => packed.clone(),
+            None => {
+                let dims = [1, 1, 1, array.elements().div_ceil(2)];
+                Rc::new(Offloaded::Packed(
+                    device.produce(dims, 0, |backend| backend.pack(&array, dims))?,
+                ))
+            }
+        };
+        if array.is_meta() == device.is_dry_run() {
+            array.contents.packed.get_or_init(|| packed.clone());
+        }
+        self.place.replace(Place::Offloaded(packed, Rc::downgrade(&array.contents)));
+        Ok(())
+    }
+
+    pub fn reload(&self, device: &Device) -> Result<()> {
+        if self.on_device().is_none() {
+            let array = self.load(device)?;
+            device.verify(&[&array])?;
+            self.place.replace(Place::OnDevice(array));
+        }
+        Ok(())
+    }
+}
+
+impl Device {
+    /// Everything that has been written off the device so far.
+    pub fn offloaded_bytes(&self) -> u64 {
+        self.offloaded_bytes.get()
+    }
+
+    fn offload(&self, array: &RawTensor) -> Result<Offloaded> {
+        let fetched = self.fetch_one(array)?;
+        self.offloaded_bytes
+            .set(self.offloaded_bytes() + self.precision.bytes(array.dims()) as u64);
+        match &self.scratch {
+            _ if self.is_dry_run() => Ok(Offloaded::Meta),
+            _ if self.is_on_gpu() => Ok(Offloaded::OnHost(fetched.0)),
+            Some(scratch) => scratch.write(fetched.bytes()).map(Offloaded::OnDisk),
+            None => Err(DeviceError::Scratch("the plan offloads, but there is nowhere to offload to. List \"offload\" in `fit.remedies`, and set `fit.scratch_dir` to a folder on a local disk".to_owned())),
+        }
+    }
+
+    fn read_back(&self, offloaded: &Offloaded, dims: Dims) -> Result<RawTensor> {
+        match offloaded {
+            _ if self.is_dry_run() => self.full(dims, 0.0),
+            Offloaded::Packed(packed) => {
+                self.produce(dims, 0, |backend| backend.unpack(packed, dims))
+            }
+            Offloaded::OnHost(array) => {
+                self.reserve_staging(dims)?;
+                self.produce(dims, 0, |backend| backend.upload(array.clone().reshape(dims)))
+            }
+            Offloaded::OnDisk(block) => {
+                let read = match block.reader() {
+                    Ok(mut reader) => self.read_from(dims, &mut reader)?,
+                    Err(error) => Err(error),
+                };
+                read.map_err(|error| block.failure(&error))
+            }
+            Offloaded::Meta => unreachable!("a dry run's arrays do not outlive it"),
+        }
+    }
+}
+
+#[cfg(any(test, feature = "testing"))]
+impl SavedTensor {
+    pub fn to_vec(&self, device: &Device) -> Vec<f64> {
+        device.to_vec(&self.load(device).unwrap())
+    }
+}

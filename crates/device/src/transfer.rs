@@ -1,0 +1,93 @@
+//! The way on and off the device.
+
+use std::io;
+
+use gantrain_host::HostMemory;
+
+use super::array::with_element;
+use super::{Device, Dims, HostTensor, RawTensor, Result, meter};
+
+impl Device {
+    /// An array whose elements are `element(sample, index within the sample)`.
+    pub fn generate(&self, dims: Dims, element: impl Fn(usize, usize) -> f64) -> Result<RawTensor> {
+        self.reserve_staging(dims)?;
+        self.produce(dims, 0, |backend| {
+            let per_sample = dims[1] * dims[2] * dims[3];
+            backend.upload(with_element!(self.precision, T => {
+                let mut values = Vec::with_capacity(dims[0] * per_sample);
+                for sample in 0..dims[0] {
+                    values.extend((0..per_sample).map(|index| element(sample, index) as T));
+                }
+                RawTensor::from_vec(values, dims)
+            }))
+        })
+    }
+
+    /// The inverse of [`HostTensor::bytes`]. The array is verified.
+    pub fn read_from(
+        &self,
+        dims: Dims,
+        source: &mut impl io::Read,
+    ) -> Result<io::Result<RawTensor>> {
+        let mut read = Ok(());
+        self.reserve_staging(dims)?;
+        let array = self.produce(dims, 0, |backend| {
+            backend.upload(with_element!(self.precision, T => {
+                let mut values = vec![T::default(); dims.iter().product()];
+                read = source.read_exact(bytemuck::cast_slice_mut(&mut values));
+                RawTensor::from_vec(values, dims)
+            }))
+        })?;
+        self.verify(&[&array])?;
+        Ok(read.map(|()| array))
+    }
+
+    /// A card fails silently, so nothing may be kept until this or [`Self::fetch`] has vouched
+    /// for it. Each call waits for the card.
+    pub fn verify(&self, arrays: &[&RawTensor]) -> Result<()> {
+        if self.is_dry_run() { Ok(()) } else { self.backend.verify(arrays) }
+    }
+
+    /// Verifies the arrays and brings them to the host, in one wait.
+    pub fn fetch(&self, arrays: &[&RawTensor]) -> Result<Vec<HostTensor>> {
+        if self.is_on_gpu() {
+            // An image may be put in order on the card first. Weights are flat, so saving needs no room there.
+            let images = arrays.iter().filter(|array| array.dims()[3] < array.elements());
+            if let Some(bytes) =
+                images.map(|array| self.footprint(array.dims())).reduce(|a, b| a + b)
+            {
+                self.reserve_on_device(bytes)?;
+            }
+            arrays.iter().try_for_each(|array| self.reserve_staging(array.dims()))?;
+        }
+        match self.is_dry_run() {
+            true => {
+                Ok(arrays.iter().map(|array| HostTensor(RawTensor::meta(array.dims()))).collect())
+            }
+            false => Ok(self.backend.download(arrays)?.into_iter().map(HostTensor).collect()),
+        }
+    }
+
+    pub fn fetch_one(&self, array: &RawTensor) -> Result<HostTensor> {
+        Ok(self.fetch(&[array])?.remove(0))
+    }
+
+    /// On its way to or from a card, an array is on the host twice: in our memory and the driver's.
+    pub(super) fn reserve_staging(&self, dims: Dims) -> Result<()> {
+        match self.is_on_gpu() && !self.is_dry_run() {
+            true => {
+                self.reserve_on_host(meter::footprint(self.precision.bytes(dims)).saturating_mul(2))
+            }
+            false => Ok(()),
+        }
+    }
+}
+
+#[cfg(any(test, feature = "testing"))]
+impl Device {
+    pub fn to_vec(&self, array: &RawTensor) -> Vec<f64> {
+        let mut values = Vec::new();
+        self.fetch_one(array).unwrap().for_each(|value| values.push(value));
+        values
+    }
+}

@@ -1,0 +1,244 @@
+//! Everything that training changes: weights, their averages, buffers and optimiser moments.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+
+use gantrain_device::{Device, Dims, Result, SavedTensor};
+use gantrain_host::random::RngKey;
+
+use super::{Param, Update};
+
+/// The moving average of `gen.x` is the weight `ema.gen.x`.
+const EMA_PREFIX: &str = "ema.";
+/// Buffers that each hold one earlier sample, of whatever size it had.
+pub const POOL_PREFIX: &str = "pool.";
+/// Values that one update leaves for a later one of the same step.
+pub(super) const CARRIED_PREFIX: &str = "carried.";
+
+#[derive(Clone)]
+pub struct StateEntry {
+    pub shape: Vec<usize>,
+    pub array: SavedTensor,
+}
+
+impl StateEntry {
+    /// The dimensions in which a weight of this shape is held, whatever layer uses it.
+    pub fn dims_for(shape: &[usize]) -> Dims {
+        [1, 1, 1, shape.iter().product()]
+    }
+}
+
+/// Adam's memory of one weight.
+#[derive(Clone)]
+pub struct AdamState {
+    /// With `beta1 = 0` this is just the latest gradient, and is not kept.
+    pub first: Option<SavedTensor>,
+    pub second: SavedTensor,
+    pub steps: u64,
+}
+
+impl AdamState {
+    pub fn arrays(&self) -> impl Iterator<Item = &SavedTensor> {
+        self.first.iter().chain([&self.second])
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct State {
+    pub weights: BTreeMap<String, StateEntry>,
+    pub moments: BTreeMap<String, AdamState>,
+    /// The [`ModelSpec::optimizer_resets`] that the moments belong to.
+    pub optimizer_resets: u64,
+    /// Whether the parts that [idle](State::is_idle) are parked.
+    pub offloaded: Cell<bool>,
+}
+
+/// What a stage of training needs in the state.
+pub struct ModelSpec {
+    pub params: Vec<Param>,
+    /// In the order that a step takes them.
+    pub updates: Vec<Update>,
+    /// The optimisers start afresh whenever this number changes.
+    pub optimizer_resets: u64,
+}
+
+impl ModelSpec {
+    /// The first parts of the weights' names.
+    pub fn networks(&self) -> Vec<&str> {
+        let weights = self.params.iter().filter(|param| !param.is_buffer);
+        let mut networks = Vec::from_iter(weights.filter_map(|param| param.name.split('.').next()));
+        networks.sort_unstable();
+        networks.dedup();
+        networks
+    }
+
+    fn trainer_of(&self, param: &Param) -> Option<&Update> {
+        self.updates
+            .iter()
+            .find(|update| !param.is_buffer && param.name.starts_with(update.network))
+    }
+
+    pub fn averages(&self, param: &Param) -> bool {
+        self.updates
+            .iter()
+            .filter_map(|update| update.average)
+            .any(|average| param.name.starts_with(average.network))
+    }
+}
+
+impl State {
+    /// Allocates whatever `layout` needs and the state lacks, so that the stage's first step tells
+    /// the truth about memory. A weight's first value depends only on `key` and its name, and
+    /// calling this again, after a failure or a resume, changes nothing else.
+    pub fn prepare(&mut self, device: &Device, layout: &ModelSpec, key: RngKey) -> Result<()> {
+        if self.optimizer_resets != layout.optimizer_resets {
+            self.moments.clear();
+            self.optimizer_resets = layout.optimizer_resets;
+        }
+        for param in &layout.params {
+            let (name, dims) = (param.name.to_string(), StateEntry::dims_for(&param.shape));
+            let average = layout.averages(param).then(|| ema_name(&name));
+            for name in average.into_iter().chain([name.clone()]) {
+                self.ensure(name, param, key, device)?;
+            }
+            if let Some(update) =
+                layout.trainer_of(param).filter(|_| !self.moments.contains_key(&name))
+            {
+                let first =
+                    (update.adam.beta1 > 0.0).then(|| device.full(dims, 0.0)).transpose()?;
+                let second = device.full(dims, 0.0)?;
+                device.verify(&Vec::from_iter(first.iter().chain([&second])))?;
+                let moments = AdamState {
+                    first: first.map(SavedTensor::from),
+                    second: second.into(),
+                    steps: 0,
+                };
+                self.moments.insert(name.clone(), moments);
+            }
+            [ema_name(&name), name].iter().try_for_each(|name| self.settle(device, name))?;
+        }
+        Ok(())
+    }
+
+    /// Gives `name`, which is `param` or its average, the first value of both, unless it has one.
+    pub fn ensure(
+        &mut self,
+        name: String,
+        param: &Param,
+        key: RngKey,
+        device: &Device,
+    ) -> Result<()> {
+        if let Entry::Vacant(entry) = self.weights.entry(name) {
+            let array = param.first_value(device, key.named(&param.name))?;
+            device.verify(&[&array])?;
+            entry.insert(StateEntry { shape: param.shape.clone(), array: array.into() });
+        }
+        Ok(())
+    }
+
+    /// Whether a weight of this name, like every moment, takes no part in most passes.
+    pub fn is_idle(name: &str) -> bool {
+        name.starts_with(EMA_PREFIX) || name.starts_with(POOL_PREFIX)
+    }
+
+    /// Parks the idle parts, or brings them back.
+    pub fn arrange(&self, device: &Device, offloaded: bool) -> Result<()> {
+        if !offloaded && self.offloaded.get() {
+            // Half of it back would only have to be parked again.
+            device.reserve_on_device(self.idle_bytes(device)[1])?;
+        }
+        self.offloaded.set(offloaded);
+        self.idle_parts()
+            .try_for_each(|part| if offloaded { part.offload(device) } else { part.reload(device) })
+    }
+
+    /// The memory of the idle parts that are on the device, and of those that are parked.
+    pub fn idle_bytes(&self, device: &Device) -> [u64; 2] {
+        [true, false].map(|on_device| {
+            let parts = self.idle_parts().filter(|part| part.on_device().is_some() == on_device);
+            parts.map(|part| device.footprint(part.dims())).sum()
+        })
+    }
+
+    /// What each step's commits write off the device, when the state is offloaded.
+    pub fn bytes_rewritten(&self, device: &Device) -> u64 {
+        let averages = self.weights.iter().filter(|(name, _)| name.starts_with(EMA_PREFIX));
+        let parts = self
+            .moments
+            .values()
+            .flat_map(AdamState::arrays)
+            .chain(averages.map(|(_, weight)| &weight.array));
+        parts.map(|part| device.precision().bytes(part.dims()) as u64).sum()
+    }
+
+    /// The memory of everything in it that is on the device.
+    pub fn bytes_on_device(&self, device: &Device) -> u64 {
+        self.arrays()
+            .filter_map(SavedTensor::on_device)
+            .map(|part| device.footprint(part.dims()))
+            .sum()
+    }
+
+    /// What it takes in a checkpoint.
+    pub fn stored_bytes(&self, device: &Device) -> u64 {
+        self.arrays().map(|part| device.precision().bytes(part.dims()) as u64).sum()
+    }
+
+    pub fn arrays(&self) -> impl Iterator<Item = &SavedTensor> {
+        self.moments
+            .values()
+            .flat_map(AdamState::arrays)
+            .chain(self.weights.values().map(|weight| &weight.array))
+    }
+
+    pub fn end_step(&mut self) {
+        self.weights.retain(|name, _| !name.starts_with(CARRIED_PREFIX));
+    }
+
+    /// Parks what is new under this name, if the state is offloaded.
+    pub(super) fn settle(&self, device: &Device, name: &str) -> Result<()> {
+        let weight =
+            self.weights.get(name).filter(|_| Self::is_idle(name)).map(|weight| &weight.array);
+        let parts = self.moments.get(name).into_iter().flat_map(AdamState::arrays).chain(weight);
+        parts.filter(|_| self.offloaded.get()).try_for_each(|part| part.offload(device))
+    }
+
+    fn idle_parts(&self) -> impl Iterator<Item = &SavedTensor> {
+        let weights = self
+            .weights
+            .iter()
+            .filter(|(name, _)| Self::is_idle(name))
+            .map(|(_, weight)| &weight.array);
+        self.moments
+            .values()
+            .flat_map(AdamState::arrays)
+            .chain(weights)
+            .filter(|part| part.is_worth_offloading())
+    }
+
+    pub(super) fn entry(&self, name: &str) -> &StateEntry {
+        self.weights
+            .get(name)
+            .unwrap_or_else(|| panic!("`{name}` is used but missing from the stage's layout"))
+    }
+
+    pub(super) fn weight(&self, name: &str) -> &SavedTensor {
+        &self.entry(name).array
+    }
+
+    pub(super) fn ema_weight(&self, name: &str) -> &SavedTensor {
+        self.weights
+            .get(&ema_name(name))
+            .map_or_else(|| self.weight(name), |average| &average.array)
+    }
+
+    pub(super) fn largest_weight(&self, device: &Device, network: &str) -> u64 {
+        let weights = self.weights.iter().filter(|(name, _)| name.starts_with(network));
+        weights.map(|(_, weight)| device.footprint(weight.array.dims())).max().unwrap_or(0)
+    }
+}
+
+pub fn ema_name(name: &str) -> String {
+    format!("{EMA_PREFIX}{name}")
+}

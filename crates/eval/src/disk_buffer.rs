@@ -1,0 +1,54 @@
+//! Rows of numbers that wait on disk, so that their count costs no memory.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use bytemuck::Pod;
+use gantrain_device::Device;
+use gantrain_host::HostMemory;
+use nalgebra::{DMatrix, Scalar};
+
+const ADVICE: &str =
+    "cannot keep the evaluation's working file; set `fit.scratch_dir` to a folder with more room";
+
+pub struct DiskBuffer<T> {
+    file: File,
+    pub width: usize,
+    pub rows: usize,
+    kind: PhantomData<T>,
+}
+
+impl<T: Pod + Scalar> DiskBuffer<T> {
+    pub fn new(width: usize, device: &Device) -> Result<Self> {
+        let file = device.temporary_file().map_or_else(tempfile::tempfile, Ok).context(ADVICE)?;
+        Ok(Self { file, width, rows: 0, kind: PhantomData })
+    }
+
+    /// Whole rows, one after another. All appending comes before any reading.
+    pub fn append(&mut self, values: &[T]) -> Result<()> {
+        self.rows += values.len() / self.width;
+        self.file.write_all(bytemuck::cast_slice(values)).context(ADVICE)
+    }
+
+    /// Each row becomes a column.
+    pub fn read(&self, rows: Range<usize>) -> Result<DMatrix<T>> {
+        let (mut block, mut file) =
+            (DMatrix::from_element(self.width, rows.len(), T::zeroed()), &self.file);
+        file.seek(SeekFrom::Start((rows.start * self.width * size_of::<T>()) as u64))
+            .and_then(|_| file.read_exact(bytemuck::cast_slice_mut(block.as_mut_slice())))
+            .context(ADVICE)?;
+        Ok(block)
+    }
+
+    /// All the rows, in as few blocks of nearly equal size as hold `most` each.
+    pub fn blocks(
+        &self,
+        most: usize,
+    ) -> impl ExactSizeIterator<Item = Range<usize>> + Clone + use<T> {
+        let (rows, count) = (self.rows, self.rows.div_ceil(most));
+        (0..count).map(move |block| block * rows / count..(block + 1) * rows / count)
+    }
+}

@@ -1,0 +1,81 @@
+//! Goes through the data set one sample at a time, held-out images first if a recipe keeps any.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use gantrain_data::{BatchRequest, ChwImage, Loader};
+use gantrain_device::Device;
+
+use crate::pipeline::Pipeline;
+
+pub struct EvalSamples {
+    request: BatchRequest,
+    parts: Range<usize>,
+    labels: Option<Vec<usize>>,
+    /// How many there are to draw from.
+    pub different: usize,
+    pub is_held_out: bool,
+}
+
+impl EvalSamples {
+    /// What the generator starts from.
+    pub fn of_inputs(pipeline: &Pipeline, loader: &Loader) -> Self {
+        Self::new(pipeline, loader, pipeline.generation.input_parts.clone(), 0)
+    }
+
+    /// Where inputs and real images are of one kind, these come after so many inputs.
+    pub(super) fn of_reals(pipeline: &Pipeline, loader: &Loader, inputs: usize) -> Self {
+        let part = pipeline.generation.real_part;
+        let mut draws = Self::new(pipeline, loader, part..part + 1, 1);
+        if pipeline.generation.input_parts.contains(&part) {
+            draws.request.images_seen = inputs as u64;
+        }
+        draws
+    }
+
+    fn new(pipeline: &Pipeline, loader: &Loader, parts: Range<usize>, side: usize) -> Self {
+        let request = pipeline.stage.example();
+        let (different, order) = loader.round_of(request.held_out, parts.start);
+        let labels = pipeline.generation.labels.as_ref().map(|labels| labels[side].clone());
+        let different =
+            labels.as_ref().map_or(different, |labels| loader.count_with(request.held_out, labels));
+        Self {
+            request: BatchRequest {
+                images_seen: 0,
+                batch_size: 1,
+                order,
+                mirror: false,
+                jitter: 0.0,
+                ..request
+            },
+            parts,
+            labels,
+            different,
+            is_held_out: request.held_out && loader.has_held_out(),
+        }
+    }
+
+    pub fn next(
+        &mut self,
+        pipeline: &mut Pipeline,
+        loader: &mut Loader,
+        device: &Device,
+    ) -> Result<Vec<ChwImage>> {
+        loop {
+            let drawn = pipeline.retry("loading an image", |_| {
+                let images = loader.load_aside(self.request, device)?;
+                let is_wanted =
+                    self.labels.as_ref().is_none_or(|labels| labels.contains(&images.label(0)));
+                is_wanted
+                    .then(|| {
+                        self.parts.clone().map(|part| Ok(images.bitmap(0, part, device)?)).collect()
+                    })
+                    .transpose()
+            })?;
+            self.request.images_seen += 1;
+            if let Some(images) = drawn {
+                return Ok(images);
+            }
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! Measures how close a generator's pictures are to real ones, in memory that does not grow with their number.
+
+mod disk_buffer;
+mod distances;
+mod draws;
+mod inception;
+mod inception_file;
+pub mod pipeline;
+mod pyramid;
+mod swd;
+#[cfg(test)]
+mod tests;
+
+use gantrain_host::HostMemory;
+use std::collections::BTreeMap;
+use std::fmt;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::pipeline::{Pipeline, batch_for};
+use disk_buffer::DiskBuffer;
+pub use draws::EvalSamples;
+use gantrain_config::{Eval, Metric};
+use gantrain_data::{ChwImage, Loader};
+use gantrain_device::Device;
+use gantrain_host::error::bad_input;
+use gantrain_host::random::RngKey;
+use gantrain_recipe::{Inputs, Seed};
+use inception::Inception;
+pub use inception_file::InceptionFile;
+use swd::Patches;
+
+const INCEPTION_BATCH: usize = 32;
+
+/// A line of `eval.jsonl`.
+#[derive(Default, Serialize)]
+pub struct Scores {
+    pub step: u64,
+    /// What was chosen, such as a direction or a tag.
+    pub task: String,
+    /// Width by height, as the stage has it. Only scores at one size are comparable.
+    pub size: String,
+    pub generated: usize,
+    pub real: usize,
+    pub held_out: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub swd: Option<f64>,
+    /// By the shorter side of each level of the pyramid.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub swd_levels: BTreeMap<usize, f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fid: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kid: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub standard_inception: Option<bool>,
+}
+
+impl Scores {
+    pub fn named(&self) -> impl Iterator<Item = (&'static str, f64)> {
+        [("swd", self.swd), ("fid", self.fid), ("kid", self.kid)]
+            .into_iter()
+            .filter_map(|(name, score)| Some((name, score?)))
+    }
+}
+
+impl fmt::Display for Scores {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let scores = self
+            .named()
+            .map(|(name, score)| format!("{name} {score:.*}", if name == "kid" { 5 } else { 2 }));
+        f.write_str(&Vec::from_iter(scores).join(", "))
+    }
+}
+
+pub struct Evaluation<'e> {
+    pub settings: &'e Eval,
+    /// If the metrics need it.
+    pub inception: Option<&'e InceptionFile>,
+    pub loader: &'e mut Loader,
+    /// The real one, also when the executor's is a stand-in.
+    pub device: &'e Device,
+    /// Hears the share of the pictures that is done.
+    pub on_progress: &'e dyn Fn(f64),
+}
+
+/// What is kept of a set of pictures.
+struct SetFeatures<'t> {
+    patches: Option<Patches>,
+    features: Option<(&'t Inception, DiskBuffer<f32>)>,
+    waiting: Vec<ChwImage>,
+}
+
+impl Evaluation<'_> {
+    /// The pictures are those of seeds 0, 1, 2 and so on. A brief studio takes only the memory, and gives no scores.
+    pub fn run(mut self, pipeline: &mut Pipeline) -> Result<Scores> {
+        let (generation, size) = (pipeline.generation, pipeline.stage.request(0).shape.size);
+        let inception = self
+            .inception
+            .map(|file| {
+                pipeline.retry("holding the Inception network", |device| {
+                    Inception::load(&file.weights, device)
+                })
+            })
+            .transpose()?;
+        let count = if pipeline.memory_only {
+            self.settings.count.min(batch_for(size).max(2))
+        } else {
+            self.settings.count
+        };
+
+        let mut reals = EvalSamples::of_reals(pipeline, self.loader, count);
+        let inputs = EvalSamples::of_inputs(pipeline, self.loader);
+        let repeats_itself = generation.inputs != Inputs::None
+            && !generation.has_latent
+            && generation.variations == 1;
+        let (real, generated) = (
+            count.min(reals.different),
+            if repeats_itself { count.min(inputs.different) } else { count },
+        );
+        if real.min(generated) < 2 && self.settings.needs_inception() {
+            return Err(bad_input!(
+                "FID and KID need at least 2 images to compare with, and the data has 1; give more with --data"
+            ));
+        }
+        let (on_progress, total) = (self.on_progress, (real + generated) as f64);
+
+        let mut of_real = self.traces(pipeline, inception.as_ref(), "real")?;
+        for done in 1..=real {
+            let image = reals.next(pipeline, self.loader, self.device)?.remove(0);
+            of_real.add(pipeline, image)?;
+            on_progress(done as f64 / total);
+        }
+        of_real.flush(pipeline)?;
+        let mut of_generated = self.traces(pipeline, inception.as_ref(), "generated")?;
+        self.generate(pipeline, inputs, generated, &mut of_generated, &|done| {
+            on_progress((real as f64 + done) / total)
+        })?;
+
+        let [(real_patches, real_features), (patches, features)] = [of_real, of_generated]
+            .map(|traces| (traces.patches, traces.features.map(|(_, features)| features)));
+        drop(inception);
+        let mut scores = Scores {
+            step: pipeline.step,
+            task: pipeline.choices.describe(),
+            size: format!("{}x{}", size[1], size[0]),
+            generated,
+            real,
+            held_out: reals.is_held_out,
+            standard_inception: self.inception.map(|file| file.is_standard),
+            ..Scores::default()
+        };
+        self.compare(
+            pipeline,
+            real_patches.zip(patches),
+            real_features.zip(features),
+            &mut scores,
+        )?;
+        Ok(scores)
+    }
+
+    fn traces<'t>(
+        &self,
+        pipeline: &Pipeline,
+        inception: Option<&'t Inception>,
+        set: &str,
+    ) -> Result<SetFeatures<'t>> {
+        let (size, channels) = (pipeline.stage.request(0).shape.size, pipeline.generation.channels);
+        let patches = self
+            .settings
+            .metrics
+            .contains(&Metric::Swd)
+            .then(|| Patches::new(size, channels, RngKey::new(0).named(set), self.device));
+        let features = inception.map(|network| {
+            DiskBuffer::new(network.features(), self.device)
+                .map(|disk_buffer| (network, disk_buffer))
+        });
+        Ok(SetFeatures {
+            patches: patches.transpose()?,
+            features: features.transpose()?,
+            waiting: Vec::new(),
+        })
+    }
+
+    fn generate(
+        &mut self,
+        pipeline: &mut Pipeline,
+        mut inputs: EvalSamples,
+        count: usize,
+        traces: &mut SetFeatures,
+        on_progress: &dyn Fn(f64),
+    ) -> Result<()> {
+        let from_noise = pipeline.generation.inputs == Inputs::None;
+        let (subjects, each) = if from_noise { (1, count) } else { (count, 1) };
+        for subject in 0..subjects {
+            let images = if from_noise {
+                Vec::new()
+            } else {
+                inputs.next(pipeline, self.loader, self.device)?
+            };
+            let seed = |index: usize| Seed::new((subject + index) as u64);
+            pipeline.make(
+                (each, &seed),
+                &images,
+                &|done| on_progress(subject as f64 + done),
+                &mut |pipeline, _, picture| traces.add(pipeline, picture),
+            )?;
+        }
+        traces.flush(pipeline)
+    }
+
+    fn compare(
+        &self,
+        pipeline: &mut Pipeline,
+        patches: Option<(Patches, Patches)>,
+        features: Option<(DiskBuffer<f32>, DiskBuffer<f32>)>,
+        scores: &mut Scores,
+    ) -> Result<()> {
+        let for_features = features
+            .as_ref()
+            .map_or(0, |(real, generated)| distances::workspace([real, generated]));
+        pipeline.retry("comparing the pictures", |device| {
+            Ok(device.reserve_on_host(for_features.max(swd::WORKSPACE))?)
+        })?;
+        if pipeline.memory_only {
+            return Ok(());
+        }
+        if let Some((real, generated)) = &patches {
+            scores.swd_levels = swd::by_level([real, generated])?;
+            scores.swd =
+                Some(scores.swd_levels.values().sum::<f64>() / scores.swd_levels.len() as f64);
+        }
+        if let Some((real, generated)) = &features {
+            let wanted = |metric| self.settings.metrics.contains(&metric);
+            scores.fid =
+                wanted(Metric::Fid).then(|| distances::frechet([real, generated])).transpose()?;
+            scores.kid =
+                wanted(Metric::Kid).then(|| distances::kernel([real, generated])).transpose()?;
+        }
+        Ok(())
+    }
+}
+
+impl SetFeatures<'_> {
+    fn add(&mut self, pipeline: &mut Pipeline, picture: ChwImage) -> Result<()> {
+        if let Some(patches) = &mut self.patches {
+            pipeline.retry("taking a picture's patches", |device| patches.add(&picture, device))?;
+        }
+        let batch = batch_for(picture.size()).min(INCEPTION_BATCH);
+        self.waiting.extend(self.features.is_some().then_some(picture));
+        if self.waiting.len() >= batch { self.flush(pipeline) } else { Ok(()) }
+    }
+
+    fn flush(&mut self, pipeline: &mut Pipeline) -> Result<()> {
+        let pictures = std::mem::take(&mut self.waiting);
+        match &mut self.features {
+            Some((network, features)) if !pictures.is_empty() => {
+                features.append(&network.describe(pipeline, &pictures)?)
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,356 @@
+//! Attempts work until it fits. What to do after each failure is in `recovery.rs`.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+use gantrain_config::{Fit, Remedy};
+use gantrain_device::{self as device, Device, DeviceError};
+use gantrain_engine::{
+    Attempt, EVAL, INCEPTION, Offload, Outcome, Plan, Plans, RunMode, SAMPLE, State,
+};
+use gantrain_host::HostMemory;
+use gantrain_host::random::RngKey;
+
+use super::FitFile;
+use super::event::{Event, Listener};
+use super::leak::{Leak, LeakWatch};
+use super::record::Deviation;
+use super::recovery::{Next, RetryHistory};
+use super::remedy::{Change, Search};
+
+/// A plan is reconsidered when the limit is this much above the one that it was chosen for.
+const WORTH_RELAXING: f64 = 1.1;
+
+#[derive(Clone)]
+pub struct FitPolicy {
+    /// Without it, plans are fixed.
+    pub auto_fit: bool,
+    pub remedies: Vec<Remedy>,
+    /// How long to wait for memory that something else has taken.
+    pub patience: Duration,
+}
+
+impl FitPolicy {
+    pub fn new(auto_fit: bool, fit: &Fit, device: &Device) -> Self {
+        let is_possible =
+            |remedy: &Remedy| *remedy != Remedy::Offload || device.offload_target().is_some();
+        Self {
+            auto_fit,
+            remedies: fit.remedies.iter().copied().filter(is_possible).collect(),
+            patience: Duration::from_secs(fit.patience_seconds),
+        }
+    }
+
+    /// The size above which the state should be created, or loaded, already offloaded.
+    pub fn room_for_state(&self, record: &FitFile, device: &Device) -> u64 {
+        let may_offload =
+            record.offloads() || (self.auto_fit && self.remedies.contains(&Remedy::Offload));
+        if may_offload { device.limit().bytes / 4 * 3 } else { u64::MAX }
+    }
+    pub(super) fn exact_remedies(&self) -> Vec<Remedy> {
+        self.remedies.iter().copied().filter(|remedy| remedy.is_exact()).collect()
+    }
+}
+
+/// An update or a sampling, which gives the same result however often it is tried.
+pub struct Task<'t> {
+    pub step: u64,
+    pub stage: &'t str,
+    pub role: RunMode,
+    pub batch_size: usize,
+    /// Fewer than `batch_size` at the end of an epoch.
+    pub samples: usize,
+    /// Only the memory matters, so long loops are cut short.
+    pub memory_only: bool,
+    /// The sizes that the batch may shrink to. `None` if it may not.
+    pub accepts_batch: Option<&'t dyn Fn(usize) -> bool>,
+    pub state: &'t State,
+    pub work: &'t dyn Fn(&mut Attempt) -> device::Result<()>,
+}
+
+/// What this process has learnt about one pass in one stage.
+#[derive(Default)]
+pub(super) struct PassHistory {
+    /// The kind of task that it belongs to, and the limit when it last fitted.
+    pub fitted: Option<(RunMode, u64)>,
+    pub times_relaxed: u32,
+    pub may_relax_from: u64,
+}
+
+pub(super) struct DryRun {
+    pub peaks: BTreeMap<&'static str, u64>,
+    /// The activations that the task writes off the device.
+    pub offloaded_bytes: u64,
+}
+
+pub struct Executor {
+    pub(super) device: Device,
+    pub(super) policy: FitPolicy,
+    pub(super) record: FitFile,
+    /// Deviations from a `--fit` file, waiting for their stage.
+    pub(super) imported: Vec<Deviation>,
+    /// By stage and pass.
+    pub(super) pass_history: BTreeMap<(String, &'static str), PassHistory>,
+    /// Of the device's memory, and of the host's if that is another.
+    watches: [LeakWatch; 2],
+    most_offloaded: u64,
+}
+
+impl Executor {
+    pub fn new(
+        device: Device,
+        policy: FitPolicy,
+        mut record: FitFile,
+        imported: Vec<Deviation>,
+    ) -> Self {
+        record.move_to(device.name(), device.threads(), device.limit().bytes);
+        Self {
+            device,
+            policy,
+            record,
+            imported,
+            pass_history: BTreeMap::new(),
+            watches: Default::default(),
+            most_offloaded: 0,
+        }
+    }
+
+    /// One that starts from the fastest plans, and changes them as it must.
+    pub fn fitting(device: &Device, fit: &Fit) -> Self {
+        Self::new(device.clone(), FitPolicy::new(true, fit, device), FitFile::default(), Vec::new())
+    }
+
+    /// Another executor with the same plans and policy, whose findings leave this one alone.
+    pub fn fork(&self, device: Device) -> Self {
+        Self::new(device, self.policy.clone(), self.record.clone(), Vec::new())
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Takes a twin's plans for the stages where it kept the experiment.
+    pub fn adopt_plans(&mut self, fork: &Self) {
+        let is_exact = |stage: &str| {
+            !fork.record.deviations.iter().any(|deviation| {
+                deviation.stage == stage && !self.record.deviations.contains(deviation)
+            })
+        };
+        let found =
+            Vec::from_iter(fork.record.passes.iter().filter(|pass| is_exact(&pass.stage)).cloned());
+        self.record.replace_passes(found);
+    }
+
+    pub fn room_for_state(&self) -> u64 {
+        self.policy.room_for_state(&self.record, &self.device)
+    }
+
+    pub fn record(&self) -> &FitFile {
+        &self.record
+    }
+
+    /// The most bytes that one task has written off the device.
+    pub fn most_offloaded(&self) -> u64 {
+        self.most_offloaded
+    }
+
+    /// Call it after each step. It warns when a leak first shows.
+    pub fn watch_for_leaks(
+        &mut self,
+        step: u64,
+        is_new_stage: bool,
+        state: &State,
+        listener: &mut dyn Listener,
+    ) -> Result<()> {
+        if is_new_stage {
+            self.watches = Default::default();
+        }
+        let known = self.leak().is_some();
+        self.watches[0]
+            .observe(self.device.occupied().saturating_sub(state.bytes_on_device(&self.device)));
+        if self.device.is_on_gpu() {
+            self.watches[1].observe(self.device.occupied_on_host());
+        }
+        match self.leak() {
+            Some(Leak { memory, bytes, steps }) if !known => {
+                listener.notify(step, Event::Leak { memory, bytes, steps })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn leak(&self) -> Option<Leak> {
+        let memories = [self.device.limit().memory, self.device.host_limit().memory];
+        self.watches.iter().zip(memories).find_map(|(watch, memory)| watch.verdict(memory))
+    }
+
+    /// Forgets the deviations that no committed update has used.
+    pub fn forget_deviations_from(&mut self, step: u64) {
+        self.record.deviations.retain(|deviation| deviation.step < step);
+    }
+
+    /// `None` means that the batch has shrunk, and the task must be made again.
+    pub fn run(&mut self, task: &Task, listener: &mut dyn Listener) -> Result<Option<Outcome>> {
+        self.relax(task, listener)?;
+        let mut history = RetryHistory::default();
+        loop {
+            let (plans, offloaded) = (self.plans(task), self.device.offloaded_bytes());
+            let (pass, computed) = self.attempt(task, &plans, None);
+            let device_error = match computed {
+                Ok(outcome) => {
+                    self.note_success(task, &plans, &outcome);
+                    self.most_offloaded =
+                        self.most_offloaded.max(self.device.offloaded_bytes() - offloaded);
+                    return Ok(Some(outcome));
+                }
+                Err(device_error) => device_error,
+            };
+            if self.recover(task, pass, device_error, &mut history, listener)? == Next::SmallerBatch
+            {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// One try. It also gives the pass that it had reached.
+    pub fn attempt(
+        &self,
+        task: &Task,
+        plans: &Plans,
+        jitter: Option<RngKey>,
+    ) -> (&'static str, device::Result<Outcome>) {
+        let mut attempt = self.begin(&self.device, task, plans, task.batch_size).jittering(jitter);
+        let computed = task
+            .state
+            .arrange(&self.device, Offload::offloads_state(plans))
+            .and_then(|()| (task.work)(&mut attempt));
+        (attempt.latest_pass().unwrap_or_default(), computed.and_then(|()| attempt.finish()))
+    }
+
+    /// The plans in force. If only sampling offloads the state, training has it back.
+    pub fn plans(&self, task: &Task) -> Plans {
+        let mut plans = self.record.plans(task.stage);
+        plans.retain(|pass, _| {
+            task.role == RunMode::Sampling || ![SAMPLE, EVAL, INCEPTION].contains(&pass.as_str())
+        });
+        plans
+    }
+
+    /// Whether the task might end in a smaller batch. It then has to be tried before its step
+    /// commits anything.
+    pub fn may_shrink_batch(&self, task: &Task) -> bool {
+        let remedies = &self.policy.remedies;
+        let position = remedies.iter().position(|&remedy| remedy == Remedy::ShrinkBatch);
+        let Some(position) = position.filter(|_| self.policy.auto_fit) else { return false };
+        let limit = self.device.limit().bytes;
+        let mut over = self.predict(task).into_iter().filter(|(_, peak)| *peak > limit);
+        over.any(|(pass, _)| {
+            self.search(task, pass, limit, |search| search.choose(&remedies[..position]).is_none())
+        })
+    }
+
+    /// Goes back to faster plans when memory has returned.
+    fn relax(&mut self, task: &Task, listener: &mut dyn Listener) -> Result<()> {
+        let limit = self.device.limit().bytes;
+        let is_due = |((stage, pass), pass_history): (&(String, &'static str), &PassHistory)| {
+            let ours = stage == task.stage
+                && pass_history.fitted.is_some_and(|(role, _)| role == task.role);
+            let chosen_for = self.record.pass(stage, pass).filter(|_| ours)?.chosen_for_bytes?;
+            (task.step >= pass_history.may_relax_from
+                && limit as f64 > WORTH_RELAXING * chosen_for as f64)
+                .then_some(*pass)
+        };
+        let due: Vec<_> =
+            self.pass_history.iter().filter(|_| self.policy.auto_fit).filter_map(is_due).collect();
+        for pass in due {
+            let old = self.record.plan(task.stage, pass);
+            let found = self
+                .search(task, pass, limit, |search| search.choose(&self.policy.exact_remedies()));
+            let plan = if let Some(Change::Replan(plan)) = found { plan } else { old };
+            self.record.choose(task.stage, pass, task.batch_size, plan, limit);
+            if plan != old {
+                self.history_of(task.stage, pass).times_relaxed += 1;
+                let (pass, stage, change) =
+                    (pass.to_owned(), task.stage.to_owned(), format!("now {plan}"));
+                listener
+                    .notify(task.step, Event::Relax { pass, stage, change, limit_bytes: limit })?;
+            }
+        }
+        Ok(())
+    }
+
+    fn note_success(&mut self, task: &Task, plans: &Plans, outcome: &Outcome) {
+        let limit = self.device.limit().bytes;
+        self.record.limit_bytes = limit;
+        for (&pass, &peak) in &outcome.peaks {
+            let plan = plans.get(pass).copied().unwrap_or_default();
+            self.record.note_fit(task.stage, pass, task.batch_size, plan, peak);
+            self.history_of(task.stage, pass).fitted = Some((task.role, limit));
+        }
+    }
+
+    pub(super) fn history_of(&mut self, stage: &str, pass: &'static str) -> &mut PassHistory {
+        self.pass_history.entry((stage.to_owned(), pass)).or_default()
+    }
+
+    /// Lends `consult` a search among the plans for one pass.
+    pub(super) fn search<T>(
+        &self,
+        task: &Task,
+        pass: &str,
+        ceiling: u64,
+        consult: impl FnOnce(&Search) -> T,
+    ) -> T {
+        let peak = |plan: Plan, batch_size| {
+            let mut plans = self.plans(task);
+            plans.insert(pass.to_owned(), plan);
+            // Without an answer, after a signal, nothing fits and the search soon ends.
+            self.dry_run(task, &plans, batch_size).peaks.get(pass).copied().unwrap_or(u64::MAX)
+        };
+        consult(&Search {
+            pass,
+            batch_size: task.batch_size,
+            accepts_batch: task.accepts_batch,
+            peak: &peak,
+            ceiling,
+        })
+    }
+
+    /// Each pass's peak under the current plans.
+    pub(super) fn predict(&self, task: &Task) -> BTreeMap<&'static str, u64> {
+        self.dry_run(task, &self.plans(task), task.batch_size).peaks
+    }
+
+    pub(super) fn dry_run(&self, task: &Task, plans: &Plans, batch_size: usize) -> DryRun {
+        let device = self.device.dry_run();
+        let mut attempt = self.begin(&device, task, plans, batch_size);
+        let mut peaks = match (task.work)(&mut attempt).and_then(|()| attempt.finish()) {
+            Ok(outcome) => outcome.peaks,
+            Err(DeviceError::Stopped) => BTreeMap::new(),
+            Err(device_error) => unreachable!("only a signal halts a dry run: {device_error}"),
+        };
+        // The state stays where it is for a dry run, so moving it is counted here.
+        let [on_device, offloaded] = task.state.idle_bytes(&device);
+        peaks.values_mut().for_each(|peak| {
+            *peak = if Offload::offloads_state(plans) {
+                peak.saturating_sub(on_device)
+            } else {
+                *peak + offloaded
+            }
+        });
+        DryRun { peaks, offloaded_bytes: device.offloaded_bytes() }
+    }
+
+    fn begin<'a>(
+        &self,
+        device: &'a Device,
+        task: &Task<'a>,
+        plans: &'a Plans,
+        batch_size: usize,
+    ) -> Attempt<'a> {
+        Attempt::new(device, task.state, plans, task.role, batch_size.min(task.samples))
+            .memory_only(task.memory_only)
+            .dropping_penalty(self.record.penalty_dropped(task.stage))
+    }
+}

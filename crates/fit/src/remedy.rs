@@ -1,0 +1,158 @@
+//! Chooses what to change after a pass ran out of memory.
+
+use gantrain_config::Remedy;
+use gantrain_engine::{Offload, PENALTY, Plan};
+
+/// A plan is preferred if it leaves one part in this many of the limit free.
+const HEADROOM: u64 = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    Replan(Plan),
+    ShrinkBatch { batch_size: usize, plan: Plan },
+    DropPenalty,
+}
+
+/// The pass that failed, and a way to learn its peak under other plans.
+pub struct Search<'a> {
+    pub pass: &'a str,
+    pub batch_size: usize,
+    /// `None` if the batch may not shrink.
+    pub accepts_batch: Option<&'a dyn Fn(usize) -> bool>,
+    pub peak: &'a dyn Fn(Plan, usize) -> u64,
+    pub ceiling: u64,
+}
+
+impl Search<'_> {
+    /// Each remedy is tried together with the exact ones listed before it.
+    pub fn choose(&self, remedies: &[Remedy]) -> Option<Change> {
+        (1..=remedies.len()).find_map(|count| {
+            let allowed = &remedies[..count];
+            match allowed[count - 1] {
+                Remedy::Split | Remedy::Recompute | Remedy::Offload => {
+                    self.best_plan(allowed, self.batch_size).map(Change::Replan)
+                }
+
+                Remedy::ShrinkBatch => self.largest_batch(allowed),
+                Remedy::DropPenalty => (self.pass == PENALTY).then_some(Change::DropPenalty),
+            }
+        })
+    }
+
+    /// The plan with the lowest peak, and that peak.
+    pub fn leanest(&self, allowed: &[Remedy], batch_size: usize) -> (Plan, u64) {
+        let chunks = [None]
+            .into_iter()
+            .chain((allowed.contains(&Remedy::Split) && batch_size > 1).then_some(Some(1)));
+        let plans =
+            chunks.flat_map(|chunk| unsplit_plans(allowed).map(move |plan| Plan { chunk, ..plan }));
+        let with_peaks = plans.map(|plan| (plan, (self.peak)(plan, batch_size)));
+        with_peaks.min_by_key(|(_, peak)| *peak).expect("the whole batch is always a plan")
+    }
+
+    /// The least offloading, then the least recomputation, and then the fewest chunks.
+    fn best_plan(&self, allowed: &[Remedy], batch_size: usize) -> Option<Plan> {
+        let within = |ceiling: u64, whole: Plan| {
+            let fits = |chunk| (self.peak)(Plan { chunk, ..whole }, batch_size) <= ceiling;
+            if fits(None) {
+                return Some(whole);
+            }
+            let sizes: Vec<_> =
+                (1..batch_size).filter(|_| allowed.contains(&Remedy::Split)).collect();
+            let largest = last_that(&sizes, |chunk| fits(Some(chunk)))?;
+            // As many chunks of equal size cost the same time and less memory.
+            let even = batch_size.div_ceil(batch_size.div_ceil(largest));
+            Some(Plan { chunk: Some(if fits(Some(even)) { even } else { largest }), ..whole })
+        };
+        let ceilings = [self.ceiling - self.ceiling / HEADROOM, self.ceiling];
+        ceilings
+            .into_iter()
+            .find_map(|ceiling| unsplit_plans(allowed).find_map(|whole| within(ceiling, whole)))
+    }
+
+    fn largest_batch(&self, allowed: &[Remedy]) -> Option<Change> {
+        let accepts = self.accepts_batch?;
+        let sizes: Vec<_> = (1..self.batch_size).filter(|&size| accepts(size)).collect();
+        let batch_size = last_that(&sizes, |size| self.leanest(allowed, size).1 <= self.ceiling)?;
+        Some(Change::ShrinkBatch { batch_size, plan: self.best_plan(allowed, batch_size)? })
+    }
+}
+
+/// In order of preference.
+pub(super) fn unsplit_plans(allowed: &[Remedy]) -> impl Iterator<Item = Plan> + use<> {
+    let deepest = if allowed.contains(&Remedy::Recompute) { Plan::DEEPEST } else { 0 };
+    let offloads = Offload::ALL.into_iter().take(if allowed.contains(&Remedy::Offload) {
+        Offload::ALL.len()
+    } else {
+        1
+    });
+    offloads.flat_map(move |offload| {
+        (0..=deepest).map(move |recompute| Plan { chunk: None, recompute, offload })
+    })
+}
+
+/// Bisects, since memory grows with size. What it returns has been seen to fit.
+pub(super) fn last_that(sizes: &[usize], fits: impl Fn(usize) -> bool) -> Option<usize> {
+    let count = sizes.partition_point(|&size| fits(size));
+    sizes[..count].last().copied().filter(|&size| fits(size))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use Remedy::{DropPenalty, Recompute, ShrinkBatch, Split};
+
+    /// 1000 for each sample of a chunk, halved by each level of recomputation, and 20 for each
+    /// sample of the batch. Offloading the state saves 10.
+    fn choose(pass: &str, ceiling: u64, remedies: &[Remedy]) -> Option<Change> {
+        let peak = |plan: Plan, batch_size: usize| {
+            ((1000 * plan.chunk_of(batch_size)) >> plan.recompute) as u64 + 20 * batch_size as u64
+                - 10 * u64::from(plan.offload >= Offload::State)
+        };
+        Search {
+            pass,
+            batch_size: 14,
+            accepts_batch: Some(&|size| size % 2 == 0),
+            peak: &peak,
+            ceiling,
+        }
+        .choose(remedies)
+    }
+
+    fn plan(chunk: Option<usize>, recompute: u8) -> Option<Change> {
+        Some(Change::Replan(Plan { chunk, recompute, ..Plan::default() }))
+    }
+
+    #[test]
+    fn prefers_the_least_recomputation_then_the_fewest_chunks() {
+        assert_eq!(choose("generator", 13_000, &[Split, Recompute]), plan(Some(7), 0));
+        assert_eq!(choose("generator", 6_500, &[Split, Recompute]), plan(Some(5), 0));
+        assert_eq!(choose("generator", 1_000, &[Split, Recompute]), plan(Some(1), 1));
+        assert_eq!(choose("generator", 530, &[Split, Recompute]), plan(Some(1), 2));
+        let exact = [Split, Recompute, Remedy::Offload];
+        let offloading = Plan { chunk: Some(1), recompute: 2, offload: Offload::State };
+        assert_eq!(choose("generator", 530, &exact), plan(Some(1), 2));
+        assert_eq!(choose("generator", 529, &exact), Some(Change::Replan(offloading)));
+        assert_eq!(choose("generator", 519, &exact), None);
+    }
+
+    #[test]
+    fn follows_the_order_of_the_list() {
+        assert_eq!(choose("generator", 13_000, &[Recompute, Split]), plan(None, 1));
+        assert_eq!(choose("generator", 13_000, &[]), None);
+        let shrunk = Change::ShrinkBatch { batch_size: 12, plan: Plan::default() };
+        assert_eq!(choose("generator", 13_000, &[ShrinkBatch, Split]), Some(shrunk));
+    }
+
+    #[test]
+    fn an_inexact_remedy_is_taken_only_if_it_rescues_the_pass() {
+        let all = [Split, Recompute, ShrinkBatch, DropPenalty];
+        let shrunk = Change::ShrinkBatch {
+            batch_size: 6,
+            plan: Plan { chunk: Some(1), recompute: 2, ..Plan::default() },
+        };
+        assert_eq!(choose("penalty", 400, &all), Some(shrunk));
+        assert_eq!(choose("penalty", 280, &all), Some(Change::DropPenalty));
+        assert_eq!(choose("generator", 280, &all), None);
+    }
+}

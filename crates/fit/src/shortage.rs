@@ -1,0 +1,218 @@
+//! The error when nothing that is allowed fits, with what the user can do about it.
+
+use std::fmt;
+
+use gantrain_config::Remedy::{self, DropPenalty, Recompute, ShrinkBatch, Split};
+use gantrain_device::{Limit, LimitSource, Memory, Precision};
+use gantrain_engine::{Offload, Plan};
+use gantrain_host::size::{MIB, Size};
+
+use super::executor::{Executor, Task};
+use super::remedy::{Change, Search};
+
+#[derive(Debug, thiserror::Error)]
+pub struct DoesNotFit {
+    problem: String,
+    advice: Vec<String>,
+    /// The part of the advice that holds outside training too.
+    more_memory: String,
+}
+
+impl fmt::Display for DoesNotFit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}", self.problem)?;
+        self.advice.iter().try_for_each(|advice| write!(f, "\n  - {advice}"))
+    }
+}
+
+impl DoesNotFit {
+    pub fn advise(&mut self, advice: &str) {
+        self.advice.push(advice.to_owned());
+    }
+
+    pub fn forget_training(&mut self) {
+        self.advice = vec![format!("{}.", self.more_memory)];
+    }
+
+    /// For memory that no plan can reduce. `what` is the subject of "needs".
+    pub fn outside_passes(what: &str, needed: u64, limit: Limit) -> Self {
+        let (size, memory) = (Size(needed), limit.memory);
+        if needed <= limit.bytes {
+            let more_memory = after_refusal(memory).to_owned();
+            return Self {
+                problem: format!(
+                    "out of memory: {what} was refused {memory} memory, although {size} should fit in the limit of {limit}"
+                ),
+                advice: vec![format!("{more_memory}.")],
+                more_memory,
+            };
+        }
+        Self {
+            problem: format!(
+                "out of memory: {what} needs at least {size} of {memory} memory, and the limit is {limit}"
+            ),
+            advice: vec![format!(
+                "{}. What follows needs more on top of that.",
+                more_memory(needed, limit)
+            )],
+            more_memory: more_memory(needed, limit),
+        }
+    }
+}
+
+impl Executor {
+    /// `refused` says that the driver said no although the budget had room.
+    pub(super) fn does_not_fit(
+        &self,
+        task: &Task,
+        pass: &str,
+        ceiling: u64,
+        refused: bool,
+    ) -> DoesNotFit {
+        let (&Task { stage, step, batch_size, .. }, limit) = (task, self.device.limit());
+        let best_for = |pass: &str, peak: u64| match self.policy.auto_fit {
+            true => self.search(task, pass, ceiling, |search| {
+                search.leanest(&self.policy.exact_remedies(), batch_size)
+            }),
+            false => (self.record.plan(stage, pass), peak),
+        };
+        let needs: Vec<_> = self
+            .predict(task)
+            .into_iter()
+            .map(|(pass, peak)| (pass, best_for(pass, peak)))
+            .collect();
+        let (plan, needed) =
+            needs.iter().find(|(name, _)| *name == pass).map(|(_, need)| *need).unwrap_or_default();
+        let most = needs.iter().map(|(_, (_, needed))| *needed).fold(needed, u64::max);
+
+        let verdict = if refused { "the device refused that, although" } else { "and" };
+        let problem = format!(
+            "out of memory in the {pass} pass at {stage}, step {step}: with {plan}, it needs {} of {} memory, {verdict} the limit is {limit}",
+            Size(needed),
+            limit.memory
+        );
+        let mut advice =
+            Vec::from_iter(self.search(task, pass, ceiling, |search| self.remedy_advice(search)));
+        advice.extend(limit.largest_array.map(|largest| {
+            format!(
+                "One array on this device holds at most {}; a larger one counts as over the limit.",
+                Size(largest)
+            )
+        }));
+        if !refused {
+            advice.push(format!(
+                "{}. That covers this update; later ones may need more.",
+                more_memory(most, limit)
+            ));
+        }
+        advice.extend(self.precision_advice(task, pass, ceiling));
+        advice.push(SMALLER_MODEL.to_owned());
+        DoesNotFit { problem, advice, more_memory: more_memory(most, limit) }
+    }
+
+    fn precision_advice(&self, task: &Task, pass: &str, ceiling: u64) -> Option<String> {
+        let device = self.device.in_bf16().filter(|_| self.device.precision() == Precision::F32)?;
+        let fork = self.fork(device);
+        let needed = match self.policy.auto_fit {
+            true => fork.search(task, pass, ceiling, |search| {
+                search.leanest(&self.policy.exact_remedies(), task.batch_size).1
+            }),
+            false => *fork.predict(task).get(pass)?,
+        };
+        (needed <= ceiling).then(|| format!("With `train.precision = \"bf16\"` this pass would need {}. That rounds activations, and is another experiment.", Size(needed)))
+    }
+
+    fn remedy_advice(&self, search: &Search) -> Option<String> {
+        let (allowed, auto_fit) = (&self.policy.remedies, self.policy.auto_fit);
+        if let Some(change) = search.choose(allowed).filter(|_| !auto_fit) {
+            return Some(format!("Run again with --auto-fit. {}", outlook(change)));
+        }
+        let Some(change) =
+            search.choose(&[Split, Recompute, Remedy::Offload, ShrinkBatch, DropPenalty])
+        else {
+            let least = Size(search.leanest(allowed, search.batch_size).1);
+            return (!auto_fit).then(|| {
+                format!("With --auto-fit it would need {least}, which is still too much.")
+            });
+        };
+        let missing = remedies_in(change).into_iter().filter(|remedy| !allowed.contains(remedy));
+        let missing =
+            missing.map(|remedy| format!("\"{remedy}\"")).reduce(|a, b| format!("{a} and {b}"))?;
+        let with_flag = if auto_fit { "" } else { "pass --auto-fit and " };
+        let has_nowhere = remedies_in(change).contains(&Remedy::Offload)
+            && self.device.offload_target().is_none();
+        let with_disk = if has_nowhere {
+            ", and set `fit.scratch_dir` to a folder on a disk, since the temporary ones are in memory"
+        } else {
+            ""
+        };
+        Some(format!(
+            "You can {with_flag}add {missing} to `fit.remedies`{with_disk}. {}",
+            outlook(change)
+        ))
+    }
+}
+
+const SMALLER_MODEL: &str = "Or train a smaller experiment: a lower resolution or fewer channels.";
+
+fn outlook(change: Change) -> String {
+    match change {
+        Change::Replan(plan) => format!("That would compute the same step with {plan}."),
+        Change::ShrinkBatch { batch_size, .. } => format!(
+            "That would lower the batch size to {batch_size}, which changes the experiment."
+        ),
+        Change::DropPenalty => {
+            "That would skip the gradient penalty, which changes the experiment.".to_owned()
+        }
+    }
+}
+
+fn remedies_in(change: Change) -> Vec<Remedy> {
+    let of_plan = |plan: Plan| {
+        plan.chunk
+            .map(|_| Split)
+            .into_iter()
+            .chain((plan.recompute > 0).then_some(Recompute))
+            .chain((plan.offload != Offload::Nothing).then_some(Remedy::Offload))
+    };
+    match change {
+        Change::Replan(plan) => of_plan(plan).collect(),
+        Change::ShrinkBatch { plan, .. } => of_plan(plan).chain([ShrinkBatch]).collect(),
+        Change::DropPenalty => vec![DropPenalty],
+    }
+}
+
+/// There is less memory than the system reports, so no figure would help.
+fn after_refusal(memory: Memory) -> &'static str {
+    match memory {
+        Memory::Host => "Close other programs, or give the job more host memory",
+        Memory::Device => "Stop other programs on the card, or use another card",
+    }
+}
+
+fn more_memory(needed: u64, limit: Limit) -> String {
+    let megabytes = (needed.max(limit.bytes) as f64 * 1.05 / MIB as f64).ceil();
+    match limit.source {
+        LimitSource::Flag | LimitSource::Config => {
+            format!("Allow more memory, if the machine has it: --memory {megabytes}M")
+        }
+        LimitSource::HostFlag => {
+            format!("Allow more memory, if the machine has it: --host-memory {megabytes}M")
+        }
+        LimitSource::Slurm => format!("Ask Slurm for more memory: --mem={megabytes}M"),
+        LimitSource::Cgroup => format!("Give the job or container at least {megabytes} MiB"),
+        LimitSource::AddressSpace | LimitSource::DataSegment => {
+            format!("Raise or remove {}", limit.source)
+        }
+        LimitSource::FreeMemory => {
+            format!("Close other programs, or use a machine with {megabytes} MiB free")
+        }
+        LimitSource::FreeOnGpu => {
+            format!("Stop other programs on the card, or use one with {megabytes} MiB free")
+        }
+        LimitSource::Kills => format!(
+            "Give the job at least {megabytes} MiB. If memory was not why it was killed, remove kills.json from the run folder"
+        ),
+        LimitSource::Assumed => format!("Say how much memory there is: --memory {megabytes}M"),
+    }
+}

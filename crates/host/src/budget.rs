@@ -1,0 +1,93 @@
+//! Holds the process under its limit, by refusing work before it allocates.
+
+use std::cell::Cell;
+use std::time::Instant;
+
+use super::{HostLimits, Limit, LimitSource, meter, process};
+use crate::size::{KIB, MIB};
+
+/// Stacks, heap fragments and buffers too small to be worth a check.
+const UNMETERED: u64 = 2 * MIB;
+const UNMETERED_PER_THREAD: u64 = 128 * KIB;
+/// What the unmetered part may grow by before the next reconciliation.
+const DRIFT: u64 = MIB;
+
+pub struct HostBudget {
+    limits: HostLimits,
+    limit: Cell<Limit>,
+    limit_read_at: Cell<Instant>,
+    code: u64,
+    least_unmetered: u64,
+    unmetered: Cell<u64>,
+    set_aside: Cell<u64>,
+    /// A limit that kills have taught, and how far it may stretch.
+    learnt: Cell<Option<(u64, u64)>>,
+}
+
+impl HostBudget {
+    pub fn new(limits: HostLimits, threads: usize) -> Self {
+        let least_unmetered = UNMETERED + UNMETERED_PER_THREAD * threads as u64;
+        Self {
+            limit: Cell::new(limits.tightest(meter::held())),
+            limit_read_at: Cell::new(Instant::now()),
+            limits,
+            code: process::code_allowance().unwrap_or(0),
+            least_unmetered,
+            unmetered: Cell::new(least_unmetered),
+            set_aside: Cell::new(0),
+            learnt: Cell::new(None),
+        }
+    }
+
+    pub fn limit(&self) -> Limit {
+        let learnt = self.learnt.get().filter(|&(bytes, _)| bytes < self.limit.get().bytes);
+        learnt.map_or(self.limit.get(), |(bytes, _)| Limit::on_host(bytes, LimitSource::Kills))
+    }
+
+    pub fn learn(&self, bytes: u64, at_most: u64) {
+        self.learnt.set(Some((bytes, at_most)))
+    }
+
+    pub fn stretch(&self, needed: u64) -> bool {
+        let stretched =
+            self.learnt.get().filter(|&(bytes, at_most)| (bytes + 1..=at_most).contains(&needed));
+        stretched
+            .inspect(|&(_, at_most)| self.learn((needed + DRIFT).min(at_most), at_most))
+            .is_some()
+    }
+
+    /// What the process would occupy with `more` bytes allocated.
+    pub fn occupied_with(&self, more: u64) -> u64 {
+        (meter::live() + self.overhead()).saturating_add(more)
+    }
+
+    pub fn admits(&self, occupied: u64) -> bool {
+        let limit = self.limit().bytes;
+        meter::set_ceiling(limit.saturating_sub(self.overhead()));
+        occupied <= limit
+    }
+
+    /// Permanently takes `bytes` out of the budget, for background threads.
+    pub fn set_aside(&self, bytes: u64) {
+        self.set_aside.set(self.set_aside.get() + bytes);
+    }
+
+    /// Corrects the meter by the kernel's count, and follows limits that are shared with others.
+    pub fn reconcile(&self) {
+        let unmetered = || process::resident_data().unwrap_or(0).saturating_sub(meter::held());
+        let mut found = unmetered();
+        if found > self.least_unmetered {
+            process::trim_heap();
+            found = unmetered();
+        }
+        self.unmetered.set(found.max(self.least_unmetered));
+        if self.limit_read_at.get().elapsed() >= Limit::LIFETIME {
+            self.limit.set(self.limits.tightest(meter::held() + found));
+            self.limit_read_at.set(Instant::now());
+        }
+    }
+
+    fn overhead(&self) -> u64 {
+        self.code + self.unmetered.get() + DRIFT + self.set_aside.get()
+    }
+}

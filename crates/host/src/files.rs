@@ -1,0 +1,97 @@
+//! Reading people's text files, and writing files so that a crash or a full disk leaves none half done.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::error::bad_input;
+use crate::size::MIB;
+
+/// UTF-8, or what a byte-order mark says. Lines come back ending in LF. A binary file gives `None`.
+pub fn decode_text(bytes: Vec<u8>) -> Option<String> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    (!is_malformed && !text.contains('\0')).then(|| text.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// For settings, where a large file is a mistake.
+pub fn read_small_text(path: &Path) -> Result<String> {
+    let (name, mut bytes) = (path.display(), Vec::new());
+    File::open(path)
+        .and_then(|file| file.take(MIB + 1).read_to_end(&mut bytes))
+        .map_err(|error| bad_input!("cannot read {name}: {error}"))?;
+    Some(bytes).filter(|bytes| bytes.len() as u64 <= MIB).and_then(decode_text).ok_or_else(|| {
+        bad_input!("{name} is not a text file of settings; pass weights with --weights")
+    })
+}
+
+pub fn starts_with(path: &Path, text: &str) -> bool {
+    let mut start = vec![0; text.len()];
+    File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+        && start == text.as_bytes()
+}
+
+/// Makes the folder of a file that `--out` names, and sees that it can be written to.
+pub fn prepare_place(file: &Path) -> Result<()> {
+    prepare_folder(file.parent().filter(|folder| *folder != "").unwrap_or(Path::new(".")))
+}
+
+/// Makes a folder that `--out` names, and sees that it can be written to.
+pub fn prepare_folder(folder: &Path) -> Result<()> {
+    let tried = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
+    tried.map(drop).map_err(|error| {
+        bad_input!(
+            "cannot write in {}: {}; choose another place with --out",
+            folder.display(),
+            error.kind()
+        )
+    })
+}
+
+pub fn write_text(path: &Path, text: &str) -> Result<()> {
+    write_atomically(path, |file| Ok(file.write_all(text.as_bytes())?))
+}
+
+/// Readers see the old file or the new one, even after a crash or on a full disk.
+pub fn write_atomically(
+    path: &Path,
+    write: impl FnOnce(&mut BufWriter<File>) -> Result<()>,
+) -> Result<()> {
+    let temporary = hidden_sibling(path, "partial");
+    let written = write_durably(&temporary, write).and_then(|()| Ok(fs::rename(&temporary, path)?));
+    if written.is_err() {
+        let _ = fs::remove_file(&temporary);
+    }
+    written.with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn write_durably<T>(
+    path: &Path,
+    write: impl FnOnce(&mut BufWriter<File>) -> Result<T>,
+) -> Result<T> {
+    let mut file = BufWriter::new(File::create(path)?);
+    let result = write(&mut file)?;
+    file.into_inner().map_err(io::IntoInnerError::into_error)?.sync_all()?;
+    Ok(result)
+}
+
+/// Makes renames in a folder survive a power cut, where the file system can.
+pub fn sync_folder(path: &Path) {
+    let _ = File::open(path).and_then(|folder| folder.sync_all());
+}
+
+/// `a/b` becomes `a/.b.<suffix>`.
+pub fn hidden_sibling(path: &Path, suffix: &str) -> PathBuf {
+    path.with_file_name(format!(".{}.{suffix}", path.file_name().unwrap_or_default().display()))
+}
+
+#[cfg(unix)]
+pub fn free_space(path: &Path) -> Option<u64> {
+    rustix::fs::statvfs(path).ok().map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+}
+
+#[cfg(not(unix))]
+pub fn free_space(_: &Path) -> Option<u64> {
+    None
+}

@@ -1,0 +1,22 @@
+//! Measures and limits the process: its allocator, its memory budget and its files. It also holds
+//! the few things that every other crate needs: errors, sizes and keyed random numbers.
+
+mod budget;
+pub mod error;
+pub mod files;
+mod limit;
+mod memory;
+pub mod meter;
+mod precision;
+pub mod process;
+pub mod random;
+pub mod scratch;
+pub mod size;
+mod system_limits;
+pub mod testing;
+
+pub use budget::HostBudget;
+pub use limit::{Limit, LimitSource, Memory};
+pub use memory::{DeviceError, HostMemory};
+pub use precision::Precision;
+pub use system_limits::{HostLimits, cgroup_kills};

@@ -1,0 +1,44 @@
+//! Reserving host memory, and the error that a refusal gives.
+
+use std::fs::File;
+
+use crate::Limit;
+use crate::size::Size;
+
+/// Why a computation ended early. It has changed nothing.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum DeviceError {
+    #[error("out of {} memory: needs at least {}, and the limit is {limit}", limit.memory, Size(*needed))]
+    OutOfMemory { needed: u64, limit: Limit },
+    #[error("stopped by a signal")]
+    Stopped,
+    /// Something failed on the card, but perhaps only a kernel that was being tried out.
+    #[error("the device keeps reporting a failure that is not about memory: {0}")]
+    Unconfirmed(String),
+    #[error("the device failed, and not for lack of memory: {0}")]
+    Fault(String),
+    #[error("the device can no longer be used by this process: {0}")]
+    Poisoned(String),
+    #[error("{0}")]
+    Scratch(String),
+}
+
+/// The host's budget, for code that allocates and does not compute.
+pub trait HostMemory {
+    /// Checks that `bytes` more may be allocated.
+    fn reserve_on_host(&self, bytes: u64) -> Result<(), DeviceError>;
+
+    /// Takes `bytes` out of the budget for good, as the allowance of background threads.
+    fn set_aside(&self, bytes: u64) -> Result<(), DeviceError>;
+
+    fn host_limit(&self) -> Limit;
+
+    fn room_on_host(&self) -> u64;
+
+    fn threads(&self) -> usize;
+
+    fn stop_requested(&self) -> bool;
+
+    /// A nameless file on the scratch disk, if there is one.
+    fn temporary_file(&self) -> Option<File>;
+}

@@ -1,0 +1,158 @@
+//! The file in which the CPU parks arrays. It has no name, so the system removes it however the
+//! process ends.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use crate::DeviceError;
+use crate::error::bad_input;
+use crate::size::Size;
+
+/// Clusters name their node-local disks in these.
+const VARIABLES: [&str; 2] = ["SLURM_TMPDIR", "TMPDIR"];
+const FOLDERS: [&str; 2] = ["/tmp", "/var/tmp"];
+
+pub struct Scratch {
+    file: File,
+    folder: PathBuf,
+    /// Lengths by offset.
+    holes: RefCell<BTreeMap<u64, u64>>,
+    end: Cell<u64>,
+}
+
+/// A part of the file, which is free again once this is dropped.
+pub struct Block {
+    scratch: Rc<Scratch>,
+    offset: u64,
+    len: u64,
+}
+
+impl Scratch {
+    /// In `folder`, or else in the first usual place that is on a disk, if any is.
+    pub fn find(folder: Option<&Path>) -> anyhow::Result<Option<Self>> {
+        let open = |folder: &Path| {
+            let opened = fs::create_dir_all(folder).and_then(|()| Self::open(folder));
+            opened.map_err(|error| {
+                bad_input!(
+                    "`fit.scratch_dir` cannot be {}: {error}. Choose a folder on a local disk",
+                    folder.display()
+                )
+            })
+        };
+        let scratch = folder.map(open).transpose()?.or_else(|| {
+            let named = VARIABLES.into_iter().filter_map(std::env::var_os).map(PathBuf::from);
+            let usual = FOLDERS.into_iter().map(PathBuf::from).chain([std::env::temp_dir()]);
+            named.chain(usual).find_map(|folder| Self::open(&folder).ok())
+        });
+        Ok(scratch)
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    fn open(folder: &Path) -> io::Result<Self> {
+        let file = tempfile::tempfile_in(folder)?;
+        if is_in_memory(&file) {
+            return Err(io::Error::other(
+                "it is a tmpfs, which is held in memory, so offloading there would save none",
+            ));
+        }
+        Ok(Self { file, folder: folder.to_owned(), holes: RefCell::default(), end: Cell::new(0) })
+    }
+
+    pub fn write(self: &Rc<Self>, bytes: &[u8]) -> Result<Block, DeviceError> {
+        let len = bytes.len() as u64;
+        let block = Block { scratch: self.clone(), offset: self.allocate(len), len };
+        self.at(block.offset)
+            .and_then(|mut file| file.write_all(bytes))
+            .map_err(|error| self.failure(&error))?;
+        Ok(block)
+    }
+
+    pub fn failure(&self, error: &io::Error) -> DeviceError {
+        DeviceError::Scratch(format!(
+            "cannot offload to {}, which has to hold at least {}: {error}. Make room there, or set `fit.scratch_dir` to another disk",
+            self.folder.display(),
+            Size(self.end.get())
+        ))
+    }
+
+    fn at(&self, offset: u64) -> io::Result<&File> {
+        (&self.file).seek(SeekFrom::Start(offset)).map(|_| &self.file)
+    }
+
+    /// The tightest hole, so that an array that replaces another takes its place.
+    fn allocate(&self, len: u64) -> u64 {
+        let mut holes = self.holes.borrow_mut();
+        let fitting = holes.iter().filter(|(_, hole)| **hole >= len);
+        let Some((&offset, &hole)) = fitting.min_by_key(|(_, hole)| **hole) else {
+            return self.end.replace(self.end.get() + len);
+        };
+        holes.remove(&offset);
+        holes.extend((hole > len).then_some((offset + len, hole - len)));
+        offset
+    }
+}
+
+impl Block {
+    pub fn reader(&self) -> io::Result<impl Read> {
+        Ok(self.scratch.at(self.offset)?.take(self.len))
+    }
+
+    pub fn failure(&self, error: &io::Error) -> DeviceError {
+        self.scratch.failure(error)
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        let mut holes = self.scratch.holes.borrow_mut();
+        let end = self.offset + self.len;
+        let end = end + holes.remove(&end).unwrap_or(0);
+        let touching = holes
+            .range(..self.offset)
+            .next_back()
+            .filter(|(start, len)| **start + **len == self.offset);
+        let start = touching.map_or(self.offset, |(&start, _)| start);
+        holes.insert(start, end - start);
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn is_in_memory(file: &File) -> bool {
+    const TMPFS: u32 = 0x0102_1994;
+    const RAMFS: u32 = 0x8584_58f6;
+    rustix::fs::fstatfs(file).is_ok_and(|system| [TMPFS, RAMFS].contains(&(system.f_type as u32)))
+}
+
+#[cfg(not(target_os = "linux"))]
+fn is_in_memory(_: &File) -> bool {
+    false
+}
+
+#[test]
+fn blocks_keep_their_bytes_and_the_file_stays_small() {
+    let scratch = Rc::new(Scratch::find(None).unwrap().unwrap());
+    let (key, mut held) = (crate::random::RngKey::new(1), Vec::new());
+    for round in 0..2000 {
+        let bytes = vec![round as u8; 1 + key.at(round).below(1000) as usize];
+        held.push((scratch.write(&bytes).unwrap(), bytes));
+        if held.len() > 8 {
+            let (block, expected) = held.swap_remove(key.at(round).at(0).below(9) as usize);
+            assert_eq!(
+                Vec::from_iter(
+                    io::BufReader::new(block.reader().unwrap()).bytes().map(Result::unwrap)
+                ),
+                expected
+            );
+        }
+    }
+    drop(held);
+    assert!(scratch.end.get() < 16_000);
+    assert_eq!(*scratch.holes.borrow(), BTreeMap::from([(0, scratch.end.get())]));
+}

@@ -1,0 +1,268 @@
+//! From a decoded picture to the planes that a network sees.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use anyhow::Result;
+use fast_image_resize::images::{TypedImage, TypedImageRef};
+use fast_image_resize::pixels::{U8, U8x3};
+use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
+use gantrain_host::random::RngKey;
+use gantrain_host::size::KIB;
+
+use super::jitter::jitter;
+use crate::{DecodedImage, Part, Read};
+
+/// Filter coefficients, for each pixel along the two sides.
+const COEFFICIENT_BYTES: u64 = 128;
+/// ITU-R BT.601 in thousandths, as in Pillow.
+const LUMA: [u64; 3] = [299, 587, 114];
+
+/// The images that a recipe asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    /// 1 or 3.
+    pub channels: usize,
+    /// Height and width. Where each image keeps its own, this is only a guess.
+    pub size: [usize; 2],
+    pub resize: Resize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resize {
+    /// Takes the central square, resizes it to `full_side` with a Lanczos filter, and averages
+    /// blocks of that, so that every resolution is a level of one pyramid.
+    Pyramid {
+        full_side: usize,
+    },
+    /// Takes the nearest pixel, ignoring the aspect ratio.
+    Nearest,
+    /// A random part of a canvas. One that is too small is enlarged first.
+    Crop(ResizeTo),
+    Whole(ResizeTo),
+}
+
+/// The size that a picture is resized to, with a bicubic filter unless it says otherwise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ResizeTo {
+    Original,
+    /// Height and width.
+    Fixed([usize; 2]),
+    /// The height follows in proportion, but is at least `least_height`.
+    Width {
+        width: usize,
+        least_height: usize,
+    },
+    MultipleOfFour,
+    /// Like `Fixed`, but bilinear.
+    Stretched([usize; 2]),
+    /// Bilinear, and in proportion.
+    ShortSide(usize),
+}
+
+/// The random choices for one image. The halves of a pair share them.
+#[derive(Clone, Copy)]
+pub struct Augmentation {
+    pub key: RngKey,
+    pub flipped: bool,
+    pub jitter: f64,
+}
+
+impl ResizeTo {
+    fn size_for(self, size @ [height, width]: [usize; 2]) -> [usize; 2] {
+        match self {
+            Self::Original => size,
+            Self::Fixed(size) | Self::Stretched(size) => size,
+            Self::ShortSide(short) => size.map(|side| side * short / height.min(width)),
+            Self::Width { width: target, least_height } => {
+                [(target * height / width).max(least_height), target]
+            }
+            Self::MultipleOfFour => {
+                size.map(|side| 4 * ((side as f64 / 4.0).round_ties_even() as usize).max(1))
+            }
+        }
+    }
+}
+
+impl Shape {
+    pub fn bytes(self) -> usize {
+        self.channels * self.size[0] * self.size[1]
+    }
+
+    /// Whether the result depends on a picture's exact width.
+    pub fn follows_size(self) -> bool {
+        let (Resize::Crop(canvas) | Resize::Whole(canvas)) = self.resize else { return false };
+        !matches!(canvas, ResizeTo::Fixed(_) | ResizeTo::Stretched(_))
+    }
+
+    /// The most that [`Self::render`] allocates for a picture of this size.
+    pub fn workspace(self, width: u32, height: u32) -> u64 {
+        let [rows, columns] =
+            self.canvas([height as usize, width as usize]).map(|side| side as u64);
+        let (width, height) = (u64::from(width), u64::from(height));
+        let copy = if self.has_canvas() { width * height } else { 0 };
+        let pixels = copy + rows * columns + (height * columns).max(rows * width);
+        3 * pixels + 2 * COEFFICIENT_BYTES * (rows.max(columns) + width.max(height)) + 16 * KIB
+    }
+
+    /// Fills `part` from some `columns` of the picture, one channel after another.
+    pub fn render(
+        self,
+        picture: DecodedImage,
+        columns: Range<u32>,
+        choices: Augmentation,
+        part: &mut Part,
+    ) -> Result<Read> {
+        part.canvas = self.canvas([picture.height as usize, columns.len()]);
+        part.size = if let Resize::Whole(_) = self.resize { part.canvas } else { self.size };
+        if let Some(bytes) = part.make_room(self.channels) {
+            return Ok(Read::Outgrows(bytes));
+        }
+        // The references turn a picture grey before they resize it.
+        let channels =
+            if self.has_canvas() { picture.channels.min(self.channels) } else { picture.channels };
+        let values = cut(picture, &columns, channels);
+        let picture =
+            DecodedImage { width: columns.len() as u32, channels, values: &values, ..picture };
+        let canvas = self.resized(picture, part.canvas)?;
+
+        let ([height, width], stride) = (part.size, part.canvas[1] * channels);
+        let (block, [top, left]) = match self.resize {
+            Resize::Crop(_) => (
+                1,
+                [0, 1].map(|axis| {
+                    choices.key.at(axis).below((part.canvas[axis] - part.size[axis] + 1) as u64)
+                        as usize
+                }),
+            ),
+            _ => (part.canvas[1] / width, [0; 2]),
+        };
+        for (line, row) in part.pixels.chunks_exact_mut(width).enumerate() {
+            let (channel, y) = (line / height, line % height);
+            let source = &canvas[(top + y * block) * stride + left * channels..];
+            if block == 1 && channels <= self.channels {
+                row.iter_mut()
+                    .zip(source[channel % channels..].iter().step_by(channels))
+                    .for_each(|(value, &source)| *value = source);
+            } else {
+                let weights = channel_weights(channels, self.channels, channel);
+                let divisor = (block * block) as u64 * weights.iter().sum::<u64>();
+                for (x, value) in row.iter_mut().enumerate() {
+                    let rows = (0..block).map(|row| {
+                        &source[row * stride + x * block * channels..][..block * channels]
+                    });
+                    let weighted = rows.flat_map(|row| row.iter().zip(weights.iter().cycle()));
+                    let sum: u64 = weighted.map(|(&value, weight)| u64::from(value) * weight).sum();
+                    *value = ((sum + divisor / 2) / divisor) as u8;
+                }
+            }
+        }
+        part.flip_if(choices.flipped);
+        jitter(&mut part.pixels, self.channels, choices.jitter, choices.key.named("colours"));
+        Ok(Read::Done)
+    }
+
+    fn has_canvas(self) -> bool {
+        matches!(self.resize, Resize::Crop(_) | Resize::Whole(_))
+    }
+
+    fn canvas(self, picture: [usize; 2]) -> [usize; 2] {
+        match self.resize {
+            Resize::Pyramid { full_side } => [full_side; 2],
+            Resize::Nearest => self.size,
+            Resize::Whole(canvas) => canvas.size_for(picture),
+            Resize::Crop(canvas) => {
+                let size = canvas.size_for(picture);
+                let zoom = (0..2)
+                    .map(|axis| self.size[axis] as f64 / size[axis] as f64)
+                    .fold(1.0, f64::max);
+                [0, 1]
+                    .map(|axis| ((size[axis] as f64 * zoom).round() as usize).max(self.size[axis]))
+            }
+        }
+    }
+
+    fn resized<'a>(self, picture: DecodedImage<'a>, size: [usize; 2]) -> Result<Cow<'a, [u8]>> {
+        if [picture.height as usize, picture.width as usize] == size {
+            return Ok(picture.values.into());
+        }
+        let resize = if picture.channels == 1 { resize::<U8> } else { resize::<U8x3> };
+        let filter = match self.resize {
+            Resize::Nearest => {
+                return resize(picture, size, &ResizeOptions::new().resize_alg(ResizeAlg::Nearest))
+                    .map(Cow::Owned);
+            }
+            Resize::Pyramid { .. } => FilterType::Lanczos3,
+            Resize::Crop(ResizeTo::ShortSide(_)) | Resize::Whole(ResizeTo::Stretched(_)) => {
+                FilterType::Bilinear
+            }
+            Resize::Crop(_) | Resize::Whole(_) => FilterType::CatmullRom,
+        };
+        let (width, height) = (f64::from(picture.width), f64::from(picture.height));
+        let [columns, rows] =
+            if self.has_canvas() { [width, height] } else { [width.min(height); 2] };
+        let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
+        // Pillow goes across first, and the order shows wherever the filter overshoots.
+        let across = resize(
+            picture,
+            [picture.height as usize, size[1]],
+            &options.crop((width - columns) / 2.0, 0.0, columns, height),
+        )?;
+        let across = DecodedImage { width: size[1] as u32, values: &across, ..picture };
+        resize(across, size, &options.crop(0.0, (height - rows) / 2.0, size[1] as f64, rows))
+            .map(Cow::Owned)
+    }
+}
+
+fn resize<P: PixelTrait>(
+    picture: DecodedImage,
+    [height, width]: [usize; 2],
+    options: &ResizeOptions,
+) -> Result<Vec<u8>> {
+    let mut values = vec![0; height * width * picture.channels];
+    let source = TypedImageRef::<P>::from_buffer(picture.width, picture.height, picture.values)?;
+    let mut target = TypedImage::from_buffer(width.try_into()?, height.try_into()?, &mut values)?;
+    Resizer::new().resize_typed(&source, &mut target, options)?;
+    Ok(values)
+}
+
+/// Some columns of a picture, in its own channels or in grey.
+fn cut<'a>(picture: DecodedImage<'a>, columns: &Range<u32>, channels: usize) -> Cow<'a, [u8]> {
+    if columns.len() == picture.width as usize && channels == picture.channels {
+        return picture.values.into();
+    }
+    let mut values = Vec::with_capacity(picture.height as usize * columns.len() * channels);
+    for row in picture.values.chunks_exact(picture.width as usize * picture.channels) {
+        let row = &row
+            [columns.start as usize * picture.channels..columns.end as usize * picture.channels];
+        let grey = |pixel: &[u8]| {
+            ((pixel
+                .iter()
+                .zip(LUMA)
+                .map(|(&value, weight)| u64::from(value) * weight)
+                .sum::<u64>()
+                + 500)
+                / 1000) as u8
+        };
+        match channels == picture.channels {
+            true => values.extend_from_slice(row),
+            false => values.extend(row.chunks_exact(3).map(grey)),
+        }
+    }
+    values.into()
+}
+
+/// How much each of a picture's channels gives to one of the network's.
+fn channel_weights(
+    picture_channels: usize,
+    wanted_channels: usize,
+    channel: usize,
+) -> &'static [u64] {
+    match (picture_channels, wanted_channels, channel) {
+        (1, ..) => &[1],
+        (_, 1, _) => &LUMA,
+        (.., 0) => &[1, 0, 0],
+        (.., 1) => &[0, 1, 0],
+        _ => &[0, 0, 1],
+    }
+}

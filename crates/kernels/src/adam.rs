@@ -1,0 +1,60 @@
+//! Adam's whole step in one pass, in place.
+
+use rayon::prelude::*;
+
+use super::Real;
+use super::matrix::SharedOutput;
+use super::threads::{GRAIN, vectorised};
+use crate::AdamRule;
+
+/// It rounds exactly as the separate operations do, so a weight does not depend on which way it went.
+pub fn advance<T: Real>(
+    weight: &mut [T],
+    first: Option<&mut [T]>,
+    second: &mut [T],
+    gradient: &[T],
+    rule: AdamRule,
+) {
+    let AdamRule { gradient_scale, weight_decay, beta1, beta2, step } = rule;
+    let [scale, decay, rate, epsilon] =
+        [gradient_scale, weight_decay, step.rate, step.epsilon].map(T::of);
+    let [kept1, taken1, kept2, taken2] = [beta1, 1.0 - beta1, beta2, 1.0 - beta2].map(T::of);
+    let first = first.map(SharedOutput::new);
+    let runs = weight
+        .par_chunks_mut(GRAIN)
+        .zip(second.par_chunks_mut(GRAIN))
+        .zip(gradient.par_chunks(GRAIN));
+    runs.enumerate().for_each(|(index, ((weight, second), gradient))| {
+        // SAFETY: each task has its own run.
+        let first = first.as_ref().map(|first| unsafe { first.part(index * GRAIN, weight.len()) });
+        let change = move |weight: &mut T, first: Option<&mut T>, second: &mut T, &gradient: &T| {
+            let gradient = if weight_decay > 0.0 {
+                scale * gradient + decay * *weight
+            } else {
+                scale * gradient
+            };
+            *second = kept2 * *second + taken2 * gradient * gradient;
+            let first = first.map_or(gradient, |first| {
+                *first = kept1 * *first + taken1 * gradient;
+                *first
+            });
+            *weight = *weight - rate * first / (second.sqrt() + epsilon);
+        };
+        let elements = weight.iter_mut().zip(second).zip(gradient);
+        vectorised(
+            #[inline(always)]
+            move || match first {
+                Some(first) => {
+                    for (((weight, second), gradient), first) in elements.zip(first) {
+                        change(weight, Some(first), second, gradient);
+                    }
+                }
+                None => {
+                    for ((weight, second), gradient) in elements {
+                        change(weight, None, second, gradient);
+                    }
+                }
+            },
+        )
+    });
+}

@@ -1,0 +1,76 @@
+//! Kernels that have a number for each plane: one channel of one sample. Norms are made of these.
+
+use rayon::prelude::*;
+
+use super::Real;
+use super::pointwise::{rewrite, sum_pairs};
+use super::threads::GRAIN;
+use crate::{Affine, Buffer};
+
+/// Values, less an optional number for each plane.
+pub type Centered<'a, T> = (&'a [T], Option<&'a [T]>);
+
+/// Numbers that all samples share repeat, and absent ones are `neutral`.
+fn numbers<T: Real>(values: Option<&[T]>, neutral: T) -> impl Fn(usize) -> T + Sync {
+    move |plane| values.map_or(neutral, |values| values[plane % values.len()])
+}
+
+pub fn sums<T: Real>(a: Centered<T>, b: Option<Centered<T>>, pixels: usize, factor: f64) -> Vec<T> {
+    let a_centre = numbers(a.1, T::zero());
+    let b = b.map(|(b, centre)| (b, numbers(centre, T::zero())));
+    let sum = |(plane, a): (usize, &[T])| {
+        let a_centre = a_centre(plane);
+        let sum = match &b {
+            None => sum_pairs(a, a, |a, _| a - a_centre),
+            Some((b, centre)) => {
+                let b_centre = centre(plane);
+                sum_pairs(a, &b[plane * pixels..][..pixels], |a, b| (a - a_centre) * (b - b_centre))
+            }
+        };
+        T::of(factor * sum)
+    };
+    a.0.par_chunks_exact(pixels).enumerate().with_min_len(GRAIN.div_ceil(pixels)).map(sum).collect()
+}
+
+pub fn affine<T: Real>(
+    x: Buffer<T>,
+    pixels: usize,
+    Affine { centre, scale, shift }: Affine<&[T]>,
+) -> Option<Vec<T>> {
+    let (centre, scale, shift) =
+        (numbers(centre, T::zero()), numbers(scale, T::one()), numbers(shift, T::zero()));
+    rewrite_planes(x, pixels, |plane, _, part: &mut [T]| {
+        let (centre, scale, shift) = (centre(plane), scale(plane), shift(plane));
+        part.iter_mut().for_each(|x| *x = (*x - centre) * scale + shift);
+    })
+}
+
+pub fn add_scaled<T: Real>(
+    total: Buffer<T>,
+    pixels: usize,
+    (x, centre): Centered<T>,
+    scale: &[T],
+) -> Option<Vec<T>> {
+    let (centre, scale) = (numbers(centre, T::zero()), numbers(Some(scale), T::one()));
+    rewrite_planes(total, pixels, |plane, start, part: &mut [T]| {
+        let (centre, scale) = (centre(plane), scale(plane));
+        part.iter_mut().zip(&x[start..]).for_each(|(total, &x)| *total += (x - centre) * scale);
+    })
+}
+
+/// `change` gets a part of one plane, with that plane's number and the index where the part starts.
+fn rewrite_planes<T: Real>(
+    x: Buffer<T>,
+    pixels: usize,
+    change: impl Fn(usize, usize, &mut [T]) + Sync,
+) -> Option<Vec<T>> {
+    rewrite(x, |mut start, mut run: &mut [T]| {
+        while let Some(part) = run
+            .split_off_mut(..run.len().min(pixels - start % pixels))
+            .filter(|part| !part.is_empty())
+        {
+            change(start / pixels, start, part);
+            start += part.len();
+        }
+    })
+}

@@ -1,0 +1,290 @@
+//! Kernels that do little arithmetic for each element they read.
+
+use rayon::prelude::*;
+
+use super::Real;
+use super::matrix::{SharedOutput, written_by};
+use super::threads::{GRAIN, block, filled, vectorised};
+use crate::{AdamStep, Dims, UnaryOp};
+
+/// Pixels whose norms are held on the stack together.
+const NORM_BLOCK: usize = 256;
+/// Independent partial sums, which the compiler turns into vectors.
+const LANES: usize = 32;
+
+pub fn zip<T: Real>(a: &[T], b: &[T], combine: impl Fn(T, T) -> T + Sync + Copy) -> Vec<T> {
+    zip3(a, b, b, move |a, b, _| combine(a, b))
+}
+
+/// The input of a kernel that works in place if it may. Such a kernel returns a new vector only for
+/// a shared input.
+pub enum Buffer<'a, T> {
+    Unique(&'a mut [T]),
+    Shared(&'a [T]),
+}
+
+/// Lets `change` work on each run of `x`, which starts at the given index. A shared input is copied
+/// on the way, while the run is in cache.
+pub fn rewrite<T: Real>(x: Buffer<T>, change: impl Fn(usize, &mut [T]) + Sync) -> Option<Vec<T>> {
+    // One copy of rayon's machinery then serves every kernel.
+    rewrite_runs(x, &change)
+}
+
+fn rewrite_runs<T: Real>(
+    x: Buffer<T>,
+    change: &(dyn Fn(usize, &mut [T]) + Sync),
+) -> Option<Vec<T>> {
+    let source = match x {
+        Buffer::Shared(source) => source,
+        Buffer::Unique(values) => {
+            let runs = values.par_chunks_mut(GRAIN).enumerate();
+            runs.for_each(|(index, run)| change(index * GRAIN, run));
+            return None;
+        }
+    };
+    let mut y = Vec::with_capacity(source.len());
+    let runs =
+        y.spare_capacity_mut()[..source.len()].par_chunks_mut(GRAIN).zip(source.par_chunks(GRAIN));
+    runs.enumerate()
+        .for_each(|(index, (run, source))| change(index * GRAIN, run.write_copy_of_slice(source)));
+    // SAFETY: the runs cover the first `source.len()` elements, and each was written whole.
+    unsafe { y.set_len(source.len()) };
+    Some(y)
+}
+
+pub fn map<T: Real>(x: Buffer<T>, change: impl Fn(T) -> T + Sync + Copy) -> Option<Vec<T>> {
+    rewrite(x, move |_, run: &mut [T]| {
+        vectorised(
+            #[inline(always)]
+            move || run.iter_mut().for_each(|x| *x = change(*x)),
+        )
+    })
+}
+
+pub fn map_with<T: Real>(
+    x: Buffer<T>,
+    other: &[T],
+    combine: impl Fn(T, T) -> T + Sync + Copy,
+) -> Option<Vec<T>> {
+    rewrite(x, move |start, run: &mut [T]| {
+        vectorised(
+            #[inline(always)]
+            move || {
+                run.iter_mut().zip(&other[start..]).for_each(|(x, &other)| *x = combine(*x, other))
+            },
+        )
+    })
+}
+
+pub fn unary<T: Real>(x: Buffer<T>, unary: UnaryOp) -> Option<Vec<T>> {
+    match unary {
+        UnaryOp::Abs => map(x, T::abs),
+        UnaryOp::Silu => map(x, |x: T| x * logistic(x)),
+        UnaryOp::Square => map(x, |x: T| x * x),
+        UnaryOp::Tanh => map(x, T::tanh),
+    }
+}
+
+pub fn unary_backward<T: Real>(upstream: Buffer<T>, x: &[T], unary: UnaryOp) -> Option<Vec<T>> {
+    let (zero, one) = (T::zero(), T::one());
+    match unary {
+        UnaryOp::Abs => map_with(upstream, x, move |u, x| {
+            if x > zero {
+                u
+            } else if x < zero {
+                -u
+            } else {
+                zero
+            }
+        }),
+        UnaryOp::Silu => map_with(upstream, x, move |u, x| {
+            let share = logistic(x);
+            u * share * (one + x * (one - share))
+        }),
+        UnaryOp::Square => map_with(upstream, x, |u, x| u * (x + x)),
+        UnaryOp::Tanh => map_with(upstream, x, move |u, x| u * (one - x.tanh().powi(2))),
+    }
+}
+
+#[inline(always)]
+fn logistic<T: Real>(x: T) -> T {
+    T::one() / (T::one() + (-x).quick_exp())
+}
+
+pub fn adam_step<T: Real>(weight: &[T], first: &[T], second: &[T], step: AdamStep) -> Vec<T> {
+    let (rate, epsilon) = (T::of(step.rate), T::of(step.epsilon));
+    zip3(weight, first, second, move |weight, first, second| {
+        weight - rate * first / (second.sqrt() + epsilon)
+    })
+}
+
+/// rayon's `collect` does not vectorise, and zeroing the output first costs another pass.
+fn zip3<T: Real>(
+    a: &[T],
+    b: &[T],
+    c: &[T],
+    combine: impl Fn(T, T, T) -> T + Sync + Copy,
+) -> Vec<T> {
+    assert!(a.len() == b.len() && a.len() == c.len());
+    let mut y = Vec::with_capacity(a.len());
+    y.spare_capacity_mut()[..a.len()].par_chunks_mut(GRAIN).enumerate().for_each(|(index, run)| {
+        let (start, combine) = (index * GRAIN, combine);
+        for (((y, &a), &b), &c) in run.iter_mut().zip(&a[start..]).zip(&b[start..]).zip(&c[start..])
+        {
+            y.write(combine(a, b, c));
+        }
+    });
+    // SAFETY: the runs cover the first `a.len()` elements, and the inputs are long enough for each.
+    unsafe { y.set_len(a.len()) };
+    y
+}
+
+/// Sums in f64, whatever the elements are, and in an order that the threads do not affect.
+pub fn sum_by<T: Real>(values: &[T], term: impl Fn(f64) -> f64 + Send + Copy) -> f64 {
+    if values.len() > 4 * GRAIN {
+        let (first, second) = values.split_at(values.len() / 2);
+        let sums = rayon::join(move || sum_by(first, term), move || sum_by(second, term));
+        return sums.0 + sums.1;
+    }
+    let (runs, rest) = values.as_chunks::<LANES>();
+    let mut sums = [0.0; LANES];
+    vectorised(
+        #[inline(always)]
+        || {
+            for run in runs {
+                sums.iter_mut().zip(run).for_each(|(sum, value)| *sum += term(value.widen()));
+            }
+        },
+    );
+    sums.into_iter().chain(rest.iter().map(|value| term(value.widen()))).sum()
+}
+
+/// Sums blocks in the elements' own precision, and those sums in f64.
+pub fn sum_pairs<T: Real>(a: &[T], b: &[T], term: impl Fn(T, T) -> T) -> f64 {
+    const BLOCK: usize = 1024;
+    let block_sum = |(a, b): (&[T], &[T])| {
+        let ((a_runs, a_rest), (b_runs, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+        let mut sums = [T::zero(); LANES];
+        for (a, b) in a_runs.iter().zip(b_runs) {
+            (0..LANES).for_each(|lane| sums[lane] += term(a[lane], b[lane]));
+        }
+        let rest = a_rest.iter().zip(b_rest).map(|(&a, &b)| term(a, b));
+        sums.into_iter().chain(rest).map(T::widen).sum::<f64>()
+    };
+    vectorised(
+        #[inline(always)]
+        || {
+            let mut sum = 0.0;
+            for pair in a.chunks(BLOCK).zip(b.chunks(BLOCK)) {
+                sum += block_sum(pair);
+            }
+            sum
+        },
+    )
+}
+
+pub fn channel_sums<T: Real>(x: &[T], [samples, channels, height, width]: Dims) -> Vec<T> {
+    let pixels = height * width;
+    let channel_sum = |channel| {
+        let planes = x.chunks_exact(pixels).skip(channel).step_by(channels);
+        T::of(planes.map(|plane| sum_by(plane, |value| value)).sum())
+    };
+    (0..channels)
+        .into_par_iter()
+        .with_min_len(GRAIN.div_ceil(samples * pixels))
+        .map(channel_sum)
+        .collect()
+}
+
+pub fn upsample2x<T: Real>(x: &[T], width: usize, factor: T) -> Vec<T> {
+    let mut y = filled(4 * x.len(), T::zero());
+    let rows = y.par_chunks_exact_mut(4 * width).zip(x.par_chunks_exact(width));
+    rows.with_min_len(GRAIN.div_ceil(4 * width)).for_each(|(pair, row)| {
+        let (upper, lower) = pair.split_at_mut(2 * width);
+        for ((upper, lower), &value) in
+            upper.as_chunks_mut::<2>().0.iter_mut().zip(lower.as_chunks_mut::<2>().0).zip(row)
+        {
+            *upper = [factor * value; 2];
+            *lower = *upper;
+        }
+    });
+    y
+}
+
+pub fn sum_pool2x<T: Real>(x: &[T], width: usize, factor: T) -> Vec<T> {
+    let mut y = filled(x.len() / 4, T::zero());
+    let rows = y.par_chunks_exact_mut(width / 2).zip(x.par_chunks_exact(2 * width));
+    rows.with_min_len(GRAIN.div_ceil(2 * width)).for_each(|(row, pair)| {
+        let (upper, lower) = pair.split_at(width);
+        for ((y, &[a, b]), &[c, d]) in
+            row.iter_mut().zip(upper.as_chunks::<2>().0).zip(lower.as_chunks::<2>().0)
+        {
+            *y = factor * ((a + c) + (b + d));
+        }
+    });
+    y
+}
+
+/// With r = 1/√(mean x² + ε), gives r·x; or, given the gradient u of that, r·u − r³·mean(x·u)·x.
+pub fn pixel_norm<T: Real>(x: &[T], upstream: Option<&[T]>, dims: Dims, epsilon: T) -> Vec<T> {
+    let [samples, channels, height, width] = dims;
+    let (pixels, count) = (height * width, T::of(channels as f64));
+    let blocks = pixels.div_ceil(NORM_BLOCK);
+
+    let tasks = (0..samples * blocks).into_par_iter();
+    let tasks = tasks.with_min_len(GRAIN.div_ceil(channels * pixels.min(NORM_BLOCK)));
+    let normalise = |output: &SharedOutput<T>, task: usize| {
+        let run = block(task % blocks, NORM_BLOCK, pixels);
+        let starts =
+            (0..channels).map(|channel| (task / blocks * channels + channel) * pixels + run.start);
+        let mean_with = |other: &[T]| {
+            let mut sums = [T::zero(); NORM_BLOCK];
+            for start in starts.clone() {
+                let products = x[start..][..run.len()].iter().zip(&other[start..]);
+                sums.iter_mut().zip(products).for_each(|(sum, (&x, &other))| *sum += x * other);
+            }
+            sums[..run.len()].iter_mut().for_each(|sum| *sum = *sum / count);
+            sums
+        };
+        let mut scales = mean_with(x);
+        scales[..run.len()].iter_mut().for_each(|scale| *scale = (*scale + epsilon).sqrt().recip());
+        let alignment = upstream.map(mean_with);
+        for start in starts.clone() {
+            // SAFETY: each task has its own block of pixels in one sample.
+            let target = unsafe { output.part(start, run.len()) };
+            let elements = target.iter_mut().zip(&x[start..]).zip(&scales);
+            match upstream.zip(alignment.as_ref()) {
+                None => elements.for_each(|((y, &x), &r)| *y = r * x),
+                Some((upstream, alignment)) => {
+                    for (((y, &x), &r), (&u, &mean)) in
+                        elements.zip(upstream[start..].iter().zip(alignment))
+                    {
+                        *y = r * (u - (r * x) * (r * mean));
+                    }
+                }
+            }
+        }
+    };
+    // SAFETY: the tasks cover every channel of every pixel.
+    unsafe { written_by(x.len(), |output| tasks.for_each(|task| normalise(output, task))) }
+}
+
+/// Each part gives a run from each of `count` stretches: its values, the run's length and the stretch's.
+pub fn cat<T: Real>(parts: &[(&[T], usize, usize)], count: usize) -> Vec<T> {
+    let joined: usize = parts.iter().map(|part| part.1).sum();
+    let mut y = Vec::with_capacity(count * joined);
+    let stretches =
+        y.spare_capacity_mut()[..count * joined].par_chunks_exact_mut(joined).enumerate();
+    stretches.with_min_len(GRAIN.div_ceil(joined)).for_each(|(index, mut rest)| {
+        for &(values, len, stride) in parts {
+            let target = rest.split_off_mut(..len).expect("the lengths add up");
+            let runs = target
+                .par_chunks_mut(4 * GRAIN)
+                .zip(values[index * stride..][..len].par_chunks(4 * GRAIN));
+            runs.for_each(|(target, run)| _ = target.write_copy_of_slice(run));
+        }
+    });
+    // SAFETY: the parts fill each stretch, and the stretches the first `count · joined` elements.
+    unsafe { y.set_len(count * joined) };
+    y
+}

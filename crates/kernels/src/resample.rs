@@ -1,0 +1,76 @@
+//! A [`Resampling`] and its adjoint, one row at a time.
+
+use rayon::prelude::*;
+
+use super::Real;
+use super::threads::{GRAIN, filled};
+use crate::{Dims, Resampling};
+
+/// The input column of each tap of each output column.
+fn columns(resampling: Resampling, width: usize) -> Vec<usize> {
+    let taps = resampling.taps;
+    (0..resampling.size[1] * taps)
+        .map(|index| resampling.source(index / taps, index % taps, width))
+        .collect()
+}
+
+/// The most elements that either direction allocates besides its result.
+pub fn workspace(resampling: Resampling, [.., width]: Dims) -> usize {
+    2 * resampling.size[1] * resampling.taps + rayon::current_num_threads() * width
+}
+
+pub fn forward<T: Real>(
+    x: &[T],
+    input @ [.., height, width]: Dims,
+    resampling: Resampling,
+) -> Vec<T> {
+    let Resampling { size: [rows, row_len], taps, .. } = resampling;
+    let (columns, factor) = (columns(resampling, width), T::of(resampling.factor()));
+    let mut y = filled(resampling.output(input).iter().product(), T::zero());
+    let planes = y.par_chunks_exact_mut(rows * row_len).zip(x.par_chunks_exact(height * width));
+    planes.with_min_len(GRAIN.div_ceil(height * width)).for_each_init(
+        || vec![T::zero(); width],
+        |sums, (y, x)| {
+            for (row, y) in y.chunks_exact_mut(row_len).enumerate() {
+                sums.fill(T::zero());
+                for tap in 0..taps {
+                    let source = &x[resampling.source(row, tap, height) * width..];
+                    sums.iter_mut().zip(source).for_each(|(sum, &x)| *sum += x);
+                }
+                for (y, columns) in y.iter_mut().zip(columns.chunks_exact(taps)) {
+                    *y = factor * columns.iter().fold(T::zero(), |sum, &column| sum + sums[column]);
+                }
+            }
+        },
+    );
+    y
+}
+
+pub fn gradient<T: Real>(
+    upstream: &[T],
+    input @ [.., height, width]: Dims,
+    resampling: Resampling,
+) -> Vec<T> {
+    let Resampling { size: [rows, row_len], taps, .. } = resampling;
+    let (columns, factor) = (columns(resampling, width), T::of(resampling.factor()));
+    let mut gradient = filled(input.iter().product(), T::zero());
+    let planes = gradient
+        .par_chunks_exact_mut(height * width)
+        .zip(upstream.par_chunks_exact(rows * row_len));
+    planes.with_min_len(GRAIN.div_ceil(height * width)).for_each_init(
+        || vec![T::zero(); width],
+        |sums, (gradient, upstream)| {
+            for (row, upstream) in upstream.chunks_exact(row_len).enumerate() {
+                sums.fill(T::zero());
+                for (&upstream, columns) in upstream.iter().zip(columns.chunks_exact(taps)) {
+                    columns.iter().for_each(|&column| sums[column] += factor * upstream);
+                }
+                for tap in 0..taps {
+                    let target = &mut gradient[resampling.source(row, tap, height) * width..];
+                    target.iter_mut().zip(&*sums).for_each(|(total, &sum)| *total += sum);
+                }
+            }
+        },
+    );
+    gradient
+}

@@ -1,0 +1,136 @@
+//! The arguments of the kernels, which GPU back ends share.
+
+/// Samples, channels, height and width. Anything of lower rank is padded with ones.
+pub type Dims = [usize; 4];
+
+/// How a square kernel moves over a padded image.
+#[derive(Clone, Copy, Debug)]
+pub struct ConvConfig {
+    pub stride: usize,
+    pub padding: usize,
+    /// Pads by reflection instead of with zeros.
+    pub reflects: bool,
+    /// Multiplies in bf16.
+    pub in_half: bool,
+}
+
+impl ConvConfig {
+    pub const fn zeros(stride: usize, padding: usize) -> Self {
+        Self { stride, padding, reflects: false, in_half: false }
+    }
+
+    pub const fn reflecting(stride: usize, padding: usize) -> Self {
+        Self { stride, padding, reflects: true, in_half: false }
+    }
+}
+
+/// Where a place beyond the ends of `0..len` lands when it is reflected, without repeating the edge.
+pub fn reflect(place: isize, len: usize) -> usize {
+    let (period, place) = ((2 * len - 2).max(1), place.unsigned_abs());
+    // Dividing is slow, and seldom needed.
+    let place = if place < period { place } else { place % period };
+    place.min(period - place)
+}
+
+/// Makes each pixel of an image of `size` the mean of a square of the input, reflecting at the
+/// edges. That covers padding, cropping, subsampling and overlapping pools.
+#[derive(Clone, Copy, Debug)]
+pub struct Resampling {
+    pub size: [usize; 2],
+    pub stride: usize,
+    /// The side of the square.
+    pub taps: usize,
+    /// How far above and to the left of the input the first square starts.
+    pub margin: usize,
+}
+
+impl Resampling {
+    pub fn output(self, [samples, channels, ..]: Dims) -> Dims {
+        [samples, channels, self.size[0], self.size[1]]
+    }
+
+    /// The input row or column, out of `len`, that a tap of an output one reads.
+    pub fn source(self, place: usize, tap: usize, len: usize) -> usize {
+        reflect((place * self.stride + tap) as isize - self.margin as isize, len)
+    }
+
+    pub fn factor(self) -> f64 {
+        ((self.taps * self.taps) as f64).recip()
+    }
+}
+
+/// A function of each element.
+#[derive(Clone, Copy, Debug)]
+pub enum UnaryOp {
+    Abs,
+    Silu,
+    Square,
+    Tanh,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Axis {
+    Samples = 0,
+    Channels = 1,
+    Rows = 2,
+    Columns = 3,
+}
+
+/// `(x − centre) · scale + shift`, with a number for each plane.
+#[derive(Clone, Copy)]
+pub struct Affine<T> {
+    pub centre: Option<T>,
+    pub scale: Option<T>,
+    pub shift: Option<T>,
+}
+
+impl<T> Affine<T> {
+    pub fn scale(scale: T) -> Self {
+        Self { centre: None, scale: Some(scale), shift: None }
+    }
+
+    pub fn shift(shift: T) -> Self {
+        Self { centre: None, scale: None, shift: Some(shift) }
+    }
+
+    pub fn map<'s, U>(&'s self, mut change: impl FnMut(&'s T) -> U) -> Affine<U> {
+        let [centre, scale, shift] =
+            [&self.centre, &self.scale, &self.shift].map(|part| part.as_ref().map(&mut change));
+        Affine { centre, scale, shift }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ConvShape {
+    pub input: Dims,
+    pub weight: Dims,
+    pub window: ConvConfig,
+}
+
+impl ConvShape {
+    pub fn output(self) -> Dims {
+        let ([samples, inputs, height, width], [outputs, expected, kernel, kernel_width]) =
+            (self.input, self.weight);
+        assert_eq!((inputs, kernel), (expected, kernel_width), "{self:?}");
+        let output =
+            |side: usize| (side + 2 * self.window.padding - kernel) / self.window.stride + 1;
+        [samples, outputs, output(height), output(width)]
+    }
+}
+
+/// The two numbers that an Adam step comes down to, after bias correction.
+#[derive(Clone, Copy, Debug)]
+pub struct AdamStep {
+    pub rate: f64,
+    pub epsilon: f64,
+}
+
+/// Everything that Adam does to a weight and its moments, given the gradient.
+#[derive(Clone, Copy, Debug)]
+pub struct AdamRule {
+    pub gradient_scale: f64,
+    pub weight_decay: f64,
+    pub beta1: f64,
+    pub beta2: f64,
+    pub step: AdamStep,
+}

@@ -1,0 +1,64 @@
+//! The keys and ranges that recipes' settings share.
+
+use std::ops::RangeInclusive;
+
+use anyhow::Result;
+use gantrain_config::Document;
+use serde::{Deserialize, Serialize};
+
+pub const LARGEST_COUNT: usize = 1 << 16;
+pub const LARGEST_SIDE: usize = 1 << 14;
+pub const MOST_STEPS: usize = 1_000_000_000;
+
+pub fn read_batch_size(document: &mut Document, batch_size: usize) -> Result<usize> {
+    #[derive(Serialize, Deserialize)]
+    struct RngKey {
+        batch_size: usize,
+    }
+    Ok(document.section("train", RngKey { batch_size })?.batch_size)
+}
+
+pub fn read_steps(document: &mut Document, steps: usize) -> Result<usize> {
+    #[derive(Serialize, Deserialize)]
+    struct RngKey {
+        steps: usize,
+    }
+    Ok(document.section("schedule", RngKey { steps })?.steps)
+}
+
+pub fn within(
+    document: &Document,
+    range: RangeInclusive<usize>,
+    values: &[(&str, usize)],
+) -> Result<()> {
+    let requirement = format!("from {} to {}", range.start(), range.end());
+    values
+        .iter()
+        .try_for_each(|(key, value)| document.require(key, range.contains(value), &requirement))
+}
+
+pub fn counts(document: &Document, values: &[(&str, usize)]) -> Result<()> {
+    within(document, 1..=LARGEST_COUNT, values)
+}
+
+pub fn channels(document: &Document, key: &str, channels: usize) -> Result<()> {
+    document.require(key, matches!(channels, 1 | 3), "1 (grey) or 3 (colour)")
+}
+
+pub fn positive(document: &Document, values: &[(&str, f64)]) -> Result<()> {
+    values.iter().try_for_each(|&(key, value)| {
+        document.require(key, value > 0.0 && value.is_finite(), "above 0")
+    })
+}
+
+pub fn weights(document: &Document, values: &[(&str, f64)]) -> Result<()> {
+    values.iter().try_for_each(|&(key, value)| {
+        document.require(key, value >= 0.0 && value.is_finite(), "at least 0")
+    })
+}
+
+pub fn fractions(document: &Document, values: &[(&str, f64)]) -> Result<()> {
+    values.iter().try_for_each(|(key, value)| {
+        document.require(key, (0.0..1.0).contains(value), "at least 0 and below 1")
+    })
+}

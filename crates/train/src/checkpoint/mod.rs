@@ -1,0 +1,8 @@
+//! What a run stores of its state, and reading that back.
+
+pub mod export;
+pub mod identity;
+pub mod loaded_model;
+pub mod progress;
+pub mod store;
+pub mod tensor_file;

@@ -1,0 +1,334 @@
+//! Checkpoints. Each is built under a hidden name and then renamed, so it exists whole or not at all.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use gantrain_data::Fingerprint;
+use gantrain_device::{Device, DeviceError};
+use gantrain_engine::{AdamState, State, StateEntry};
+use gantrain_fit::Deviation;
+use gantrain_host::error::{BadInput, bad_input};
+use gantrain_host::files::{hidden_sibling, sync_folder, write_durably};
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::progress::Progress;
+use crate::checkpoint::tensor_file;
+use crate::folder::{CHECKPOINTS, CONFIG};
+
+const FORMAT: u64 = 1;
+const MANIFEST: &str = "manifest.json";
+const WEIGHTS: &str = "weights.safetensors";
+const OPTIMIZER: &str = "optimizer.safetensors";
+const FIRST_MOMENT: &str = "first.";
+const SECOND_MOMENT: &str = "second.";
+const REPLACED: &str = "replaced";
+
+/// What a checkpoint holds besides the state.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CheckpointInfo {
+    #[serde(flatten)]
+    pub progress: Progress,
+    pub data: Fingerprint,
+    pub deviations: Vec<Deviation>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    format: u64,
+    exact: bool,
+    #[serde(flatten)]
+    info: CheckpointInfo,
+    weights_crc32: u32,
+    optimizer_crc32: u32,
+    optimizer_era: u64,
+    optimizer_steps: BTreeMap<String, u64>,
+}
+
+pub struct Restored {
+    pub path: PathBuf,
+    pub state: State,
+    pub info: CheckpointInfo,
+    /// Newer checkpoints that could not be read, and why.
+    pub damaged: Vec<(PathBuf, anyhow::Error)>,
+}
+
+pub struct Checkpoints {
+    folder: PathBuf,
+    /// The resolved config, of which each checkpoint has a copy.
+    config: String,
+}
+
+impl Checkpoints {
+    /// Finishes or undoes what a killed process left half done. The caller holds the run's lock.
+    pub fn open(folder: PathBuf, config: String) -> Result<Self> {
+        for (name, path) in entries(&folder)? {
+            let Some((original, suffix)) = name
+                .strip_prefix('.')
+                .and_then(|name| name.split_once('.'))
+                .filter(|(name, _)| step_of(name).is_some())
+            else {
+                continue;
+            };
+            let original = folder.join(original);
+            let tidied = if suffix == REPLACED && !original.exists() {
+                fs::rename(&path, original)
+            } else {
+                fs::remove_dir_all(&path)
+            };
+            tidied.with_context(|| format!("cannot clear {}", path.display()))?;
+        }
+        Ok(Self { folder, config })
+    }
+
+    /// A checkpoint taken between two updates has its step's name, until the finished step's
+    /// checkpoint replaces it.
+    pub fn save(&self, state: &State, info: CheckpointInfo, device: &Device) -> Result<PathBuf> {
+        let path = self.folder.join(format!("step-{:08}", info.progress.step_reached()));
+        let (partial, replaced) =
+            (hidden_sibling(&path, "partial"), hidden_sibling(&path, REPLACED));
+        let saved = fs::create_dir_all(&partial)
+            .map_err(Into::into)
+            .and_then(|()| write(&partial, &self.config, state, info, device))
+            .and_then(|()| {
+                if path.exists() {
+                    fs::rename(&path, &replaced)?;
+                }
+                Ok(fs::rename(&partial, &path)?)
+            });
+        sync_folder(&self.folder);
+        let _ = fs::remove_dir_all(if saved.is_ok() { replaced } else { partial });
+        saved.map(|()| path.clone()).with_context(|| {
+            format!("cannot save {} (earlier checkpoints are intact)", path.display())
+        })
+    }
+
+    /// Removes all but the newest `count`, where zero keeps everything. A checkpoint saved under a
+    /// more generous setting keeps that, so that a forgotten `--set` deletes nothing.
+    pub fn keep_newest(&self, count: usize) -> Result<()> {
+        let list = list(&self.folder)?;
+        let is_surplus = |(newer, path): &(usize, &PathBuf)| {
+            let expired = |count: usize| (1..=*newer).contains(&count);
+            expired(count) && own_retention(path).is_none_or(expired)
+        };
+        for (_, old) in list.iter().rev().enumerate().filter(is_surplus) {
+            let doomed = hidden_sibling(old, "deleted");
+            fs::rename(old, &doomed)
+                .and_then(|()| fs::remove_dir_all(doomed))
+                .with_context(|| format!("cannot remove {}", old.display()))?;
+        }
+        Ok(())
+    }
+
+    /// The newest checkpoint that is intact. If it would take the device past `room`, it comes offloaded.
+    pub fn restore(&self, device: &Device, room: u64) -> Result<Option<Restored>> {
+        let mut damaged = Vec::new();
+        for path in list(&self.folder)?.into_iter().rev() {
+            match read(&path, device, room) {
+                Ok((state, info)) => return Ok(Some(Restored { path, state, info, damaged })),
+                Err(error) if is_damage(&error) => damaged.push((path, error)),
+                Err(error) => return Err(error.context(format!("loading {}", path.display()))),
+            }
+        }
+        match damaged.first() {
+            Some((path, error)) => Err(bad_input!(
+                "{} is damaged ({error:#}), and there is no intact checkpoint before it. Restore it from a copy, or start again in another folder with --out",
+                path.display()
+            )),
+            None => Ok(None),
+        }
+    }
+
+    /// Moves a damaged checkpoint out of the sequence without deleting it.
+    pub fn set_aside(&self, path: &Path) -> Result<PathBuf> {
+        let name = path.file_name().unwrap_or_default().display();
+        let mut places = (1..).map(|count| self.folder.join(format!("damaged-{count}-{name}")));
+        let place = places.find(|place| !place.exists()).unwrap_or_default();
+        fs::rename(path, &place)
+            .with_context(|| format!("cannot move {} aside", path.display()))?;
+        Ok(place)
+    }
+}
+
+/// The checkpoints in a run's folder of them, oldest first.
+pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+    let numbered =
+        entries(folder)?.into_iter().filter_map(|(name, path)| Some((step_of(&name)?, path)));
+    Ok(BTreeMap::from_iter(numbered).into_values().collect())
+}
+
+/// That of a run's newest checkpoint, or 0.
+pub fn newest_step(run: &Path) -> u64 {
+    entries(&run.join(CHECKPOINTS))
+        .into_iter()
+        .flatten()
+        .filter_map(|(name, _)| step_of(&name))
+        .max()
+        .unwrap_or(0)
+}
+
+/// A checkpoint that is too new, too large or not ours to read is no reason to go back.
+fn is_damage(error: &anyhow::Error) -> bool {
+    let is_lost = |error: &io::Error| {
+        matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::UnexpectedEof)
+    };
+    !error.is::<DeviceError>()
+        && !error.is::<BadInput>()
+        && error.downcast_ref().is_none_or(is_lost)
+}
+
+fn own_retention(checkpoint: &Path) -> Option<usize> {
+    let config: toml::Table = fs::read_to_string(checkpoint.join(CONFIG)).ok()?.parse().ok()?;
+    config.get("train")?.get("keep_checkpoints")?.as_integer()?.try_into().ok()
+}
+
+pub fn step_of(name: &str) -> Option<u64> {
+    name.strip_prefix("step-")?.parse().ok()
+}
+
+fn entries(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
+    let listed = match fs::read_dir(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        listed => listed.and_then(Iterator::collect::<io::Result<Vec<_>>>),
+    };
+    let listed = listed.with_context(|| format!("cannot list {}", folder.display()))?;
+    Ok(listed
+        .into_iter()
+        .filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.path())))
+        .collect())
+}
+
+fn write(
+    folder: &Path,
+    config: &str,
+    state: &State,
+    info: CheckpointInfo,
+    device: &Device,
+) -> Result<()> {
+    let mut moments = BTreeMap::new();
+    for (name, AdamState { first, second, .. }) in &state.moments {
+        for (prefix, array) in
+            first.iter().map(|first| (FIRST_MOMENT, first)).chain([(SECOND_MOMENT, second)])
+        {
+            moments.insert(
+                format!("{prefix}{name}"),
+                StateEntry { shape: state.weights[name].shape.clone(), array: array.clone() },
+            );
+        }
+    }
+    let exact = info.deviations.is_empty();
+    let write_tensors = |file, tensors| {
+        let metadata = [("exact".to_owned(), exact.to_string())].into();
+        write_durably(&folder.join(file), |file| {
+            tensor_file::write(file, tensors, &[], metadata, device)
+        })
+    };
+    let manifest = Manifest {
+        format: FORMAT,
+        exact,
+        info,
+        weights_crc32: write_tensors(WEIGHTS, &state.weights)?,
+        optimizer_crc32: write_tensors(OPTIMIZER, &moments)?,
+        optimizer_era: state.optimizer_resets,
+        optimizer_steps: state
+            .moments
+            .iter()
+            .map(|(name, moments)| (name.clone(), moments.steps))
+            .collect(),
+    };
+    write_durably(&folder.join(MANIFEST), |file| {
+        Ok(serde_json::to_writer_pretty(file, &manifest)?)
+    })?;
+    write_durably(&folder.join(CONFIG), |file| Ok(file.write_all(config.as_bytes())?))?;
+    sync_folder(folder);
+    Ok(())
+}
+
+pub fn read_info(folder: &Path) -> Result<CheckpointInfo> {
+    read_manifest(folder).map(|manifest| manifest.info).map_err(|error| unreadable(folder, error))
+}
+
+pub fn read_weights(
+    folder: &Path,
+    wanted: &dyn Fn(&str) -> bool,
+    device: &Device,
+) -> Result<BTreeMap<String, StateEntry>> {
+    let read = |manifest: Manifest| {
+        tensor_file::read(&folder.join(WEIGHTS), manifest.weights_crc32, device, wanted, |_| false)
+            .context(WEIGHTS)
+    };
+    read_manifest(folder).and_then(read).map_err(|error| unreadable(folder, error))
+}
+
+pub fn is_one(folder: &Path) -> bool {
+    folder.join(MANIFEST).is_file()
+}
+
+fn unreadable(folder: &Path, error: anyhow::Error) -> anyhow::Error {
+    match is_damage(&error) {
+        true => bad_input!(
+            "{} is damaged ({error:#}); choose another checkpoint with --step",
+            folder.display()
+        ),
+        false => error.context(format!("loading {}", folder.display())),
+    }
+}
+
+fn read_manifest(folder: &Path) -> Result<Manifest> {
+    let manifest: serde_json::Value =
+        serde_json::from_slice(&fs::read(folder.join(MANIFEST)).context(MANIFEST)?)
+            .context(MANIFEST)?;
+    if let Some(format) = manifest["format"].as_u64().filter(|&format| format > FORMAT) {
+        return Err(bad_input!(
+            "it has format {format}, and this gantrain reads up to {FORMAT}; use a newer gantrain"
+        ));
+    }
+    serde_json::from_value(manifest).context(MANIFEST)
+}
+
+fn read(folder: &Path, device: &Device, room: u64) -> Result<(State, CheckpointInfo)> {
+    let manifest = read_manifest(folder)?;
+    let named = folder.file_name().and_then(|name| step_of(name.to_str()?));
+    ensure!(named == Some(manifest.info.progress.step_reached()), "{MANIFEST} is for another step");
+    let sizes = [WEIGHTS, OPTIMIZER]
+        .map(|file| fs::metadata(folder.join(file)).map_or(0, |file| file.len()));
+    let offloaded = device.occupied() + sizes[0] + sizes[1] > room;
+    let weights = tensor_file::read(
+        &folder.join(WEIGHTS),
+        manifest.weights_crc32,
+        device,
+        |_| true,
+        |name| offloaded && State::is_idle(name),
+    )
+    .context(WEIGHTS)?;
+    let mut stored = tensor_file::read(
+        &folder.join(OPTIMIZER),
+        manifest.optimizer_crc32,
+        device,
+        |_| true,
+        |_| offloaded,
+    )
+    .context(OPTIMIZER)?;
+    let mut moments = BTreeMap::new();
+    for (name, steps) in manifest.optimizer_steps {
+        let mut take =
+            |prefix| stored.remove(&format!("{prefix}{name}")).map(|moment| moment.array);
+        let (first, second) = (
+            take(FIRST_MOMENT),
+            take(SECOND_MOMENT).with_context(|| format!("`{name}` has no moments"))?,
+        );
+        moments.insert(name, AdamState { first, second, steps });
+    }
+    ensure!(stored.is_empty(), "{MANIFEST} does not list everything in {OPTIMIZER}");
+    Ok((
+        State {
+            weights,
+            moments,
+            optimizer_resets: manifest.optimizer_era,
+            offloaded: offloaded.into(),
+        },
+        manifest.info,
+    ))
+}

@@ -1,0 +1,95 @@
+//! safetensors files, streamed one tensor at a time so that the state is never held twice.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io::{BufReader, Read, Write};
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use flate2::{CrcReader, CrcWriter};
+use gantrain_device::{Device, Precision, SavedTensor};
+use gantrain_engine::StateEntry;
+use gantrain_host::size::MIB;
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+
+const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian");
+const LARGEST_HEADER: u64 = 4 * MIB;
+
+fn dtype(device: &Device) -> Dtype {
+    match device.precision() {
+        Precision::Bf16 | Precision::F32 => Dtype::F32,
+        Precision::F64 => Dtype::F64,
+    }
+}
+
+/// `counters` are the names of whole numbers, written as zero. Returns the file's CRC-32.
+pub fn write(
+    file: &mut impl Write,
+    tensors: &BTreeMap<String, StateEntry>,
+    counters: &[String],
+    metadata: HashMap<String, String>,
+    device: &Device,
+) -> Result<u32> {
+    let floats = tensors.iter().map(|(name, tensor)| (name, dtype(device), tensor.shape.clone()));
+    let mut end = 0;
+    let describe = |(name, dtype, shape): (&String, Dtype, Vec<usize>)| {
+        let start = end;
+        end += dtype.bitsize() / 8 * shape.iter().product::<usize>();
+        (name.clone(), TensorInfo { dtype, shape, data_offsets: (start, end) })
+    };
+    let described =
+        counters.iter().map(|name| (name, Dtype::I64, Vec::new())).chain(floats).map(describe);
+    let mut header = serde_json::to_vec(&Metadata::new(Some(metadata), described.collect())?)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    let mut file = CrcWriter::new(file);
+    file.write_all(&(header.len() as u64).to_le_bytes())?;
+    file.write_all(&header)?;
+    file.write_all(&vec![0; size_of::<i64>() * counters.len()])?;
+    for tensor in tensors.values() {
+        file.write_all(tensor.array.fetch(device)?.bytes())?;
+    }
+    Ok(file.crc().sum())
+}
+
+/// Only the `wanted` tensors are kept, and those whose names `offloads` accepts are parked as they arrive.
+pub fn read(
+    path: &Path,
+    checksum: u32,
+    device: &Device,
+    wanted: impl Fn(&str) -> bool,
+    offloads: impl Fn(&str) -> bool,
+) -> Result<BTreeMap<String, StateEntry>> {
+    let file = File::open(path)?;
+    let file_len = file.metadata()?.len();
+    let mut file = CrcReader::new(BufReader::new(file));
+    let mut length = [0; 8];
+    file.read_exact(&mut length)?;
+    let header_len = u64::from_le_bytes(length);
+    ensure!(header_len <= LARGEST_HEADER, "its header is damaged");
+    let metadata: Metadata = serde_json::from_reader((&mut file).take(header_len))?;
+    ensure!(
+        (metadata.data_len() as u64).checked_add(8 + header_len) == Some(file_len),
+        "its length is not what its header says"
+    );
+
+    let mut described: Vec<_> = metadata.tensors().into_iter().collect();
+    described.sort_by_key(|(_, info)| info.data_offsets);
+    let mut tensors = BTreeMap::new();
+    for (name, info) in described {
+        if !wanted(&name) {
+            let (start, end) = info.data_offsets;
+            std::io::copy(&mut (&mut file).take((end - start) as u64), &mut std::io::sink())?;
+            continue;
+        }
+        ensure!(info.dtype == dtype(device), "`{name}` is {}, not {}", info.dtype, dtype(device));
+        let array =
+            SavedTensor::from(device.read_from(StateEntry::dims_for(&info.shape), &mut file)??);
+        if offloads(&name) {
+            array.offload(device)?;
+        }
+        tensors.insert(name, StateEntry { shape: info.shape.clone(), array });
+    }
+    ensure!(file.crc().sum() == checksum, "its checksum is wrong");
+    Ok(tensors)
+}

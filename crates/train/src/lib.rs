@@ -1,0 +1,22 @@
+//! The training loop, and the run folder that it keeps.
+
+mod checkpoint;
+mod folder;
+mod log;
+mod run;
+#[cfg(test)]
+mod tests;
+
+pub use checkpoint::store::newest_step;
+
+pub use checkpoint::export::export;
+pub use checkpoint::loaded_model::LoadedModel;
+pub use folder::{CONFIG, EVENTS, FIT, METRICS, SAMPLES, SCORES};
+pub use log::grid::Grid;
+pub use log::logger::{Display, Metrics, Status, note_failure, record_scores, scores_as_json};
+pub use log::status::{RunStatus, is_run, json_lines};
+pub use run::plan::{RunForecast, plan};
+pub use run::start::{Options, check_folder};
+pub use run::step::Diverged;
+pub use run::trainer::{RunSummary, Trainer};
+pub use run::verify::{Comparison, verify};

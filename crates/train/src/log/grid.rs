@@ -1,0 +1,152 @@
+//! A sheet of pictures, written as a PNG one row at a time.
+
+use std::fs::File;
+use std::io::{BufReader, Write};
+use std::path::Path;
+
+use anyhow::Result;
+use gantrain_data::ChwImage;
+use gantrain_device::{self as device, Device, meter};
+use gantrain_host::HostMemory;
+use gantrain_host::files::write_atomically;
+use gantrain_host::size::KIB;
+
+/// Smaller pictures are enlarged to this, without smoothing.
+const SMALLEST_CELL: usize = 64;
+const GAP: usize = 2;
+const GAP_SHADE: u8 = 48;
+/// A text chunk, which tells our pictures from a user's own.
+const SIGNATURE: (&str, &str) = ("Software", "gantrain");
+const COMPRESSOR: u64 = 512 * KIB;
+/// The encoder filters each row against the one before.
+const ROWS_HELD: u64 = 6;
+
+/// Each sample has a strip of pictures side by side.
+pub struct Grid {
+    samples: usize,
+    size: [usize; 2],
+    strip: Vec<Place>,
+    zoom: usize,
+}
+
+/// The pictures at one place of the strips: one after another, each channel by channel.
+struct Place {
+    channels: usize,
+    pixels: Vec<u8>,
+}
+
+impl Grid {
+    /// `strip` has the channels at each place.
+    pub fn new(
+        samples: usize,
+        size: [usize; 2],
+        strip: &[usize],
+        device: &Device,
+    ) -> device::Result<Self> {
+        let bytes = |channels: usize| samples * channels * size[0] * size[1];
+        device.reserve_on_host(
+            strip.iter().map(|&channels| meter::footprint(bytes(channels))).sum(),
+        )?;
+        let place =
+            |&channels: &usize| Place { channels, pixels: Vec::with_capacity(bytes(channels)) };
+        Ok(Self {
+            samples,
+            size,
+            strip: strip.iter().map(place).collect(),
+            zoom: (SMALLEST_CELL / size[0].max(size[1])).max(1),
+        })
+    }
+
+    /// Just this picture, as it is.
+    pub fn of(ChwImage { dims: [channels, size @ ..], pixels }: ChwImage) -> Self {
+        Self { samples: 1, size, strip: vec![Place { channels, pixels }], zoom: 1 }
+    }
+
+    pub fn wrote(path: &Path) -> bool {
+        let reader = File::open(path)
+            .ok()
+            .and_then(|file| png::Decoder::new(BufReader::new(file)).read_info().ok());
+        reader.is_some_and(|reader| {
+            reader
+                .info()
+                .uncompressed_latin1_text
+                .iter()
+                .any(|chunk| (&*chunk.keyword, &*chunk.text) == SIGNATURE)
+        })
+    }
+
+    pub fn size(&self) -> [usize; 2] {
+        self.size
+    }
+
+    /// Appends a whole picture of the grid's size.
+    pub fn put(&mut self, place: usize, picture: &ChwImage) {
+        self.strip[place].pixels.extend(&picture.pixels);
+    }
+
+    pub fn clear(&mut self) {
+        self.strip.iter_mut().for_each(|place| place.pixels.clear());
+    }
+
+    /// Appends a value in [−1, 1].
+    pub fn set_next(&mut self, place: usize, value: f64) {
+        self.strip[place].pixels.push(ChwImage::shade(value));
+    }
+
+    pub fn write(&self, path: &Path, device: &Device) -> Result<()> {
+        let across = ((self.samples as f64 / self.strip.len() as f64).sqrt().ceil() as usize)
+            .min(self.samples);
+        let (height, width) =
+            (self.span(0, self.samples.div_ceil(across)), self.span(1, across * self.strip.len()));
+        let is_grey = self.strip.iter().all(|place| place.channels == 1);
+        let (channels, colour) =
+            if is_grey { (1, png::ColorType::Grayscale) } else { (3, png::ColorType::Rgb) };
+        device.reserve_on_host(COMPRESSOR + ROWS_HELD * (width * channels) as u64)?;
+        write_atomically(path, |file| {
+            let mut encoder = png::Encoder::new(file, width.try_into()?, height.try_into()?);
+            encoder.set_color(colour);
+            encoder.add_text_chunk(SIGNATURE.0.to_owned(), SIGNATURE.1.to_owned())?;
+            let mut writer = encoder.write_header()?;
+            let mut stream = writer.stream_writer()?;
+            let mut line = vec![0; width * channels];
+            for y in 0..height {
+                for (x, pixel) in line.chunks_exact_mut(channels).enumerate() {
+                    let within = self.locate(0, y).zip(self.locate(1, x));
+                    for (channel, value) in pixel.iter_mut().enumerate() {
+                        let shade = within.and_then(|((row, y), (column, x))| {
+                            let (sample, place) = (
+                                row * across + column / self.strip.len(),
+                                &self.strip[column % self.strip.len()],
+                            );
+                            place.pixels.get(
+                                ((sample * place.channels + channel % place.channels)
+                                    * self.size[0]
+                                    + y)
+                                    * self.size[1]
+                                    + x,
+                            )
+                        });
+                        *value = shade.copied().unwrap_or(GAP_SHADE);
+                    }
+                }
+                stream.write_all(&line)?;
+            }
+            stream.finish()?;
+            Ok(writer.finish()?)
+        })
+    }
+
+    fn pitch(&self, axis: usize) -> usize {
+        self.size[axis] * self.zoom + GAP
+    }
+
+    fn span(&self, axis: usize, cells: usize) -> usize {
+        cells * self.pitch(axis) - GAP
+    }
+
+    /// The cell and the picture's own coordinate at this coordinate of the sheet, unless it is a gap.
+    fn locate(&self, axis: usize, coordinate: usize) -> Option<(usize, usize)> {
+        let within = coordinate % self.pitch(axis) / self.zoom;
+        (within < self.size[axis]).then_some((coordinate / self.pitch(axis), within))
+    }
+}

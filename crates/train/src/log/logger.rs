@@ -1,0 +1,301 @@
+//! What a run says as it goes: its three logs, TensorBoard's files, and the display.
+
+use std::collections::BTreeMap;
+use std::fs::{File, OpenOptions};
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+use gantrain_device::Limit;
+use gantrain_eval::Scores;
+use gantrain_fit::{self as fit, Listener};
+use gantrain_host::size::{MIB, Size};
+use serde::Serialize;
+
+use crate::folder::{EVENTS, METRICS, RunFolder, SCORES, TENSORBOARD, is_in_use};
+use crate::log::status::json_lines;
+use crate::log::tensorboard::SummaryWriter;
+
+const FORMAT: u32 = 1;
+
+/// Shows a run to a person.
+pub trait Display {
+    fn line(&mut self, text: &str);
+    /// Called after every step.
+    fn status(&mut self, status: &Status, metrics: &Metrics);
+    /// Called for each step that goes into `metrics.jsonl`.
+    fn logged(&mut self, metrics: &Metrics);
+    /// Takes the share of some long work that is done.
+    fn on_progress(&self, _label: String) -> Box<dyn Fn(f64)> {
+        Box::new(drop)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Status {
+    /// In the recipe's units, which weigh late stages by their cost.
+    pub work_done: f64,
+    pub work_total: f64,
+    pub steps_left: Option<u64>,
+    pub limit: Limit,
+}
+
+/// One finished step.
+#[derive(Clone, Debug, Serialize)]
+pub struct Metrics {
+    pub step: u64,
+    /// Since the run began, over every resume.
+    pub seconds: f64,
+    pub step_seconds: f64,
+    /// The part of that spent waiting for the batch.
+    pub data_seconds: f64,
+    pub images: u64,
+    pub stage: String,
+    pub batch_size: usize,
+    pub loss: BTreeMap<String, f64>,
+    pub grad_norm: BTreeMap<String, f64>,
+    pub peak_bytes: u64,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Event {
+    Start {
+        device: String,
+        limit_bytes: u64,
+        synthetic: bool,
+        epoch: usize,
+    },
+    Resume {
+        device: String,
+        limit_bytes: u64,
+        checkpoint: String,
+        epoch: usize,
+    },
+    DamagedCheckpoint {
+        moved_to: String,
+        cause: String,
+    },
+    Stage {
+        stage: String,
+        batch_size: usize,
+    },
+    DamagedImage {
+        path: String,
+        cause: String,
+    },
+    Checkpoint {
+        path: String,
+    },
+    Sample {
+        path: String,
+    },
+    Finish,
+    Stop {
+        cause: String,
+        failed: bool,
+    },
+    /// The last process did not end by itself.
+    Restart {
+        cause: String,
+        pass: String,
+        stage: String,
+        resident_bytes: u64,
+        limit_bytes: u64,
+        tightened_to_bytes: Option<u64>,
+    },
+    #[serde(rename = "rehearsal")]
+    Preflight {
+        stage: String,
+    },
+}
+
+impl Event {
+    fn line(&self) -> Option<String> {
+        match self {
+            Self::Resume { checkpoint, .. } => Some(format!("resuming from {checkpoint}")),
+            Self::DamagedCheckpoint { moved_to, cause } => Some(format!(
+                "WARNING: a newer checkpoint is damaged ({cause}); it is now {moved_to}"
+            )),
+            Self::DamagedImage { path, cause } => {
+                Some(format!("WARNING: skipping {path}, which cannot be decoded: {cause}"))
+            }
+            Self::Restart {
+                cause,
+                pass,
+                stage,
+                resident_bytes,
+                limit_bytes,
+                tightened_to_bytes,
+            } => {
+                let answer = tightened_to_bytes
+                    .map_or("nothing says that memory was the cause".to_owned(), |bytes| {
+                        format!("the budget is now {}", Size(bytes))
+                    });
+                Some(format!(
+                    "the last process {cause} in `{pass}` at {stage}, holding {} of {}; {answer}",
+                    Size(*resident_bytes),
+                    Size(*limit_bytes)
+                ))
+            }
+            Self::Preflight { stage } => Some(format!("rehearsing {stage}")),
+            Self::Stage { stage, batch_size } => {
+                Some(format!("stage {stage}, batch size {batch_size}"))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Whether `events.jsonl` says that a checkpoint was ever saved.
+pub fn has_saved(run: &Path) -> bool {
+    json_lines(&run.join(EVENTS)).any(|event| event["event"] == "checkpoint")
+}
+
+/// Leaves word of a failure that no session could record, for `gantrain status` to find.
+pub fn note_failure(run: &Path, cause: &str) {
+    let last = json_lines(&run.join(EVENTS)).last().unwrap_or_default();
+    if last["cause"] != cause
+        && !is_in_use(run)
+        && let Ok(_lock) = RunFolder::open(run)
+    {
+        let (step, event) = (
+            last["step"].as_u64().unwrap_or(0),
+            Event::Stop { cause: cause.to_owned(), failed: true },
+        );
+        // The error itself is on its way to the user.
+        let _ = Log::open(run.join(EVENTS), u64::MAX)
+            .and_then(|mut log| log.append_event(step, &event));
+    }
+}
+
+/// Adds a line to the run's `eval.jsonl`. Earlier ones are history, and stay.
+pub fn record_scores(run: &Path, scores: &Scores) -> Result<()> {
+    Log::open(run.join(SCORES), u64::MAX)?.append(scores)
+}
+
+/// As a line of `eval.jsonl` has them.
+pub fn scores_as_json(scores: &Scores) -> Result<String> {
+    versioned(scores)
+}
+
+fn versioned(entry: &impl Serialize) -> Result<String> {
+    #[derive(Serialize)]
+    struct Versioned<T> {
+        #[serde(flatten)]
+        entry: T,
+        format: u32,
+    }
+    Ok(serde_json::to_string(&Versioned { entry, format: FORMAT })?)
+}
+
+/// A file with one JSON object on each line.
+struct Log {
+    path: PathBuf,
+    file: File,
+}
+
+impl Log {
+    /// Cuts off a half-written last line, and everything from the first entry after `last_step`.
+    fn open(path: PathBuf, last_step: u64) -> Result<Self> {
+        let open = || {
+            let file = OpenOptions::new().create(true).read(true).append(true).open(&path)?;
+            let (mut reader, mut line, mut kept) = (BufReader::new(&file), Vec::new(), 0);
+            while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+                let entry: serde_json::Value = serde_json::from_slice(&line).unwrap_or_default();
+                if entry["step"].as_u64().is_some_and(|step| step > last_step) {
+                    break;
+                }
+                kept += std::mem::take(&mut line).len() as u64;
+            }
+            file.set_len(kept).map(|()| file)
+        };
+        Ok(Self { file: open().with_context(|| format!("cannot open {}", path.display()))?, path })
+    }
+
+    fn append_event(&mut self, step: u64, event: &impl Serialize) -> Result<()> {
+        #[derive(Serialize)]
+        struct Stamped<T> {
+            #[serde(flatten)]
+            event: T,
+            step: u64,
+            time: u64,
+        }
+        let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        self.append(&Stamped { event, step, time })
+    }
+
+    fn append(&mut self, entry: &impl Serialize) -> Result<()> {
+        let line = versioned(entry)? + "\n";
+        self.file
+            .write_all(line.as_bytes())
+            .with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+pub struct RunLogger<'d> {
+    metrics: Log,
+    events: Log,
+    tensorboard: SummaryWriter,
+    pub display: &'d mut dyn Display,
+    /// Remedies taken by this process.
+    pub recoveries: usize,
+}
+
+impl<'d> RunLogger<'d> {
+    /// Metrics after `step` are dropped, since those steps will be taken again. Events are history, and stay.
+    pub fn open(folder: &RunFolder, step: u64, display: &'d mut dyn Display) -> Result<Self> {
+        let (metrics, events) =
+            (Log::open(folder.path(METRICS), step)?, Log::open(folder.path(EVENTS), u64::MAX)?);
+        Ok(Self {
+            metrics,
+            events,
+            tensorboard: SummaryWriter::new(folder.path(TENSORBOARD), step + 1),
+            display,
+            recoveries: 0,
+        })
+    }
+
+    pub fn metrics(&mut self, metrics: &Metrics) -> Result<()> {
+        self.display.logged(metrics);
+        self.metrics.append(metrics)?;
+        let groups = [("loss", &metrics.loss), ("grad_norm", &metrics.grad_norm)];
+        let named = groups.into_iter().flat_map(|(group, values)| {
+            values.iter().map(move |(name, &value)| (format!("{group}/{name}"), value))
+        });
+        let others = [
+            ("memory/peak_mib", metrics.peak_bytes as f64 / MIB as f64),
+            ("time/step_seconds", metrics.step_seconds),
+        ];
+        self.tensorboard
+            .write(metrics.step, named.chain(others.map(|(name, value)| (name.to_owned(), value))))
+    }
+
+    pub fn scores(&mut self, run: &Path, scores: &Scores) -> Result<()> {
+        self.display.line(&format!("step {}: {scores}", scores.step));
+        record_scores(run, scores)?;
+        self.tensorboard
+            .write(scores.step, scores.named().map(|(name, score)| (format!("eval/{name}"), score)))
+    }
+
+    pub fn event(&mut self, step: u64, event: Event) -> Result<()> {
+        self.announce(step, &event, event.line())
+    }
+
+    fn announce(&mut self, step: u64, event: &impl Serialize, line: Option<String>) -> Result<()> {
+        if let Some(line) = line {
+            self.display.line(&format!("step {step}: {line}"));
+        }
+        self.events.append_event(step, event)
+    }
+}
+
+impl Listener for RunLogger<'_> {
+    fn notify(&mut self, step: u64, event: fit::Event) -> Result<()> {
+        if let fit::Event::Remedy { cause, .. } = &event {
+            self.recoveries += usize::from(!matches!(cause, fit::Cause::FitFile));
+        }
+        self.announce(step, &event, event.line())
+    }
+}

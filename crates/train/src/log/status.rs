@@ -1,0 +1,131 @@
+//! How a run stands, as its folder tells it.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use gantrain_cluster::{WorkerStatus, slurm};
+use gantrain_fit::{Deviation, FitFile};
+use gantrain_host::error::bad_input;
+use gantrain_recipe::{Experiment, Registry};
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::folder::{CONFIG, CONFIG_HEADING, EVENTS, FIT, LOCK, METRICS, is_in_use};
+
+const FORMAT: u32 = 1;
+
+#[derive(Serialize)]
+pub struct RunStatus {
+    format: u32,
+    pub run: String,
+    /// `new`, `queued`, `running`, `stopped`, `killed`, `failed` or `finished`.
+    pub state: &'static str,
+    /// Why it stopped or failed.
+    pub cause: Option<String>,
+    pub step: u64,
+    pub images: u64,
+    /// From 0 to 1, of the images that the run is to see.
+    pub progress: Option<f64>,
+    pub recoveries: usize,
+    pub restarts: usize,
+    pub exact: bool,
+    pub deviations: Vec<Deviation>,
+    pub slurm_job: Option<String>,
+}
+
+impl RunStatus {
+    /// Of a run, or of each run in a folder of them.
+    pub fn read_all(path: &Path, registry: &Registry) -> Result<Vec<Self>> {
+        let mut runs: Vec<PathBuf> = match is_run(path) {
+            true => vec![path.to_owned()],
+            false => fs::read_dir(path)
+                .into_iter()
+                .flatten()
+                .filter_map(|entry| Some(entry.ok()?.path()))
+                .filter(|path| is_run(path))
+                .collect(),
+        };
+        runs.sort();
+        match runs.is_empty() {
+            true => Err(bad_input!(
+                "{} is not a gantrain run, or a folder of runs; give a folder such as runs/quickstart",
+                path.display()
+            )),
+            false => runs.iter().map(|run| Self::read(run, registry)).collect(),
+        }
+    }
+
+    pub fn read(run: &Path, registry: &Registry) -> Result<Self> {
+        let (mut recoveries, mut restarts, mut epoch, mut ending) = (0, 0, None, None);
+        for event in json_lines(&run.join(EVENTS)) {
+            match event["event"].as_str().unwrap_or_default() {
+                "remedy" => recoveries += 1,
+                "restart" => restarts += 1,
+                "start" | "resume" => {
+                    (epoch, ending) = (event["epoch"].as_u64().or(epoch), Some(Value::Null))
+                }
+                "finish" | "stop" => ending = Some(event),
+                _ => {}
+            }
+        }
+        let (job, logged) = (
+            slurm::JobRecord::read(run),
+            json_lines(&run.join(METRICS)).last().unwrap_or_default(),
+        );
+        let state = match &ending {
+            _ if is_in_use(run) => "running",
+            Some(event) if event["event"] == "finish" => "finished",
+            _ if job.as_ref().is_some_and(slurm::JobRecord::is_queued) => "queued",
+            None => "new",
+            Some(Value::Null) => "killed",
+            Some(event) if event["failed"] == true => "failed",
+            Some(_) => "stopped",
+        };
+        let deviations = if run.join(FIT).exists() && ending.is_some() {
+            FitFile::read(&run.join(FIT))?.deviations
+        } else {
+            Vec::new()
+        };
+        let (images, in_flight) = (
+            logged["images"].as_u64().unwrap_or(0),
+            WorkerStatus::read(run)
+                .filter(|_| state == "running")
+                .map_or(0, |worker_status| worker_status.step),
+        );
+        let total = Experiment::open(registry, &run.join(CONFIG), &[])
+            .ok()
+            .map(|experiment| experiment.recipe.total_images(epoch.unwrap_or(1)));
+        Ok(Self {
+            format: FORMAT,
+            run: run.display().to_string(),
+            state,
+            cause: ending.and_then(|event| Some(event["cause"].as_str()?.to_owned())),
+            step: logged["step"].as_u64().unwrap_or(0).max(in_flight.saturating_sub(1)),
+            images,
+            progress: total.map(|total| (images as f64 / total as f64).min(1.0)),
+            recoveries,
+            restarts,
+            exact: deviations.is_empty(),
+            deviations,
+            slurm_job: job.map(|job| job.id),
+        })
+    }
+}
+
+pub fn is_run(path: &Path) -> bool {
+    let has_our_config = fs::read(path.join(CONFIG))
+        .is_ok_and(|config| config.starts_with(CONFIG_HEADING.trim_end().as_bytes()));
+    (has_our_config && path.join(FIT).exists())
+        || (path.join(EVENTS).exists() && path.join(LOCK).exists())
+        || slurm::JobRecord::read(path).is_some()
+}
+
+/// A half-written line is left out.
+pub fn json_lines(path: &Path) -> impl Iterator<Item = Value> + use<> {
+    let lines = File::open(path)
+        .into_iter()
+        .flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
+    lines.filter_map(|line| serde_json::from_str(&line).ok())
+}

@@ -1,0 +1,96 @@
+//! A rehearsal by itself, which says what a run will take and writes its plans.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use gantrain_device::Device;
+use gantrain_engine::{SAMPLE, State};
+use gantrain_eval::InceptionFile;
+use gantrain_fit::{Executor, FitFile, Listener};
+use gantrain_host::random::RngKey;
+use gantrain_recipe::Experiment;
+
+use crate::folder::{CONFIG, CONFIG_HEADING, FIT, RunFolder};
+use crate::run::preflight::{Preflight, Seconds, StageSpan};
+use crate::run::start::check_history;
+
+/// Where the plans go in a folder whose `fit.toml` belongs to its training.
+const PLANNED_FIT: &str = "planned-fit.toml";
+
+pub struct RunForecast {
+    pub record: FitFile,
+    pub fit_file: PathBuf,
+    pub steps: u64,
+    pub checkpoint_bytes: u64,
+    /// An upper bound on what is off the device at once.
+    pub offloaded_bytes: u64,
+    /// The stage that was really tried, and its times.
+    pub timed: Option<(String, Seconds)>,
+    pub total_seconds: Option<f64>,
+}
+
+/// Without `measures`, nothing is computed.
+pub fn plan(
+    experiment: &Experiment,
+    out: &Path,
+    last_step: Option<u64>,
+    measures: bool,
+    device: &Device,
+    listener: &mut dyn Listener,
+) -> Result<RunForecast> {
+    let Experiment { config, recipe, resolved, .. } = experiment;
+    let dataset = experiment.dataset(device)?;
+    let (epoch, key, folder) = (
+        dataset.fingerprint().images as u64,
+        RngKey::new(config.train.seed),
+        RunFolder::open(out)?,
+    );
+    let has_trained = check_history(out, experiment)?;
+    let mut loader = experiment.loader(dataset, device)?;
+
+    let mut executor = Executor::fitting(device, &config.fit);
+    let spans = StageSpan::all_ahead(&**recipe, epoch, 0, last_step.unwrap_or(u64::MAX));
+    let inception = InceptionFile::for_training(&config.eval, device, &mut |_| {})?;
+    let mut preflight = Preflight {
+        experiment,
+        inception: inception.as_ref(),
+        loader: &mut loader,
+        device,
+        key,
+        step: 1,
+    };
+    let (foreseen, checkpoint_bytes) = preflight.dry_run(&executor, &spans, 0)?;
+    let (mut record, steps) =
+        (foreseen.record().clone(), spans.iter().map(|span| span.steps).sum::<u64>());
+    let offloaded_bytes =
+        if record.offloads() { checkpoint_bytes + foreseen.most_offloaded() } else { 0 };
+    let (mut timed, mut total_seconds) = (None, None);
+    if let Some(&last) = spans.last().filter(|_| measures) {
+        executor = foreseen.fork(device.clone());
+        let seconds =
+            preflight.perform(&mut executor, listener, &mut State::default(), last, true)?;
+        let (sampling, step) = (seconds[SAMPLE], seconds.values().sum::<f64>() - seconds[SAMPLE]);
+        let previews = 1 + steps.checked_div(config.train.sample_every).unwrap_or(0);
+        // Earlier stages cost in proportion to their arithmetic.
+        let full_steps = last.steps as f64 * recipe.work_until(last.end)
+            / (recipe.work_until(last.end) - recipe.work_until(last.start));
+        total_seconds = Some(full_steps * (step + sampling * previews as f64 / steps as f64));
+        (record, timed) =
+            (executor.record().clone(), Some((recipe.stage(last.position()).name(), seconds)));
+    }
+
+    if !has_trained {
+        folder.write_text(CONFIG, &format!("{CONFIG_HEADING}{}", toml::to_string(resolved)?))?;
+    }
+    let name = if has_trained { PLANNED_FIT } else { FIT };
+    folder.write_text(name, &record.to_toml()?)?;
+    Ok(RunForecast {
+        record,
+        fit_file: folder.path(name),
+        steps,
+        checkpoint_bytes,
+        offloaded_bytes,
+        timed,
+        total_seconds,
+    })
+}

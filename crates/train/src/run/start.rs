@@ -1,0 +1,257 @@
+//! Opens a run, new or resumed. Nothing in its folder changes until every check has passed.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use gantrain_cluster::{CrashAnalysis, Heartbeat, WorkerExit};
+use gantrain_config::Fit;
+use gantrain_data::{Dataset, DatasetKind, Fingerprint};
+use gantrain_device::Device;
+use gantrain_engine::State;
+use gantrain_eval::InceptionFile;
+use gantrain_fit::{Executor, FitFile, FitPolicy};
+use gantrain_host::error::bad_input;
+use gantrain_host::random::RngKey;
+use gantrain_recipe::Experiment;
+use gantrain_weights::InitialWeights;
+
+use crate::checkpoint::identity;
+use crate::checkpoint::progress::Progress;
+use crate::checkpoint::store::{self, Checkpoints, Restored};
+use crate::folder::{CHECKPOINTS, CONFIG, CONFIG_HEADING, FIT, METRICS, RunFolder};
+use crate::log::logger::{Display, Event, RunLogger, has_saved};
+use crate::run::trainer::{Logging, Saving, Start, Trainer};
+
+#[derive(Clone)]
+pub struct Options {
+    pub out: PathBuf,
+    pub auto_fit: bool,
+    pub last_step: Option<u64>,
+    pub fit_file: Option<PathBuf>,
+    /// How the supervisor saw the last worker end.
+    pub worker_exit: Option<WorkerExit>,
+}
+
+impl<'s> Trainer<'s> {
+    pub fn start(
+        experiment: &'s Experiment,
+        options: Options,
+        device: Device,
+        display: &'s mut dyn Display,
+    ) -> Result<Self> {
+        let Experiment { config, recipe, resolved, .. } = experiment;
+        let imported = import_record(options.fit_file.as_deref(), &config.fit)?;
+        let inception =
+            InceptionFile::for_training(&config.eval, &device, &mut |line| display.line(line))?;
+        let mut dataset = experiment.dataset(&device)?;
+        let mut data = dataset.fingerprint();
+
+        let folder = RunFolder::open(&options.out)?;
+        let config_text = format!("{CONFIG_HEADING}{}", toml::to_string(resolved)?);
+        let checkpoints = Checkpoints::open(folder.path(CHECKPOINTS), config_text.clone())?;
+        let has_trained = check_history(folder.root(), experiment)?;
+        let crash_analysis = CrashAnalysis::hold(
+            folder.root(),
+            options.worker_exit.as_ref(),
+            options.auto_fit,
+            &device,
+        );
+        let has_record = has_trained && folder.path(FIT).exists();
+        let mut record =
+            if has_record { FitFile::read(&folder.path(FIT))? } else { FitFile::default() };
+        record.import_plans(imported.passes, device.limit().bytes);
+        let policy = FitPolicy::new(options.auto_fit, &config.fit, &device);
+        let restored = device.retry_autotune(|| {
+            checkpoints.restore(&device, policy.room_for_state(&record, &device))
+        })?;
+        if let Some(restored) = &restored {
+            let as_before = || {
+                Dataset::by_extension(&config.data, &device)
+                    .filter(|set| set.fingerprint() == restored.info.data)
+            };
+            if let Some(same) = (data != restored.info.data
+                && recipe.dataset_kind() == DatasetKind::Single)
+                .then(as_before)
+                .flatten()
+            {
+                (data, dataset) = (same.fingerprint(), same);
+            }
+            identity::check_data(folder.root(), &restored.info.data, &data)?;
+        }
+        let initial = restored.is_none().then(|| InitialWeights::open(experiment)).transpose()?;
+        let load = |initial: &InitialWeights| {
+            device
+                .retry_autotune(|| initial.load(&|_| true, &device))
+                .context("loading `train.initial_weights`")
+        };
+        let first_weights = initial.as_ref().map(load).transpose()?;
+        // The checkpoint says which deviations its weights have been through.
+        record.deviations =
+            restored.as_ref().map(|restored| restored.info.deviations.clone()).unwrap_or_default();
+        let key = RngKey::new(config.train.seed);
+        let loader = experiment.loader(dataset, &device)?;
+
+        folder.write_text(CONFIG, &config_text)?;
+        introduce(display, experiment, &data, &folder, &device);
+        initial
+            .into_iter()
+            .flat_map(|initial| initial.describe())
+            .for_each(|line| display.line(&line));
+        if has_trained && restored.is_none() {
+            display.line("the last run here ended before its first checkpoint, so this one starts from step 1");
+        }
+        record.deviations.iter().for_each(|deviation| {
+            display.line(&format!("WARNING: this run is not exact: {deviation}"))
+        });
+        let mut logger = RunLogger::open(
+            &folder,
+            restored.as_ref().map_or(0, |restored| restored.info.progress.step),
+            display,
+        )?;
+        let last_checkpoint = restored.as_ref().map(|restored| restored.path.clone());
+        crash_analysis.record(folder.root())?;
+        if let Some(diagnosis) = crash_analysis.diagnosis {
+            let worker_status = diagnosis.worker_status;
+            let restart = Event::Restart {
+                cause: diagnosis.cause,
+                pass: worker_status.pass,
+                stage: worker_status.stage,
+                resident_bytes: worker_status.resident_bytes,
+                limit_bytes: worker_status.limit_bytes,
+                tightened_to_bytes: diagnosis.tightened_to,
+            };
+            logger.event(worker_status.step, restart)?;
+        }
+        let (mut state, progress) = begin(restored, &checkpoints, &mut logger, &data, &device)?;
+        state.weights.extend(first_weights.into_iter().flatten());
+        let heartbeat = Heartbeat::start(folder.root(), progress.step, &device)?;
+
+        Ok(Self {
+            experiment,
+            options,
+            heartbeat,
+            executor: Executor::new(device.clone(), policy, record, imported.deviations),
+            device,
+            key,
+            data,
+            loader,
+            inception,
+            folder,
+            state,
+            start: Start {
+                time: Instant::now(),
+                first_step: progress.step + 1,
+                seconds_before: progress.seconds,
+            },
+            saving: Saving {
+                checkpoints,
+                torn: false,
+                saved_at: Instant::now(),
+                saved_position: progress.position(),
+                saved_plans: None,
+                last_checkpoint,
+            },
+            log: Logging { logger, unlogged: None, last_samples: None },
+            progress,
+            prepared_stage: None,
+        })
+    }
+}
+
+/// Fails if training the experiment in this folder would, for what the folder holds. It changes nothing.
+pub fn check_folder(root: &Path, experiment: &Experiment) -> Result<()> {
+    RunFolder::check_ours(root)?;
+    if !check_history(root, experiment)? {
+        InitialWeights::open(experiment)?;
+    }
+    Ok(())
+}
+
+/// Whether the folder holds any training. If not it has nothing to lose, and its config may change.
+pub(crate) fn check_history(root: &Path, experiment: &Experiment) -> Result<bool> {
+    let saved = store::list(&root.join(CHECKPOINTS))?;
+    if saved.is_empty() && has_saved(root) {
+        return Err(bad_input!(
+            "the checkpoints of {} are gone, and starting again would overwrite its logs. Put them back, or choose another folder with --out",
+            root.display()
+        ));
+    }
+    let has_trained =
+        !saved.is_empty() || fs::metadata(root.join(METRICS)).is_ok_and(|file| file.len() > 0);
+    if has_trained {
+        identity::check_config(root, &saved, experiment)?;
+    }
+    Ok(has_trained)
+}
+
+pub(crate) fn import_record(file: Option<&Path>, fit: &Fit) -> Result<FitFile> {
+    let Some(path) = file else { return Ok(FitFile::default()) };
+    let record = FitFile::read(path)?;
+    match record.deviations.iter().find(|deviation| !fit.remedies.contains(&deviation.remedy)) {
+        Some(deviation) => Err(bad_input!(
+            "{} is not exact ({deviation}), and `fit.remedies` does not allow \"{}\". Allow it, or leave out --fit and let --auto-fit find a plan",
+            path.display(),
+            deviation.remedy
+        )),
+        None => Ok(record),
+    }
+}
+
+fn introduce(
+    display: &mut dyn Display,
+    experiment: &Experiment,
+    data: &Fingerprint,
+    folder: &RunFolder,
+    device: &Device,
+) {
+    let images = match experiment.recipe.dataset_kind() {
+        _ if data.synthetic => "synthetic images".to_owned(),
+        DatasetKind::Paired { .. } => format!("{} pairs", data.images),
+        DatasetKind::Unpaired { .. } => format!("two domains of up to {} images", data.images),
+        DatasetKind::Lists(_) => format!("{} listed images", data.images),
+        _ => format!("{} images", data.images),
+    };
+    display.line(&format!(
+        "{} on {images}, in {}",
+        experiment.recipe.describe(),
+        folder.root().display()
+    ));
+    display.line(&format!("{}; memory limit {}", device.describe(), device.limit()));
+    if !folder.lockable {
+        display.line("WARNING: this file system has no locks, so nothing keeps a second process out of the run folder");
+    }
+}
+
+fn begin(
+    restored: Option<Restored>,
+    checkpoints: &Checkpoints,
+    logger: &mut RunLogger,
+    data: &Fingerprint,
+    device: &Device,
+) -> Result<(State, Progress)> {
+    let (device, limit_bytes) = (device.name(), device.limit().bytes);
+    let Some(Restored { path, state, info, damaged }) = restored else {
+        logger.event(
+            0,
+            Event::Start { device, limit_bytes, synthetic: data.synthetic, epoch: data.images },
+        )?;
+        return Ok(Default::default());
+    };
+    let step = info.progress.step;
+    for (path, cause) in damaged {
+        let moved_to = checkpoints.set_aside(&path)?.display().to_string();
+        logger.event(step, Event::DamagedCheckpoint { moved_to, cause: format!("{cause:#}") })?;
+    }
+    logger.event(
+        step,
+        Event::Resume {
+            device,
+            limit_bytes,
+            checkpoint: path.display().to_string(),
+            epoch: data.images,
+        },
+    )?;
+    Ok((state, info.progress))
+}

@@ -1,0 +1,159 @@
+//! One step: each update in turn is attempted, checked and committed.
+
+use std::mem;
+use std::time::Instant;
+
+use anyhow::Result;
+use gantrain_engine::{Commit, Outcome, Update};
+use gantrain_recipe::Stage;
+
+use crate::log::logger::{Event, Metrics};
+use crate::run::step_context::LoadedBatch;
+use crate::run::trainer::Trainer;
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "training diverged at step {step}: the {update}'s {what} is {value}. That update was not applied, and resuming would repeat it. Try a lower learning rate or another `train.seed`, in a new folder"
+)]
+pub struct Diverged {
+    step: u64,
+    update: &'static str,
+    what: String,
+    value: f64,
+}
+
+impl Trainer<'_> {
+    pub(crate) fn take_step(&mut self) -> Result<()> {
+        let started = Instant::now();
+        if self.reads_schedule_now() {
+            self.progress.schedule_images = self.progress.images;
+        }
+        let stage = self.stage();
+        let (stage, number, name, images_seen) =
+            (&*stage, self.progress.step + 1, stage.name(), self.progress.images);
+        let (configured, is_new_stage) =
+            (stage.request(images_seen).batch_size, self.prepared_stage.as_ref() != Some(&name));
+        self.heartbeat.reach(number, &name);
+        if is_new_stage {
+            self.announce_stage(number, &name, configured)?;
+            let (mut context, state) = self.step_context(stage, number);
+            context.prepare(state)?;
+            self.prepared_stage = Some(name.clone());
+        }
+        if self.progress.next_update == 0 {
+            self.executor.adopt_deviations(
+                number,
+                &name,
+                configured,
+                &|size| stage.accepts_batch(size),
+                &mut self.log.logger,
+            )?;
+        }
+
+        let mut data_seconds = 0.0;
+        let (batch_size, peak_bytes) = loop {
+            let asked = Instant::now();
+            let begun_with = self.progress.begun_with;
+            let batch = self.step_context(stage, number).0.load(images_seen, begun_with)?;
+            data_seconds += asked.elapsed().as_secs_f64();
+            for (path, cause) in self.loader.take_newly_damaged() {
+                self.log.logger.event(number, Event::DamagedImage { path, cause })?;
+            }
+            if let Some(peak) = self.take_updates(stage, &batch, is_new_stage)? {
+                break (batch.images.len(), peak);
+            }
+        };
+
+        self.state.end_step();
+        self.executor.watch_for_leaks(number, is_new_stage, &self.state, &mut self.log.logger)?;
+        let progress = &mut self.progress;
+        (progress.step, progress.next_update, progress.begun_with) = (number, 0, None);
+        progress.images += batch_size as u64;
+        progress.seconds = self.start.seconds_before + self.start.time.elapsed().as_secs_f64();
+        self.log.unlogged = Some(Metrics {
+            step: number,
+            seconds: progress.seconds,
+            step_seconds: started.elapsed().as_secs_f64(),
+            data_seconds,
+            images: progress.images,
+            stage: name,
+            batch_size,
+            loss: mem::take(&mut progress.loss),
+            grad_norm: mem::take(&mut progress.grad_norm),
+            peak_bytes,
+        });
+        Ok(())
+    }
+
+    fn announce_stage(&mut self, step: u64, stage: &str, configured: usize) -> Result<()> {
+        let record = self.executor.record();
+        self.log.logger.event(
+            step,
+            Event::Stage {
+                stage: stage.to_owned(),
+                batch_size: record.batch_size(stage, configured),
+            },
+        )?;
+        if self.options.fit_file.is_some() && record.plans(stage).is_empty() {
+            self.log.logger.display.line(&format!(
+                "step {step}: the --fit file has no plans for {stage}, so its passes start whole"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Returns the step's peak memory, or `None` if the batch has shrunk.
+    fn take_updates(
+        &mut self,
+        stage: &dyn Stage,
+        batch: &LoadedBatch,
+        is_new_stage: bool,
+    ) -> Result<Option<u64>> {
+        let (number, updates) = (self.progress.step + 1, stage.layout().updates);
+        if is_new_stage && self.progress.next_update == 0 {
+            // If a later update needs a smaller batch, that must be known before anything commits.
+            let (mut context, state) = self.step_context(stage, number);
+            for update in &updates[1..] {
+                if context.with_task(update, batch, state, |executor, task, _| {
+                    executor.may_shrink_batch(task)
+                }) && context.compute(update, batch, state)?.is_none()
+                {
+                    return Ok(None);
+                }
+            }
+        }
+        let mut peak = 0;
+        while let Some(update) = updates.get(self.progress.next_update) {
+            let (mut context, state) = self.step_context(stage, number);
+            let Some(outcome) = context.compute(update, batch, state)? else { return Ok(None) };
+            check_finite(number, update, &outcome)?;
+            peak = outcome.peaks.values().copied().fold(peak, u64::max);
+            let (losses, norm, mut commit) = (
+                outcome.losses.clone(),
+                outcome.gradient_norm,
+                Commit::new(*update, outcome, state),
+            );
+            let applied = context.commit(&mut commit, state);
+            self.saving.torn = applied.is_err() && commit.has_changed_state();
+            applied?;
+            self.progress.next_update += 1;
+            self.progress.begun_with.get_or_insert(batch.batch_size);
+            self.progress
+                .loss
+                .extend(losses.into_iter().map(|(name, value)| (name.to_owned(), value)));
+            self.progress.grad_norm.insert(update.name.to_owned(), norm);
+        }
+        Ok(Some(peak))
+    }
+}
+
+fn check_finite(step: u64, update: &Update, outcome: &Outcome) -> Result<(), Diverged> {
+    let losses = outcome.losses.iter().map(|(name, &value)| (format!("loss `{name}`"), value));
+    match losses
+        .chain([("gradient".to_owned(), outcome.gradient_norm)])
+        .find(|(_, value)| !value.is_finite())
+    {
+        Some((what, value)) => Err(Diverged { step, update: update.name, what, value }),
+        None => Ok(()),
+    }
+}

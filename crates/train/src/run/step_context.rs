@@ -1,0 +1,262 @@
+//! The pieces of work that training, rehearsing and verifying are all made of.
+
+use std::cell::RefCell;
+
+use anyhow::Result;
+use gantrain_config::Eval;
+use gantrain_data::{BatchRequest, ImageBatch, Loader};
+use gantrain_device::{Device, DeviceError};
+use gantrain_engine::{
+    Attempt, Commit, EVAL, ModelSpec, Outcome, POOL_PREFIX, Param, RunMode, State, Update,
+};
+use gantrain_eval::pipeline::Pipeline;
+use gantrain_eval::{Evaluation, InceptionFile, Scores};
+use gantrain_fit::{AuxTask, DoesNotFit, Executor, Listener, Task};
+use gantrain_host::error::bad_input;
+use gantrain_host::random::RngKey;
+use gantrain_recipe::{ImageSink, Preview, SampleOptions, Stage};
+
+use crate::log::grid::Grid;
+
+/// One step of one stage, and the means to compute it.
+pub struct StepContext<'w> {
+    pub executor: &'w mut Executor,
+    pub listener: &'w mut dyn Listener,
+    pub loader: &'w mut Loader,
+    /// The real one, also when the executor's is a stand-in.
+    pub device: &'w Device,
+    pub stage: &'w dyn Stage,
+    pub step: u64,
+    /// The run's.
+    pub key: RngKey,
+}
+
+/// A loaded batch, and the size that was asked for.
+pub struct LoadedBatch {
+    pub images: ImageBatch,
+    pub batch_size: usize,
+}
+
+struct GridSink<'d> {
+    grid: &'d mut Grid,
+    on_progress: &'d dyn Fn(f64),
+}
+
+impl ImageSink for GridSink<'_> {
+    fn set_next(&mut self, place: usize, value: f64) {
+        self.grid.set_next(place, value)
+    }
+
+    fn advance(&mut self, share: f64) {
+        (self.on_progress)(share)
+    }
+}
+
+impl StepContext<'_> {
+    /// Makes whatever the stage needs and the state lacks.
+    pub fn prepare(&mut self, state: &mut State) -> Result<()> {
+        let (layout, device, key, room) = (
+            self.stage.layout(),
+            self.executor.device().clone(),
+            self.key.named("weights"),
+            self.executor.room_for_state(),
+        );
+        let prepared = self.retry("state", "holding the weights and optimiser state", |_| {
+            prepare(state, &device, &layout, key, room)
+        });
+        let advice = "Or pass --auto-fit and add \"offload\" to `fit.remedies`, which keeps the optimiser state elsewhere.";
+        prepared.map_err(|mut error| {
+            if let Some(shortage) = error.downcast_mut::<DoesNotFit>().filter(|_| room == u64::MAX)
+            {
+                shortage.advise(advice);
+            }
+            error
+        })
+    }
+
+    /// At the batch size that is in force. If that has shrunk since the step was `begun_with` another,
+    /// these are the first of the same samples.
+    pub fn load(&mut self, images_seen: u64, begun_with: Option<usize>) -> Result<LoadedBatch> {
+        let (configured, device) = (self.stage.request(images_seen), self.device);
+        let batch_size =
+            self.executor.record().batch_size(&self.stage.name(), configured.batch_size);
+        let mut images = self.retry("data", "loading a batch", |loader| {
+            loader.load(
+                BatchRequest { batch_size: begun_with.unwrap_or(batch_size), ..configured },
+                device,
+            )
+        })?;
+        images.truncate(batch_size);
+        Ok(LoadedBatch { images, batch_size })
+    }
+
+    /// Lends `run` the task of computing one update.
+    pub fn with_task<T>(
+        &mut self,
+        update: &Update,
+        batch: &LoadedBatch,
+        state: &State,
+        run: impl FnOnce(&mut Executor, &Task, &mut dyn Listener) -> T,
+    ) -> T {
+        let (stage, key) = (self.stage, self.key.named("steps").with(self.step));
+        let task = Task {
+            step: self.step,
+            stage: &stage.name(),
+            role: RunMode::Training { network: update.network },
+            batch_size: batch.batch_size,
+            samples: batch.images.len(),
+            memory_only: false,
+            accepts_batch: Some(&|size| stage.accepts_batch(size)),
+            state,
+            work: &|attempt: &mut Attempt| stage.update(update.name, attempt, &batch.images, key),
+        };
+        run(self.executor, &task, self.listener)
+    }
+
+    /// `None` means that the batch has shrunk, and must be loaded again.
+    pub fn compute(
+        &mut self,
+        update: &Update,
+        batch: &LoadedBatch,
+        state: &State,
+    ) -> Result<Option<Outcome>> {
+        self.with_task(update, batch, state, |executor, task, listener| {
+            executor.run(task, listener)
+        })
+    }
+
+    pub fn commit(&mut self, commit: &mut Commit, state: &mut State) -> Result<()> {
+        let aux_task = AuxTask {
+            name: "commit",
+            what: "applying an update",
+            stage: &self.stage.name(),
+            step: self.step,
+            must_finish: true,
+        };
+        let applied = self
+            .executor
+            .retry(aux_task, self.listener, || Ok(commit.apply(self.executor.device(), state)?));
+        applied.map(|()| self.device.reconcile())
+    }
+
+    /// The same draws and images every time, so that grids can be compared. `on_progress` hears how much is done.
+    pub fn preview(
+        &mut self,
+        state: &State,
+        count: usize,
+        memory_only: bool,
+        on_progress: &dyn Fn(f64),
+    ) -> Result<(Grid, Outcome)> {
+        let Self { stage, device, step, key, .. } = *self;
+        let Preview { request, strip } = stage.preview(count);
+        let images = self.retry_preview(|loader| {
+            request.map(|request| loader.load_aside(request, device)).transpose()
+        })?;
+        let (samples, size) = match &images {
+            Some(images) => (images.len(), [1, 2].map(|axis| images.dims(0)[axis])),
+            None => (count, stage.request(0).shape.size),
+        };
+        let grid =
+            RefCell::new(self.retry_preview(|_| Ok(Grid::new(samples, size, &strip, device)?))?);
+        let work = |attempt: &mut Attempt| {
+            let mut grid = grid.borrow_mut();
+            grid.clear();
+            stage.sample(
+                attempt,
+                images.as_ref(),
+                key.named("samples"),
+                &mut GridSink { grid: &mut grid, on_progress },
+            )
+        };
+        let task = Task {
+            step,
+            stage: &stage.name(),
+            role: RunMode::Sampling,
+            batch_size: samples,
+            samples,
+            memory_only,
+            accepts_batch: None,
+            state,
+            work: &work,
+        };
+        let outcome =
+            self.executor.run(&task, self.listener)?.expect("a preview's batch does not shrink");
+        Ok((grid.into_inner(), outcome))
+    }
+
+    pub fn evaluate(
+        &mut self,
+        state: &State,
+        settings: &Eval,
+        inception: Option<&InceptionFile>,
+        memory_only: bool,
+        on_progress: &dyn Fn(f64),
+    ) -> Result<Scores> {
+        let Self { stage, device, step, .. } = *self;
+        let choices = &SampleOptions::default();
+        let generation = &stage.generation(choices)?;
+        let mut pipeline = Pipeline {
+            executor: self.executor,
+            listener: self.listener,
+            stage,
+            state,
+            step,
+            choices,
+            generation,
+            pass: EVAL,
+            memory_only,
+        };
+        Evaluation { settings, inception, loader: self.loader, device, on_progress }
+            .run(&mut pipeline)
+    }
+
+    pub fn retry_preview<T>(&mut self, work: impl FnMut(&mut Loader) -> Result<T>) -> Result<T> {
+        self.retry("preview", "the preview grid (see `train.sample_count`)", work)
+    }
+
+    pub fn retry<T>(
+        &mut self,
+        name: &'static str,
+        what: &'static str,
+        mut work: impl FnMut(&mut Loader) -> Result<T>,
+    ) -> Result<T> {
+        let aux_task =
+            AuxTask { name, what, stage: &self.stage.name(), step: self.step, must_finish: false };
+        self.executor.retry(aux_task, self.listener, || work(self.loader))
+    }
+}
+
+/// A state that would take the device past `room` is made offloaded.
+fn prepare(
+    state: &mut State,
+    device: &Device,
+    layout: &ModelSpec,
+    key: RngKey,
+    room: u64,
+) -> Result<()> {
+    let misshapen = |param: &&Param| {
+        !param.name.starts_with(POOL_PREFIX)
+            && state.weights.get(&*param.name).is_some_and(|weight| weight.shape != param.shape)
+    };
+    if let Some(param) = layout.params.iter().find(misshapen) {
+        return Err(bad_input!(
+            "`{}` in the checkpoint is not {:?}, as the config has it; choose another folder with --out",
+            param.name,
+            param.shape
+        ));
+    }
+
+    let whole_need = |state: &State| {
+        let dry_run = device.dry_run();
+        state.clone().prepare(&dry_run, layout, key).map(|()| dry_run.take_peak())
+    };
+    if whole_need(state)? > room {
+        state.arrange(device, true)?;
+    }
+    match state.prepare(device, layout, key) {
+        Err(DeviceError::OutOfMemory { needed, limit }) => {
+            Err(DeviceError::OutOfMemory { needed: whole_need(state)?.max(needed), limit }.into())
+        }
+        prepared => Ok(prepared?),
+    }
+}

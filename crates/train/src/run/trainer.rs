@@ -1,0 +1,293 @@
+//! A run while this process has it open, and the things it does between steps.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use gantrain_cluster::Heartbeat;
+use gantrain_data::{Fingerprint, Loader};
+use gantrain_device::{Device, DeviceError, Limit};
+use gantrain_engine::{Plan, State};
+use gantrain_eval::InceptionFile;
+use gantrain_fit::{AuxTask, Deviation, Executor};
+use gantrain_host::random::RngKey;
+use gantrain_recipe::{Experiment, SchedulePoint, Stage};
+
+use crate::checkpoint::progress::Progress;
+use crate::checkpoint::store::{CheckpointInfo, Checkpoints};
+use crate::folder::{FIT, RunFolder, SAMPLES, SCORES};
+use crate::log::logger::{Event, Metrics, RunLogger, Status};
+use crate::log::status::json_lines;
+use crate::run::start::Options;
+use crate::run::step_context::StepContext;
+
+pub struct Trainer<'s> {
+    pub(crate) experiment: &'s Experiment,
+    pub(crate) options: Options,
+    pub(crate) device: Device,
+    pub(crate) executor: Executor,
+    pub(crate) key: RngKey,
+    pub(crate) data: Fingerprint,
+    pub(crate) loader: Loader,
+    pub(crate) inception: Option<InceptionFile>,
+    /// It is dropped before the folder's lock is.
+    pub(crate) heartbeat: Heartbeat,
+    pub(crate) folder: RunFolder,
+    pub(crate) state: State,
+    pub(crate) progress: Progress,
+    pub(crate) prepared_stage: Option<String>,
+    pub(crate) start: Start,
+    pub(crate) saving: Saving,
+    pub(crate) log: Logging<'s>,
+}
+
+/// Where the run stood when this process took it over.
+pub(crate) struct Start {
+    pub time: Instant,
+    pub first_step: u64,
+    pub seconds_before: f64,
+}
+
+/// What has been saved, and whether the state may be.
+pub(crate) struct Saving {
+    pub checkpoints: Checkpoints,
+    /// A commit began and has not finished, so the state must not be saved.
+    pub torn: bool,
+    pub saved_at: Instant,
+    pub saved_position: (u64, usize),
+    /// The plans and the number of deviations in `fit.toml`.
+    pub saved_plans: Option<(Vec<Plan>, usize)>,
+    pub last_checkpoint: Option<PathBuf>,
+}
+
+pub(crate) struct Logging<'s> {
+    pub logger: RunLogger<'s>,
+    /// The latest step's metrics, until they are written.
+    pub unlogged: Option<Metrics>,
+    pub last_samples: Option<PathBuf>,
+}
+
+/// How a run stands when the process lets go of it.
+pub struct RunSummary {
+    pub finished: bool,
+    pub step: u64,
+    pub steps_taken: u64,
+    pub images: u64,
+    pub elapsed: Duration,
+    pub recoveries: usize,
+    pub deviations: Vec<Deviation>,
+    pub limit: Limit,
+    /// Of any pass, by the budget's count.
+    pub highest_peak: Option<u64>,
+    pub fit_file: PathBuf,
+    pub checkpoint: Option<PathBuf>,
+    pub samples: Option<PathBuf>,
+}
+
+impl<'s> Trainer<'s> {
+    pub(crate) fn stage(&self) -> Box<dyn Stage + 's> {
+        self.experiment.recipe.stage(SchedulePoint {
+            images_seen: self.progress.schedule_images,
+            steps_taken: self.progress.step,
+            epoch: self.data.images as u64,
+        })
+    }
+    pub(crate) fn step_context<'w>(
+        &'w mut self,
+        stage: &'w dyn Stage,
+        step: u64,
+    ) -> (StepContext<'w>, &'w mut State) {
+        let Self { executor, log, loader, device, key, state, .. } = self;
+        (
+            StepContext {
+                executor,
+                listener: &mut log.logger,
+                loader,
+                device,
+                stage,
+                step,
+                key: *key,
+            },
+            state,
+        )
+    }
+
+    pub(crate) fn reads_schedule_now(&self) -> bool {
+        self.progress.next_update == 0
+            && self.progress.step.is_multiple_of(self.experiment.recipe.schedule_period())
+    }
+
+    pub(crate) fn total_images(&self) -> u64 {
+        self.experiment.recipe.total_images(self.data.images as u64)
+    }
+
+    pub(crate) fn is_finished(&self) -> bool {
+        self.reads_schedule_now() && self.progress.images >= self.total_images()
+    }
+
+    pub(crate) fn is_done(&self) -> bool {
+        self.is_finished() || self.options.last_step.is_some_and(|last| self.progress.step >= last)
+    }
+
+    /// The first that this process took.
+    pub(crate) fn is_first_step(&self) -> bool {
+        self.progress.step == self.start.first_step
+    }
+
+    pub(crate) fn checkpoint_is_old(&self) -> bool {
+        let minutes = self.experiment.config.train.checkpoint_minutes;
+        minutes > 0.0 && self.saving.saved_at.elapsed().as_secs_f64() >= 60.0 * minutes
+    }
+
+    pub(crate) fn log_metrics(&mut self) -> Result<()> {
+        self.log.unlogged.take().map_or(Ok(()), |metrics| self.log.logger.metrics(&metrics))
+    }
+
+    pub(crate) fn show_status(&mut self) {
+        let recipe = &self.experiment.recipe;
+        let status = Status {
+            work_done: recipe.work_until(self.progress.images),
+            work_total: recipe.work_until(self.total_images()),
+            steps_left: self.options.last_step.map(|last| last.saturating_sub(self.progress.step)),
+            limit: self.device.limit(),
+        };
+        if let Some(metrics) = &self.log.unlogged {
+            self.log.logger.display.status(&status, metrics);
+        }
+    }
+
+    pub(crate) fn save_checkpoint(&mut self) -> Result<()> {
+        if self.saving.torn || self.progress.position() == self.saving.saved_position {
+            return Ok(());
+        }
+        self.save_record()?;
+        let info = CheckpointInfo {
+            progress: self.progress.clone(),
+            data: self.data.clone(),
+            deviations: self.executor.record().deviations.clone(),
+        };
+        let stage = self.prepared_stage.as_deref().unwrap_or_default();
+        let aux_task = AuxTask {
+            name: "checkpoint",
+            what: "saving a checkpoint",
+            stage,
+            step: self.progress.step_reached(),
+            must_finish: true,
+        };
+        let save = || {
+            self.saving.checkpoints.save(&self.state, info.clone(), &self.device.ignoring_signals())
+        };
+        let path = self.executor.retry(aux_task, &mut self.log.logger, save)?;
+        (self.saving.saved_position, self.saving.saved_at) =
+            (self.progress.position(), Instant::now());
+        self.log.logger.event(
+            self.progress.step_reached(),
+            Event::Checkpoint { path: path.display().to_string() },
+        )?;
+        self.saving.last_checkpoint = Some(path);
+        self.saving.checkpoints.keep_newest(self.experiment.config.train.keep_checkpoints)
+    }
+
+    /// Peaks creep up by a few bytes, which is not worth a write at every step.
+    pub(crate) fn save_new_plans(&mut self) -> Result<()> {
+        let record = self.executor.record();
+        let plans =
+            Some((record.passes.iter().map(|pass| pass.plan()).collect(), record.deviations.len()));
+        if plans != self.saving.saved_plans {
+            self.save_record()?;
+            self.saving.saved_plans = plans;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn save_record(&self) -> Result<()> {
+        self.folder.write_text(FIT, &self.executor.record().to_toml()?)
+    }
+
+    pub(crate) fn draw_samples(&mut self) -> Result<()> {
+        let (step, folder) = (self.progress.step, self.folder.path(SAMPLES));
+        let path = folder.join(format!("step-{step:08}.png"));
+        if step >= self.start.first_step || !path.exists() {
+            let (stage, count, on_progress) = (
+                self.stage(),
+                self.experiment.config.train.sample_count,
+                self.log.logger.display.on_progress(format!("step {step}: sampling")),
+            );
+            let (mut context, state) = self.step_context(&*stage, step);
+            let ((grid, _), device) =
+                (context.preview(state, count, false, &on_progress)?, context.device);
+            fs::create_dir_all(&folder)
+                .with_context(|| format!("cannot create {}", folder.display()))?;
+            context.retry_preview(|_| grid.write(&path, device))?;
+            self.log.logger.event(step, Event::Sample { path: path.display().to_string() })?;
+            self.save_new_plans()?;
+        }
+        self.log.last_samples = Some(path);
+        Ok(())
+    }
+
+    pub(crate) fn evaluate(&mut self) -> Result<()> {
+        let (step, experiment) = (self.progress.step, self.experiment);
+        if step < self.start.first_step
+            && json_lines(&self.folder.path(SCORES)).any(|scores| scores["step"] == step)
+        {
+            return Ok(());
+        }
+        let (stage, on_progress, inception) = (
+            self.stage(),
+            self.log.logger.display.on_progress(format!("step {step}: evaluating")),
+            self.inception.take(),
+        );
+        let (mut context, state) = self.step_context(&*stage, step);
+        let scores = context.evaluate(
+            state,
+            &experiment.config.eval,
+            inception.as_ref(),
+            false,
+            &on_progress,
+        );
+        self.inception = inception;
+        self.log.logger.scores(self.folder.root(), &scores?)?;
+        self.save_new_plans()
+    }
+
+    pub(crate) fn close(&mut self, trained: &Result<()>) -> Result<()> {
+        self.executor.forget_deviations_from(self.progress.step_reached() + 1);
+        // A poisoned card cannot be read, so the last checkpoint has to do.
+        if !trained
+            .as_ref()
+            .is_err_and(|error| matches!(error.downcast_ref(), Some(DeviceError::Poisoned(_))))
+        {
+            self.save_checkpoint()?;
+        }
+        self.log_metrics()?;
+        self.save_record()?;
+        let event = match trained {
+            Ok(()) if self.is_finished() => Event::Finish,
+            Ok(()) => Event::Stop { cause: "reached --steps".to_owned(), failed: false },
+            Err(error) => Event::Stop {
+                cause: format!("{error:#}"),
+                failed: error.downcast_ref() != Some(&DeviceError::Stopped),
+            },
+        };
+        self.log.logger.event(self.progress.step, event)
+    }
+
+    pub(crate) fn summary(self) -> RunSummary {
+        RunSummary {
+            finished: self.is_finished(),
+            step: self.progress.step,
+            steps_taken: self.progress.step + 1 - self.start.first_step,
+            images: self.progress.images,
+            elapsed: self.start.time.elapsed(),
+            recoveries: self.log.logger.recoveries,
+            deviations: self.executor.record().deviations.clone(),
+            limit: self.device.limit(),
+            highest_peak: self.executor.record().passes.iter().map(|pass| pass.peak_bytes).max(),
+            fit_file: self.folder.path(FIT),
+            checkpoint: self.saving.last_checkpoint,
+            samples: self.log.last_samples,
+        }
+    }
+}

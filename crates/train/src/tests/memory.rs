@@ -1,0 +1,379 @@
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::time::Duration;
+
+use gantrain_device::{DeviceError, HostLimits, Precision, meter};
+use gantrain_engine::{Attempt, Offload, Plan, Plans, RunMode};
+use gantrain_host::size::KIB;
+use gantrain_recipe::SchedulePoint;
+
+use super::*;
+
+const PASSES: [&str; 5] = ["denoiser", "discriminator", "penalty", "generator", "sample"];
+
+/// The chunk, the recomputation and the offloading.
+type Choice = (usize, u8, &'static str);
+
+/// Starts a session whose every pass in `stage` has this plan.
+fn start_with_plan<'s>(
+    experiment: &'s Experiment,
+    out: &Path,
+    stage: &str,
+    (chunk, recompute, offload): Choice,
+    device: &Device,
+) -> Trainer<'s> {
+    let passes = PASSES.map(|pass| format!("[[pass]]\nname = '{pass}'\nstage = '{stage}'\nchunk = {chunk}\nrecompute = {recompute}\noffload = '{offload}'\n"));
+    let fit_file = out.join("plan.toml");
+    fs::write(&fit_file, format!("format = 1\n{}", passes.concat())).unwrap();
+    start(experiment, Options { fit_file: Some(fit_file), ..options(out, u64::MAX) }, device)
+}
+
+fn refuse_each_check_of_a_step(experiment: &Experiment, plan: Choice, stride: usize) {
+    let (checks, refused) = (Rc::new(Cell::new(0)), Rc::new(Cell::new(0)));
+    let device = Device::for_tests(Precision::F32);
+    let (count, refuse, limit) = (checks.clone(), refused.clone(), device.limit());
+    let device = device.on_reserve(move |needed| {
+        count.set(count.get() + 1);
+        if count.get() == refuse.get() {
+            Err(DeviceError::OutOfMemory { needed, limit })
+        } else {
+            Ok(())
+        }
+    });
+    let out = tempfile::tempdir().unwrap();
+    let stage = experiment.recipe.stage(SchedulePoint::after(18, 8)).name();
+    let mut trainer = start_with_plan(experiment, out.path(), &stage, plan, &device);
+    while trainer.progress.step < 7 {
+        trainer.take_step().unwrap();
+    }
+    assert_eq!(trainer.prepared_stage.as_deref(), Some(&*stage));
+
+    let before = (trainer.state.clone(), trainer.progress.clone());
+    let mut step_refusing = |check: usize| {
+        (trainer.state, trainer.progress) = before.clone();
+        checks.set(0);
+        refused.set(check);
+        trainer.take_step().unwrap();
+        trainer.draw_samples().unwrap();
+        let counted = checks.get();
+        refused.set(0);
+        let state = bits(&trainer.state, &device);
+        checks.set(counted);
+        let losses = trainer.log.unlogged.as_ref().unwrap().loss.clone();
+        (state, losses, fs::read(trainer.log.last_samples.as_ref().unwrap()).unwrap())
+    };
+    let undisturbed = step_refusing(0);
+    assert!(undisturbed.0 != bits(&before.0, &device) && step_refusing(0) == undisturbed);
+    let (total, baseline) = (checks.get(), meter::live());
+    for check in (1..=total).step_by(stride) {
+        assert!(
+            step_refusing(check) == undisturbed,
+            "refusing check {check} of {total} changed the result"
+        );
+        assert!(checks.get() > total, "check {check} was not retried");
+        assert!(
+            meter::live().abs_diff(baseline) < KIB,
+            "check {check}: {} bytes live, from {baseline}",
+            meter::live()
+        );
+    }
+
+    let events = json_lines(&out.path().join("events.jsonl"));
+    let failed: BTreeSet<_> = events
+        .iter()
+        .filter(|event| event["event"] == "out_of_memory")
+        .map(|event| event["pass"].as_str().unwrap())
+        .collect();
+    assert!(
+        ["commit", "sample"].iter().all(|pass| failed.contains(pass))
+            && (failed.contains("generator") || failed.contains("denoiser")),
+        "{failed:?}"
+    );
+}
+
+#[test]
+fn refusing_any_budget_check_changes_nothing_and_leaks_nothing() {
+    alone(|| {
+        refuse_each_check_of_a_step(&tiny(&[]), (3, 0, "nothing"), 1);
+        refuse_each_check_of_a_step(&tiny(&[]), (2, 2, "nothing"), 13);
+        refuse_each_check_of_a_step(&tiny(&LEAST_SQUARES), (3, 0, "nothing"), 5);
+        others(&[])
+            .for_each(|experiment| refuse_each_check_of_a_step(&experiment, (2, 1, "borders"), 53));
+    });
+}
+
+#[test]
+fn memory_is_flat_over_2000_steps() {
+    alone(|| {
+        let (experiment, out) = (tiny(&["model.resolution=8"]), tempfile::tempdir().unwrap());
+        let device = Device::for_tests(Precision::F32);
+        let mut trainer = start(&experiment, options(out.path(), u64::MAX), &device);
+        let mut occupied_after = |last_step| {
+            trainer.options.last_step = Some(last_step);
+            trainer.train().unwrap();
+            (meter::live(), device.occupied())
+        };
+        let (early, late) = (occupied_after(100), occupied_after(2100));
+        assert!(late.0.abs_diff(early.0) < KIB, "metered: {early:?} to {late:?}");
+        assert!(
+            late.1.abs_diff(early.1) < 256 * KIB,
+            "with the kernel's count: {early:?} to {late:?}"
+        );
+    });
+}
+
+const ROOMY: [&str; 9] = [
+    "model.resolution=32",
+    "model.channels=3",
+    "model.fmap_base=256",
+    "model.fmap_max=96",
+    "model.tanh_output=true",
+    "schedule.start_resolution=16",
+    "schedule.steady_kimg=0.001",
+    "train.batch_size=8",
+    "train.sample_count=16",
+];
+
+#[test]
+fn no_operation_allocates_more_than_it_reserved() {
+    /// Closures, names and the like, which the budget covers with a fixed margin.
+    const BOOKKEEPING: u64 = 48 * KIB;
+    alone(|| {
+        let pggan = |variant| tiny(&[&ROOMY[..], &[variant, "data.path=synthetic"]].concat());
+        let pggans = [
+            (pggan("model.variant=wgangp"), (8, 0, "nothing")),
+            (pggan("model.variant=wgangp"), (3, 2, "nothing")),
+            (pggan("model.variant=lsgan"), (8, 0, "nothing")),
+        ];
+        // Without `shrink-batch` there is no dry run, whose bookkeeping the hook would see all at once.
+        let larger = ["data.path=synthetic", "train.batch_size=16", "fit.remedies=[]"];
+        for (experiment, plan) in pggans.into_iter().chain(
+            [(16, 0, "nothing"), (9, 2, "borders")]
+                .into_iter()
+                .flat_map(|plan| others(&larger).map(move |experiment| (experiment, plan))),
+        ) {
+            let promised = Rc::new(Cell::new(u64::MAX));
+            // Describing the networks is no operation, and comes before the first.
+            let begin = {
+                let promised = promised.clone();
+                move || promised.set(u64::MAX)
+            };
+            let device = Device::for_tests(Precision::F64).on_reserve(move |bytes| {
+                let (used, allowed) =
+                    (meter::take_highest(), promised.replace(meter::live() + bytes + BOOKKEEPING));
+                assert!(
+                    used <= allowed,
+                    "an operation overran its reservation by {} bytes",
+                    used - allowed
+                );
+                Ok(())
+            });
+            let (stage, out) = (
+                experiment.recipe.stage(SchedulePoint::after(8, 8)).name(),
+                tempfile::tempdir().unwrap(),
+            );
+            let mut trainer = start_with_plan(&experiment, out.path(), &stage, plan, &device);
+            while trainer.prepared_stage.as_ref() != Some(&stage) {
+                begin();
+                trainer.take_step().unwrap();
+            }
+            device.reserve_on_device(0).unwrap();
+            begin();
+            trainer.draw_samples().unwrap();
+            device.reserve_on_device(0).unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_dry_run_finds_the_real_peaks_and_leaner_plans_lower_them() {
+    alone(|| {
+        let (experiment, out) = (tiny(&ROOMY), tempfile::tempdir().unwrap());
+        let device = Device::for_tests(Precision::F32);
+        let mut trainer = start(&experiment, options(out.path(), 2), &device);
+        trainer.train().unwrap();
+        let stage = trainer.stage();
+        let images = trainer.loader.load(stage.request(0), &device).unwrap();
+        for update in stage.layout().updates {
+            let peaks = |device: &Device, plan: Plan| {
+                let plans = Plans::from(PASSES.map(|pass| (pass.to_owned(), plan)));
+                let mut attempt = Attempt::new(
+                    device,
+                    &trainer.state,
+                    &plans,
+                    RunMode::Training { network: update.network },
+                    8,
+                );
+                stage.update(update.name, &mut attempt, &images, trainer.key).unwrap();
+                attempt.finish().unwrap().peaks
+            };
+            let whole = peaks(&device, Plan::default());
+            for plan in [(None, 0), (None, 1), (None, 2), (Some(3), 0), (Some(1), 2)]
+                .map(|(chunk, recompute)| Plan { chunk, recompute, offload: Offload::Nothing })
+            {
+                for ((pass, real), predicted) in peaks(&device, plan)
+                    .into_iter()
+                    .zip(peaks(&device.dry_run(), plan).into_values())
+                {
+                    assert!(
+                        real.abs_diff(predicted) < 128 * KIB,
+                        "{pass} with {plan}: {real}, predicted {predicted}"
+                    );
+                    assert!(
+                        plan == Plan::default() || real < whole[pass] - 256 * KIB,
+                        "{pass} with {plan} saves nothing"
+                    );
+                }
+            }
+        }
+    });
+}
+
+#[test]
+fn memory_that_a_neighbour_takes_for_a_while_is_waited_for() {
+    alone(|| {
+        let (root, out, experiment) =
+            (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap(), tiny(&[]));
+        fs::create_dir(root.path().join("proc")).unwrap();
+        let set_free = |kilobytes: u64| {
+            fs::write(root.path().join("next"), format!("MemAvailable: {kilobytes} kB\n")).unwrap();
+            fs::rename(root.path().join("next"), root.path().join("proc/meminfo")).unwrap();
+        };
+        set_free(1 << 20);
+        let device = Device::for_tests(Precision::F32).limited(HostLimits::under(root.path()));
+        let mut trainer = start(&experiment, options(out.path(), 3), &device);
+        trainer.take_step().unwrap();
+
+        set_free(0);
+        while device.limit().bytes > 1 << 29 {
+            std::thread::sleep(Duration::from_millis(50));
+            device.reconcile();
+        }
+        let (summary, result) = std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let has_waited = || {
+                    fs::read_to_string(out.path().join("events.jsonl"))
+                        .unwrap()
+                        .contains("\"wait\"")
+                };
+                (0..200)
+                    .take_while(|_| !has_waited())
+                    .for_each(|_| std::thread::sleep(Duration::from_millis(50)));
+                set_free(1 << 20);
+            });
+            trainer.run()
+        });
+        result.unwrap();
+        assert!(summary.step == 3 && summary.deviations.is_empty());
+        assert!(
+            json_lines(&out.path().join("events.jsonl"))
+                .iter()
+                .any(|event| event["event"] == "wait")
+        );
+    });
+}
+
+#[test]
+fn every_plan_trains_the_same_weights_and_buffers() {
+    for experiment in others(&["train.precision=f64"]) {
+        let device = Device::for_tests(Precision::F64);
+        let train = |plan| {
+            let out = tempfile::tempdir().unwrap();
+            let mut trainer = start_with_plan(
+                &experiment,
+                out.path(),
+                &experiment.recipe.stage(SchedulePoint::after(0, 1)).name(),
+                plan,
+                &device,
+            );
+            (0..4).for_each(|_| trainer.take_step().unwrap());
+            Vec::from_iter(
+                trainer.state.weights.values().flat_map(|weight| weight.array.to_vec(&device)),
+            )
+        };
+        let whole = train((3, 0, "nothing"));
+        for plan in [(1, 0, "state"), (2, 2, "borders")] {
+            let worst =
+                train(plan).iter().zip(&whole).map(|(a, b)| (a - b).abs()).fold(0.0, f64::max);
+            assert!(worst < 1e-9, "{} with {plan:?}: {worst:e}", experiment.recipe.describe());
+        }
+    }
+}
+
+#[test]
+fn bf16_is_close_to_f32_and_the_same_under_every_plan() {
+    let distance = |values: &[f64], reference: &[f64]| {
+        let squares = values.iter().zip(reference).map(|(a, b)| (a - b).powi(2)).sum::<f64>();
+        (squares / reference.iter().map(|value| value * value).sum::<f64>()).sqrt()
+    };
+    let mut failures = Vec::new();
+    for experiment in others(&[]).chain([tiny(&[])]) {
+        let (full, out) = (Device::for_tests(Precision::F32), tempfile::tempdir().unwrap());
+        let mut trainer = start(&experiment, options(out.path(), 1), &full);
+        trainer.take_step().unwrap();
+        let (stage, half) = (trainer.stage(), full.in_bf16().unwrap());
+        let images = trainer.loader.load(stage.request(0), &full).unwrap();
+        // Any bf16 arithmetic rounds the weights, which by itself flips some ReLUs.
+        let mut coarse = trainer.state.clone();
+        coarse.weights.values_mut().for_each(|weight| {
+            weight.array = full.round(weight.array.load(&full).unwrap()).unwrap().into()
+        });
+        for update in stage.layout().updates {
+            let gradient_in = |state: &State, device: &Device, chunk, recompute, offload| {
+                let plans = Plans::from(
+                    PASSES.map(|pass| (pass.to_owned(), Plan { chunk, recompute, offload })),
+                );
+                let mut attempt = Attempt::new(
+                    device,
+                    state,
+                    &plans,
+                    RunMode::Training { network: update.network },
+                    3,
+                );
+                stage.update(update.name, &mut attempt, &images, trainer.key).unwrap();
+                Vec::from_iter(
+                    attempt.finish().unwrap().gradient_values(device).into_values().flatten(),
+                )
+            };
+            let gradient = |device, chunk, recompute, offload| {
+                gradient_in(&trainer.state, device, chunk, recompute, offload)
+            };
+            let [exact, rounded] =
+                [&full, &half].map(|device| gradient(device, None, 0, Offload::Nothing));
+            let error = distance(&rounded, &exact);
+            let split = distance(&gradient(&half, Some(1), 1, Offload::Nothing), &rounded);
+            let unavoidable =
+                distance(&gradient_in(&coarse, &full, None, 0, Offload::Nothing), &exact);
+            let report = format!(
+                "{} of {}: {error:.1e} from f32, {unavoidable:.1e} from its weights alone, {split:.1e} from its chunks",
+                update.name,
+                experiment.recipe.describe()
+            );
+            println!("{report}");
+            failures.extend((!(1e-4..0.35).contains(&error) || split >= 0.05).then_some(report));
+            assert!(gradient(&half, None, 2, Offload::Activations) == rounded);
+        }
+    }
+    assert!(failures.is_empty(), "{failures:#?}");
+}
+
+#[test]
+fn a_leak_is_reported_and_no_plan_is_changed_for_it() {
+    alone(|| {
+        let (experiment, out) = (tiny(&["model.resolution=4"]), tempfile::tempdir().unwrap());
+        let roomy = Device::for_tests(Precision::F32);
+        let device = roomy
+            .clone()
+            .limited(HostLimits::exactly(roomy.occupied() + 64 * gantrain_host::size::MIB));
+        let mut trainer = start(&experiment, options(out.path(), u64::MAX), &device);
+        // Small enough that a pass, and not the loader, is the first to run out.
+        let error = (0..10_000).find_map(|_| {
+            std::mem::forget(std::hint::black_box(vec![1u8; 24 << 10]));
+            trainer.take_step().err()
+        });
+        assert!(error.unwrap().is::<gantrain_fit::Leak>());
+        let events = fs::read_to_string(out.path().join("events.jsonl")).unwrap();
+        assert!(events.contains("\"leak\"") && !events.contains("\"remedy\""), "{events}");
+    });
+}

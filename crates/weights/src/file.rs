@@ -1,0 +1,159 @@
+//! A file of named tensors, read one at a time. A pickle is only parsed, and none of its code is run.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use gantrain_device::{Device, meter};
+use gantrain_host::HostMemory;
+use gantrain_host::error::bad_input;
+use gantrain_host::size::MIB;
+use half::{bf16, f16};
+use pytorch_reader::{DType, PytorchReader};
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
+
+const LARGEST_HEADER: u64 = 16 * MIB;
+
+pub struct WeightFile {
+    pub path: PathBuf,
+    pub tensors: BTreeMap<String, Entry>,
+    pub metadata: HashMap<String, String>,
+}
+
+pub struct Entry {
+    pub shape: Vec<usize>,
+    /// `None` for anything but floats.
+    kind: Option<Kind>,
+    read: Box<dyn Fn() -> io::Result<Vec<u8>>>,
+}
+
+#[derive(Clone, Copy)]
+enum Kind {
+    F16,
+    Bf16,
+    F32,
+    F64,
+}
+
+pub struct Values(Kind, Vec<u8>);
+
+impl Kind {
+    fn bytes(self) -> usize {
+        match self {
+            Self::F16 | Self::Bf16 => 2,
+            Self::F32 => 4,
+            Self::F64 => 8,
+        }
+    }
+}
+
+impl Values {
+    pub fn at(&self, index: usize) -> f64 {
+        let Self(kind, bytes) = self;
+        match kind {
+            Kind::F16 => f16::from_le_bytes(bytes.as_chunks().0[index]).into(),
+            Kind::Bf16 => bf16::from_le_bytes(bytes.as_chunks().0[index]).into(),
+            Kind::F32 => f32::from_le_bytes(bytes.as_chunks().0[index]).into(),
+            Kind::F64 => f64::from_le_bytes(bytes.as_chunks().0[index]),
+        }
+    }
+}
+
+impl WeightFile {
+    /// It tells the format by the content.
+    pub fn open(path: &Path) -> Result<Self> {
+        let (name, mut start) = (path.display(), Vec::new());
+        File::open(path)
+            .and_then(|file| file.take(9).read_to_end(&mut start))
+            .map_err(|error| bad_input!("cannot read the weights {name}: {error}"))?;
+        let opened = match start.split_first_chunk() {
+            Some((&header_len, b"{")) => Self::safetensors(path, u64::from_le_bytes(header_len)),
+            _ => Self::pytorch(path),
+        };
+        opened.map_err(|error| {
+            bad_input!("{name} is not a whole PyTorch or safetensors file of weights ({error}). Fetch it again, or save the model's `state_dict()`")
+        })
+    }
+
+    /// The values of a tensor that must have this shape, all finite.
+    pub fn values(&self, name: &str, shape: &[usize], device: &Device) -> Result<Values> {
+        let wrong = |problem: String| bad_input!("{}: `{name}` {problem}", self.path.display());
+        let entry = self.tensors.get(name).ok_or_else(|| wrong("is missing".to_owned()))?;
+        if entry.shape != shape {
+            return Err(wrong(format!("is {:?}, and should be {shape:?}", entry.shape)));
+        }
+        let kind =
+            entry.kind.ok_or_else(|| wrong("does not hold floating-point numbers".to_owned()))?;
+        let bytes = shape.iter().fold(kind.bytes(), |bytes, &dim| bytes.saturating_mul(dim));
+        // The reader may put a strided tensor in order, in a second copy.
+        device.reserve_on_host(meter::footprint(bytes).saturating_mul(2))?;
+        let values = Values(
+            kind,
+            (entry.read)().map_err(|error| wrong(format!("cannot be read: {error}")))?,
+        );
+        match values.1.len() == bytes
+            && (0..bytes / kind.bytes()).all(|index| values.at(index).is_finite())
+        {
+            true => Ok(values),
+            false => Err(wrong("is damaged, or holds values that are not finite".to_owned())),
+        }
+    }
+
+    fn pytorch(path: &Path) -> Result<Self> {
+        let tensors = PytorchReader::new(path)?.into_tensors().into_iter().map(|(name, tensor)| {
+            let kind = match tensor.dtype() {
+                DType::F16 => Some(Kind::F16),
+                DType::BF16 => Some(Kind::Bf16),
+                DType::F32 => Some(Kind::F32),
+                DType::F64 => Some(Kind::F64),
+                _ => None,
+            };
+            (
+                name,
+                Entry {
+                    shape: tensor.shape().to_vec(),
+                    kind,
+                    read: Box::new(move || tensor.read()),
+                },
+            )
+        });
+        Ok(Self { path: path.to_owned(), tensors: tensors.collect(), metadata: HashMap::new() })
+    }
+
+    fn safetensors(path: &Path, header_len: u64) -> Result<Self> {
+        ensure!(header_len <= LARGEST_HEADER, "its header is damaged");
+        let mut file = File::open(path)?;
+        file.seek(SeekFrom::Start(8))?;
+        let header: Metadata =
+            serde_json::from_reader(io::BufReader::new((&file).take(header_len)))?;
+        let (file_len, file) = (file.metadata()?.len(), std::rc::Rc::new(file));
+        ensure!(
+            (header.data_len() as u64).checked_add(8 + header_len) == Some(file_len),
+            "its length is not what its header says"
+        );
+        let tensors = header.tensors().into_iter().map(|(name, info)| {
+            let kind = match info.dtype {
+                Dtype::F16 => Some(Kind::F16),
+                Dtype::BF16 => Some(Kind::Bf16),
+                Dtype::F32 => Some(Kind::F32),
+                Dtype::F64 => Some(Kind::F64),
+                _ => None,
+            };
+            let (file, (start, end)) = (file.clone(), info.data_offsets);
+            let read = move || {
+                let mut bytes = vec![0; end - start];
+                (&*file).seek(SeekFrom::Start(8 + header_len + start as u64))?;
+                (&*file).read_exact(&mut bytes).map(|()| bytes)
+            };
+            (name, Entry { shape: info.shape.clone(), kind, read: Box::new(read) })
+        });
+        Ok(Self {
+            path: path.to_owned(),
+            tensors: tensors.collect(),
+            metadata: header.metadata().clone().unwrap_or_default(),
+        })
+    }
+}
