@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    gantrain::run_cli()
+    gantrain::run_cli(gantrain::Registry::builtin())
 }

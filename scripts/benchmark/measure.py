@@ -19,7 +19,7 @@ class Figures:
 
     @staticmethod
     def of_steps(seconds: Sequence[float], peak_bytes: int) -> "Figures":
-        """The first step allocates the optimiser's state and searches for plans and kernels."""
+        """The first step allocates the optimizer's state and searches for plans and kernels."""
         return Figures(median(seconds[1:]), peak_bytes)
 
     @staticmethod

@@ -135,11 +135,11 @@ def check_ddpm(space: Workspace) -> None:
     # Near pure noise, predicting the noise multiplies rounding by ten thousand.
     own, average = (ddpm.Diffusion(varied(UNet()), objective="pred_v") for _ in range(2))
     wrapper = nn.ModuleDict({"online_model": copy.deepcopy(own), "ema_model": average})
-    optimiser = torch.optim.Adam(own.parameters())
+    optimizer = torch.optim.Adam(own.parameters())
     own(torch.rand(1, 3, 16, 16), torch.tensor([5]), torch.randn(1, 3, 16, 16)).backward()
-    optimiser.step()
+    optimizer.step()
     averages = {"initted": torch.tensor(True), "step": torch.tensor(9), **wrapper.state_dict()}
-    saved = {"step": 9, "model": own.state_dict(), "opt": optimiser.state_dict(), "ema": averages}
+    saved = {"step": 9, "model": own.state_dict(), "opt": optimizer.state_dict(), "ema": averages}
     torch.save(saved | {"scaler": None, "version": "2.3.1"}, space.folder / "model-9.pt")
     space.run("import ddpm-128 --weights model-9.pt --out in.toml")
     noise = normals(0, 3 * 128 * 128).reshape(1, 3, 128, 128)

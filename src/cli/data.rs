@@ -49,10 +49,11 @@ pub fn run(Arguments { setup, dump, preview }: Arguments) -> Result<()> {
     let (path, dataset_kind, request, seed, device) =
         if given.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
             let (experiment, device) = setup.open_on_cpu()?;
-            let (recipe, config) = (&experiment.recipe, experiment.config);
+            let recipe = &experiment.recipe;
+            let config = experiment.config;
             let request = recipe
                 .stage(SchedulePoint::after(recipe.stage_starts(1).pop().unwrap_or(0), 1))
-                .request(0);
+                .request();
             (config.data, recipe.dataset_kind(), request, config.train.seed, device)
         } else {
             (
@@ -80,7 +81,9 @@ pub fn run(Arguments { setup, dump, preview }: Arguments) -> Result<()> {
         bar.set_position(done as u64)
     });
     bar.finish_and_clear();
-    let (report, data, most_damaged) = (report?, dataset.fingerprint(), dataset.most_damaged());
+    let report = report?;
+    let data = dataset.fingerprint();
+    let most_damaged = dataset.most_damaged();
     report.skipped.iter().for_each(|(name, cause)| {
         say(&format!("WARNING: skipping {name}, which cannot be decoded: {cause}"))
     });
@@ -163,8 +166,8 @@ fn describe(report: &DataReport, epoch: usize) -> Vec<Vec<String>> {
 
 fn draw(loader: &mut Loader, request: BatchRequest, path: &Path, device: &Device) -> Result<()> {
     let images = loader.load_aside(BatchRequest { batch_size: PREVIEWED, ..request }, device)?;
-    let ([_, height, width], strip) =
-        (images.dims(0), Vec::from_iter((0..images.parts()).map(|part| images.dims(part)[0])));
+    let [_, height, width] = images.dims(0);
+    let strip = Vec::from_iter((0..images.parts()).map(|part| images.dims(part)[0]));
     let mut grid = Grid::new(images.len(), [height, width], &strip, device)?;
     for (sample, (part, channels)) in (0..images.len())
         .flat_map(|sample| strip.iter().enumerate().map(move |part| (sample, part)))

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use gantrain_config::Override;
-use gantrain_engine::EVAL;
 use gantrain_eval::{Evaluation, InceptionFile, Scores};
+use gantrain_fit::EVAL;
 use gantrain_host::error::bad_input;
 use gantrain_train::{Display, record_scores, scores_as_json};
 
@@ -59,12 +59,13 @@ pub fn run(Arguments { metrics, count, inception, json, task, source }: Argument
         }),
     ];
     let model = source.open(&Vec::from_iter(overrides.into_iter().flatten()), false)?;
-    let (settings, device) = (&model.experiment.config.eval, &model.device);
+    let settings = &model.experiment.config.eval;
+    let device = &model.device;
     if names_inception && !settings.needs_inception() {
         return Err(bad_input!("only FID and KID use --inception; add --metrics fid,kid"));
     }
-    let (inception, mut loader) =
-        (InceptionFile::find(settings, device, &mut say)?, model.loader()?);
+    let inception = InceptionFile::find(settings, device, &mut say)?;
+    let mut loader = model.loader()?;
     let scores = model.with_pipeline(EVAL, &task.into(), |pipeline| {
         let terminal = Terminal::new();
         let on_progress = &terminal.on_progress("evaluating".to_owned());

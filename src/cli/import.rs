@@ -59,14 +59,12 @@ pub fn run(Arguments { source, weights, out, command }: Arguments) -> Result<()>
     networks.iter().for_each(|line| say(line));
     if is_file {
         let shown = path.to_string_lossy();
-        let (quoted, mapped) = (
-            shlex::try_quote(&shown)?,
-            if draft.mapped > 0 {
-                format!(" from {} settings", draft.mapped)
-            } else {
-                String::new()
-            },
-        );
+        let quoted = shlex::try_quote(&shown)?;
+        let mapped = if draft.mapped > 0 {
+            format!(" from {} settings", draft.mapped)
+        } else {
+            String::new()
+        };
         say(&format!("Wrote {shown}{mapped}. Train with:\n  gantrain --auto-fit {quoted}"));
     }
     Ok(())

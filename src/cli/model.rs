@@ -104,9 +104,9 @@ impl Model {
     ) -> Result<T> {
         let Self { trained, experiment, device } = self;
         let stage = &*trained.stage(experiment);
-        let generation = &stage.generation(choices)?;
-        trained.describe(experiment, generation.network)?.iter().for_each(|line| say(line));
-        let state = &trained.generator(experiment, generation.network, device)?;
+        let generator = &stage.generator_for(choices)?;
+        trained.describe(experiment, generator.network)?.iter().for_each(|line| say(line));
+        let state = &trained.generator(experiment, generator.network, device)?;
         let executor = &mut Executor::fitting(device, &experiment.config.fit);
         let result = work(&mut Pipeline {
             executor,
@@ -115,7 +115,7 @@ impl Model {
             state,
             step: trained.step(),
             choices,
-            generation,
+            generator,
             pass,
             memory_only: false,
         });

@@ -7,7 +7,7 @@ use anyhow::Result;
 use gantrain_cluster::exit_on_signals;
 use gantrain_config::{MOST_PICTURES, expand_home};
 use gantrain_data::Files;
-use gantrain_engine::SAMPLE;
+use gantrain_fit::SAMPLE;
 use gantrain_host::error::bad_input;
 use gantrain_recipe::{GeneratorInfo, Inputs, SampleOptions};
 use gantrain_train::Display;
@@ -88,9 +88,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
         arguments.reference.iter().map(|(_, file)| expand_home(Path::new(""), file.as_ref())),
     );
     let choices = arguments.choices(&model, &references)?;
-    let generation = model.trained.stage(&model.experiment).generation(&choices)?;
-    arguments.check(&generation)?;
-    let seeds = arguments.seeds(&model, &generation)?;
+    let generator = model.trained.stage(&model.experiment).generator_for(&choices)?;
+    arguments.check(&generator)?;
+    let seeds = arguments.seeds(&model, &generator)?;
     if let Some(size) = arguments.stream {
         exit_on_signals(super::STOPPED)?;
         let frames = model.with_pipeline(SAMPLE, &choices, |pipeline| {
@@ -101,7 +101,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     }
 
     let default = model.default_place("generated", &choices.describe());
-    let is_sheet = arguments.input.is_empty() || generation.inputs == Inputs::Episode;
+    let is_sheet = arguments.input.is_empty() || generator.inputs == Inputs::Episode;
     let out =
         arguments.out.unwrap_or(if is_sheet { default.with_extension("png") } else { default });
     let files = Files::open(&arguments.input, &model.device)?;
@@ -110,7 +110,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         &arguments.input,
         files.iter().map(|file| file.path()).chain(references),
     )?;
-    let mut loader = (generation.inputs != Inputs::None && arguments.input.is_empty())
+    let mut loader = (generator.inputs != Inputs::None && arguments.input.is_empty())
         .then(|| model.loader())
         .transpose()?;
     let origin = match &mut loader {
@@ -139,8 +139,8 @@ impl Arguments {
         Model { trained, experiment, device }: &Model,
         references: &[PathBuf],
     ) -> Result<SampleOptions> {
-        let (mut choices, stage) =
-            (SampleOptions::from(self.task.clone()), trained.stage(experiment));
+        let mut choices = SampleOptions::from(self.task.clone());
+        let stage = trained.stage(experiment);
         let shape = stage.example().shape;
         for ((tag, _), path) in self.reference.iter().zip(references) {
             let files = Files::open(std::slice::from_ref(path), device)?;
@@ -152,8 +152,8 @@ impl Arguments {
         Ok(choices)
     }
 
-    fn check(&self, generation: &GeneratorInfo) -> Result<()> {
-        let problem = match generation.inputs {
+    fn check(&self, generator: &GeneratorInfo) -> Result<()> {
+        let problem = match generator.inputs {
             Inputs::None if !self.input.is_empty() || self.examples.is_some() => {
                 "this recipe makes pictures from noise alone; leave out --input and --examples"
             }
@@ -163,7 +163,7 @@ impl Arguments {
             _ if self.stream.is_some() && (stdin().is_terminal() || stdout().is_terminal()) => {
                 "--stream reads and writes raw frames; pipe them in and out, as in `gantrain sample --help`"
             }
-            _ if self.interpolate.is_some() && !generation.has_latent => {
+            _ if self.interpolate.is_some() && !generator.has_latent => {
                 "--interpolate needs a latent, which PGGAN and DDPM have, and HiSD with --tag"
             }
             _ => return Ok(()),
@@ -171,11 +171,11 @@ impl Arguments {
         Err(bad_input!("{problem}"))
     }
 
-    fn seeds(&self, model: &Model, generation: &GeneratorInfo) -> Result<Seeds> {
-        let count = self.count.unwrap_or(match generation.inputs {
+    fn seeds(&self, model: &Model, generator: &GeneratorInfo) -> Result<Seeds> {
+        let count = self.count.unwrap_or(match generator.inputs {
             _ if self.interpolate.is_some() => 2,
             Inputs::None => model.experiment.config.train.sample_count,
-            _ => generation.variations,
+            _ => generator.variations,
         });
         let counted =
             vec![SeedRange(self.seed..=self.seed.saturating_add(count.max(1) as u64 - 1))];

@@ -136,8 +136,8 @@ impl Setup {
         more: &[Override],
         on_cpu: bool,
     ) -> Result<(Experiment, Device)> {
-        let (experiment, choice) =
-            (self.read(config, more)?, if on_cpu { DeviceChoice::Cpu } else { self.device });
+        let experiment = self.read(config, more)?;
+        let choice = if on_cpu { DeviceChoice::Cpu } else { self.device };
         let device =
             self.open_device(choice, experiment.config.train.precision, &experiment.config.fit)?;
         Ok((experiment, device))

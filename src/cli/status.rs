@@ -25,7 +25,8 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { runs, json }: Arguments) -> Result<()> {
-    let (mut found, mut first_error) = (Vec::new(), None);
+    let mut found = Vec::new();
+    let mut first_error = None;
     for run in runs {
         match RunStatus::read_all(&run, crate::registry()) {
             Ok(statuses) => found.extend(statuses),

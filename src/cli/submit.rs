@@ -122,8 +122,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
             .enumerate()
             .map(|(index, (run, _))| JobCommand { config: config(index), run: run.clone() }),
     );
-    let (path, fit) =
-        (folder.join("job.sh"), arguments.fit.as_deref().map(FitFile::read).transpose()?);
+    let path = folder.join("job.sh");
+    let fit = arguments.fit.as_deref().map(FitFile::read).transpose()?;
 
     let mut words = Vec::from_iter(if arguments.plan {
         Some("plan".to_owned())
@@ -137,8 +137,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         fit.iter()
             .flat_map(|_| ["--fit".to_owned(), folder.join("fit.toml").display().to_string()]),
     );
-    let (name, program) =
-        (out.file_name().unwrap_or_default().to_string_lossy(), std::env::current_exe()?);
+    let name = out.file_name().unwrap_or_default().to_string_lossy();
+    let program = std::env::current_exe()?;
     let script = Script {
         cluster: &runs[0].1.config.cluster,
         name: &name,
@@ -193,10 +193,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
 fn runs(arguments: &Arguments, out: &Path) -> Result<Vec<(PathBuf, Experiment)>> {
     let combinations = Sweep::combine(&arguments.sweep, MOST_RUNS)?;
     let run = |(name, changes): (String, Vec<Override>)| {
-        let (run, experiment) = (
-            if name.is_empty() { out.to_owned() } else { out.join(name) },
-            arguments.setup.experiment(&[arguments.resources.overrides(), changes].concat())?,
-        );
+        let run = if name.is_empty() { out.to_owned() } else { out.join(name) };
+        let experiment =
+            arguments.setup.experiment(&[arguments.resources.overrides(), changes].concat())?;
         // Set-up lines may copy the data to the node first.
         if let DataPath::Path(data) = &experiment.config.data
             && !data.exists()

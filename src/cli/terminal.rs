@@ -145,7 +145,9 @@ impl Display for Terminal {
     }
 
     fn on_progress(&self, label: String) -> Box<dyn Fn(f64)> {
-        let (bar, started, said_at) = (self.bar.clone(), Instant::now(), Cell::new(Instant::now()));
+        let bar = self.bar.clone();
+        let started = Instant::now();
+        let said_at = Cell::new(Instant::now());
         Box::new(move |share| {
             let left = started.elapsed().as_secs_f64() * (1.0 - share) / share.max(1e-9);
             let text = format!("{label}, {:.0}%, {} left", 100.0 * share, duration(left));
@@ -184,7 +186,7 @@ pub fn summary_row(label: &str, text: &str) -> String {
     format!("  {label:<12}{text}")
 }
 
-pub fn summarise(summary: &RunSummary, stopped: bool) -> String {
+pub fn summarize(summary: &RunSummary, stopped: bool) -> String {
     let RunSummary { step, steps_taken, images, recoveries, limit, .. } = summary;
     let taken = duration(Duration::as_secs_f64(&summary.elapsed));
     let mut lines = vec![match (stopped, summary.finished, steps_taken) {

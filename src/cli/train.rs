@@ -10,7 +10,7 @@ use gantrain_device::DeviceError;
 use gantrain_train::{Diverged, Options, Trainer, newest_step, note_failure};
 
 use super::setup::Setup;
-use super::terminal::{Terminal, say, summarise};
+use super::terminal::{Terminal, say, summarize};
 use super::{BAD_INPUT, DOES_NOT_FIT, FAILED, STOPPED, exit_code};
 
 #[derive(clap::Args)]
@@ -145,7 +145,7 @@ fn train(mut arguments: Arguments, out: PathBuf, worker_exit: Option<WorkerExit>
     let stopped =
         result.as_ref().is_err_and(|error| error.downcast_ref() == Some(&DeviceError::Stopped));
     if result.is_ok() || stopped {
-        say(&summarise(&summary, stopped));
+        say(&summarize(&summary, stopped));
     } else if let Some(checkpoint) = summary.checkpoint
         && !result.as_ref().is_err_and(anyhow::Error::is::<Diverged>)
     {

@@ -66,7 +66,8 @@ pub fn words(words: &[String]) -> Result<Draft> {
     if options.get("--dataroot").is_none() {
         return Err(bad_input!("the command has no --dataroot; add it"));
     }
-    let (mut draft, is_pix2pix) = (Draft::new(recipe), recipe == "pix2pix");
+    let mut draft = Draft::new(recipe);
+    let is_pix2pix = recipe == "pix2pix";
     let batch_size =
         options.get("--batch_size").and_then(|size| size.parse::<u64>().ok()).unwrap_or(1).max(1);
     let in_steps = |images: u64| images.div_ceil(batch_size) as i64;
@@ -76,7 +77,8 @@ pub fn words(words: &[String]) -> Result<Draft> {
         "the default of --display_freq, in steps",
     );
     for (name, text) in &options.0 {
-        let (name, text) = (name.as_str(), text.as_str());
+        let name = name.as_str();
+        let text = text.as_str();
         match name {
             "--dataset_mode" if text != dataset_mode => return Err(bad_input!("--dataset_mode {text}: {recipe} reads only {dataset_mode} data here; leave the option out, and arrange the images so")),
             "--phase" if text != "train" => draft.warn(format!("--phase {text} is left out: training reads the train folders, so rename those that you mean")),

@@ -26,7 +26,8 @@ const OWN_READERS: KeyUse = KeyUse::Unused("gantrain chooses how many threads re
 
 /// A YAML file of LoFGAN or HiSD, or a script that runs pix2pix or CycleGAN.
 pub fn file(path: &Path) -> Result<Draft> {
-    let (name, text) = (path.display(), gantrain_host::files::read_small_text(path)?);
+    let name = path.display();
+    let text = gantrain_host::files::read_small_text(path)?;
     if path.extension().is_some_and(|extension| extension == "toml") {
         return Err(bad_input!(
             "{name} needs no importing. To start it from a checkpoint, set `train.initial_weights` in it"

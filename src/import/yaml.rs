@@ -24,8 +24,10 @@ pub fn flatten(text: &str) -> Result<Keys, String> {
 
 /// Aliases of aliases can stand for more than any memory holds.
 fn check_size(text: &str) -> Result<(), String> {
-    let (mut parser, mut open, mut sizes, mut values) =
-        (Parser::new_from_str(text), Vec::new(), std::collections::BTreeMap::new(), 0);
+    let mut parser = Parser::new_from_str(text);
+    let mut open = Vec::new();
+    let mut sizes = std::collections::BTreeMap::new();
+    let mut values = 0;
     loop {
         match parser.next_token().map_err(|error| error.to_string())?.0 {
             Event::StreamEnd => return Ok(()),

@@ -33,8 +33,8 @@ impl Chart<'_> {
         let last = all().map(|point| point.0).fold(2.0, f64::max);
         let (low, high) = all()
             .fold((f64::MAX, f64::MIN), |(low, high), point| (low.min(point.1), high.max(point.1)));
-        let (is_wide, margin) =
-            (!self.limit.is_empty(), (0.06 * (high - low)).max(1e-3 * high.abs()).max(1e-9));
+        let is_wide = !self.limit.is_empty();
+        let margin = (0.06 * (high - low)).max(1e-3 * high.abs()).max(1e-9);
         let (size, heights) = if is_wide {
             ((1040, 320), 0.0..1.15 * high + margin)
         } else {

@@ -90,9 +90,12 @@ impl RunHistory {
     }
 
     fn read_events(&mut self, log: &Path) {
-        let (mut limit, mut shortage, mut is_on_gpu) = (0, None, false);
+        let mut limit = 0;
+        let mut shortage = None;
+        let mut is_on_gpu = false;
         for event in json_lines(log) {
-            let (kind, step) = (text(&event["event"]), whole(&event["step"]));
+            let kind = text(&event["event"]);
+            let step = whole(&event["step"]);
             let place = format!("{} at {}", text(&event["pass"]), text(&event["stage"]));
             is_on_gpu =
                 event["device"].as_str().map_or(is_on_gpu, |device| !device.starts_with("cpu"));

@@ -35,7 +35,8 @@ pub fn write(run: &Path, page: &Path) -> Result<()> {
             page.display()
         ));
     }
-    let (status, history) = (RunStatus::read(run, crate::registry())?, RunHistory::read(run));
+    let status = RunStatus::read(run, crate::registry())?;
+    let history = RunHistory::read(run);
     let record =
         if run.join(FIT).exists() { FitFile::read(&run.join(FIT))? } else { FitFile::default() };
     let name = run

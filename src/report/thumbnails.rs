@@ -21,7 +21,8 @@ pub fn write(folder: &Path, page: &mut impl Write) -> Result<()> {
         fs::read_dir(folder).into_iter().flatten().filter_map(|entry| Some(entry.ok()?.path()));
     let mut previews = Vec::from_iter(paths.filter_map(|path| Some((step_of(&path)?, path))));
     previews.sort();
-    let (all, shown) = (previews.len(), previews.len().min(MOST));
+    let all = previews.len();
+    let shown = previews.len().min(MOST);
     if all == 0 {
         return Ok(());
     }
@@ -47,10 +48,8 @@ fn shrink(path: &Path) -> Result<Vec<u8>> {
     let mut decoder = png::Decoder::new(BufReader::new(File::open(path)?));
     decoder.set_transformations(png::Transformations::normalize_to_color8());
     let mut reader = decoder.read_info()?;
-    let ([width, height], stored) = (
-        [reader.info().width, reader.info().height].map(|side| side as usize),
-        reader.output_color_type().0.samples(),
-    );
+    let [width, height] = [reader.info().width, reader.info().height].map(|side| side as usize);
+    let stored = reader.output_color_type().0.samples();
     let factor = width.max(height).div_ceil(LONGEST_SIDE);
     let [across, down] = [width, height].map(|side| side.div_ceil(factor));
     let mut pixels = Vec::with_capacity(3 * across * down);

@@ -43,7 +43,7 @@ pub struct SampleJob<'o> {
 /// The shape that the generator takes a user's image in.
 pub fn shape_for(pipeline: &Pipeline, as_in_training: bool) -> Shape {
     let shape = pipeline.stage.example().shape;
-    match pipeline.generation.inputs {
+    match pipeline.generator.inputs {
         Inputs::Image(channels) if !as_in_training => {
             Shape { channels, resize: Resize::Whole(ResizeTo::Original), ..shape }
         }
@@ -54,9 +54,11 @@ pub fn shape_for(pipeline: &Pipeline, as_in_training: bool) -> Shape {
 impl SampleJob<'_> {
     /// Returns how many pictures it made.
     pub fn fill(mut self, pipeline: &mut Pipeline, output: &mut Output) -> Result<usize> {
-        let (seeds, on_progress, mut made) = (self.seeds, self.on_progress, 0);
+        let seeds = self.seeds;
+        let on_progress = self.on_progress;
+        let mut made = 0;
         let subjects = match &self.origin {
-            SampleSource::Files(files, _) if pipeline.generation.inputs != Inputs::Episode => {
+            SampleSource::Files(files, _) if pipeline.generator.inputs != Inputs::Episode => {
                 files.iter().count()
             }
             SampleSource::Data(_, count) => *count,
@@ -104,8 +106,8 @@ impl SampleJob<'_> {
                 visit(pipeline, Subject { name: PathBuf::new(), inputs: Vec::new() })
             }
             SampleSource::Data(loader, count) => {
-                let (mut draws, device) =
-                    (EvalSamples::of_inputs(pipeline, loader), pipeline.executor.device().clone());
+                let mut draws = EvalSamples::of_inputs(pipeline, loader);
+                let device = pipeline.executor.device().clone();
                 (0..*count).try_for_each(|example| {
                     let inputs = draws.next(pipeline, loader, &device)?;
                     visit(
@@ -114,7 +116,7 @@ impl SampleJob<'_> {
                     )
                 })
             }
-            SampleSource::Files(files, _) if pipeline.generation.inputs == Inputs::Episode => {
+            SampleSource::Files(files, _) if pipeline.generator.inputs == Inputs::Episode => {
                 let shape = shape_for(pipeline, true);
                 let inputs: Vec<_> = pipeline.retry("holding the input images", |device| {
                     files.iter().map(|file| file.read_sound(shape, device)).collect()

@@ -38,8 +38,8 @@ impl Output {
         named: &[PathBuf],
         inputs: impl Iterator<Item = PathBuf>,
     ) -> Result<Self> {
-        let (name, extension) =
-            (path.display(), path.extension().unwrap_or_default().to_string_lossy().to_lowercase());
+        let name = path.display();
+        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
         let is_sheet = extension == "png" && !path.is_dir();
         if !is_sheet
             && !path.is_dir()
@@ -97,10 +97,9 @@ impl Output {
         if !self.has_grid() {
             return Ok(());
         }
-        let (size, channels) = (
-            inputs.first().map_or_else(|| pipeline.stage.request(0).shape.size, ChwImage::size),
-            pipeline.generation.channels,
-        );
+        let size =
+            inputs.first().map_or_else(|| pipeline.stage.request().shape.size, ChwImage::size);
+        let channels = pipeline.generator.channels;
         let (samples, across) =
             if inputs.is_empty() { (self.pictures, 1) } else { (self.subjects, self.pictures) };
         let strip = Vec::from_iter(

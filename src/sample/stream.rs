@@ -39,10 +39,12 @@ pub fn stream(
     mut input: impl Read,
     mut output: impl Write,
 ) -> Result<u64> {
-    let (len, channels) = (3 * size[0] * size[1], shape_for(pipeline, false).channels);
+    let len = 3 * size[0] * size[1];
+    let channels = shape_for(pipeline, false).channels;
     pipeline
         .retry("holding a frame", |device| Ok(device.reserve_on_host(meter::footprint(len))?))?;
-    let (mut frame, mut count) = (Vec::with_capacity(len), 0);
+    let mut frame = Vec::with_capacity(len);
+    let mut count = 0;
     loop {
         frame.clear();
         match input

@@ -38,7 +38,8 @@ fn a_card_that_cannot_be_used_gets_one_sentence() {
 #[test]
 #[ignore = "needs the stand-in driver"]
 fn a_poisoned_card_exits_1_and_leaves_the_last_checkpoint_intact() {
-    let (project, driver) = (Project::new(TINY), StandIn::open());
+    let project = Project::new(TINY);
+    let driver = StandIn::open();
     driver.set(Field::Capacity, 1024 * MIB);
     let train = "run.toml --set model.resolution=4";
     project.run(&format!("{train} --device cpu --steps 2")).exits(0);
@@ -62,7 +63,8 @@ fn a_poisoned_card_exits_1_and_leaves_the_last_checkpoint_intact() {
 
 /// Trains on a card with this fault, from a checkpoint, which must come through intact.
 fn train_with_fault(fault: Field, value: u64) -> (Ran, Vec<serde_json::Value>) {
-    let (project, driver) = (Project::new(TINY), StandIn::open());
+    let project = Project::new(TINY);
+    let driver = StandIn::open();
     driver.set(Field::Capacity, 1024 * MIB);
     let train = "run.toml --set model.resolution=4 --auto-fit";
     project.run(&format!("{train} --device cpu --steps 2")).exits(0);
@@ -115,8 +117,8 @@ fn slow_a_missing_libdevice_is_named_with_its_fix() {
 #[test]
 #[ignore = "needs the stand-in driver"]
 fn slow_the_papers_run_takes_steps_at_1024_px_on_a_3_gib_card() {
-    let (project, driver) =
-        (Project::new(include_str!("../../configs/pggan-celebahq.toml")), StandIn::open());
+    let project = Project::new(include_str!("../../configs/pggan-celebahq.toml"));
+    let driver = StandIn::open();
     driver.set(Field::Capacity, 3072 * MIB);
     let train = "run.toml --data synthetic --set schedule.start_resolution=1024 --steps 2";
     project
@@ -135,8 +137,8 @@ fn slow_the_papers_run_takes_steps_at_1024_px_on_a_3_gib_card() {
 #[test]
 #[ignore = "needs the stand-in driver"]
 fn slow_lofgan_flowers_fits_a_2_gib_card() {
-    let (project, driver) =
-        (Project::new(include_str!("../../configs/lofgan-flowers.toml")), StandIn::open());
+    let project = Project::new(include_str!("../../configs/lofgan-flowers.toml"));
+    let driver = StandIn::open();
     driver.set(Field::Capacity, 2048 * MIB);
     project
         .run("run.toml --data synthetic --steps 2 --auto-fit")

@@ -1,5 +1,6 @@
 //! Real budgets. Each is placed between peaks measured here, since they differ between machines.
 
+use gantrain_host::testing::largest_difference;
 use std::collections::BTreeMap;
 
 use crate::support::{MIB, Project, Ran, TINY};
@@ -75,10 +76,8 @@ fn running_out_is_recovered_from_exactly_and_the_plan_is_reused() {
     assert_eq!(remedied, ["discriminator", "penalty", "generator", "sample"]);
     assert_eq!(project.fit("runs/run")["exact"].as_bool(), Some(true));
     assert_eq!(project.fit("runs/run")["limit_bytes"].as_integer(), Some(budget as i64));
-    let pairs = values(&project.weights("runs/run", 2))
-        .into_iter()
-        .zip(values(&project.weights("roomy", 2)));
-    assert!(pairs.map(|(fitted, roomy)| (fitted - roomy).abs()).fold(0.0, f64::max) < 1e-9);
+    let [fitted, roomy] = ["runs/run", "roomy"].map(|run| values(&project.weights(run, 2)));
+    assert!(largest_difference(&fitted, &roomy) < 1e-9);
 
     project
         .run(&format!("{train} --steps 2 --fit runs/run/fit.toml --out copy"))
@@ -208,7 +207,8 @@ fn a_batch_that_only_the_generator_cannot_hold_shrinks_before_the_step_begins() 
             .unwrap()
             .1
     };
-    let (shrunk, small) = (optimizer("runs/run"), optimizer("small"));
+    let shrunk = optimizer("runs/run");
+    let small = optimizer("small");
     let moments = |bytes| {
         BTreeMap::from_iter(safetensors::SafeTensors::deserialize(bytes).unwrap().tensors())
     };
@@ -222,7 +222,7 @@ fn weights_that_cannot_fit_are_an_error_with_their_size() {
     project
         .run(&format!("run.toml --auto-fit --memory 200M {huge}"))
         .exits(3)
-        .says("weights and optimiser state needs at least")
+        .says("weights and optimizer state needs at least")
         .says("GiB");
     project.run("run.toml --auto-fit --memory 2M").exits(3).says("--memory");
     project.run("run.toml --steps 1").exits(0);
@@ -261,7 +261,7 @@ fn offloading_is_exact_resumes_in_the_same_budget_and_leaves_no_file() {
     project
         .run(&format!("{train} --steps 1"))
         .exits(0)
-        .says("offloading the optimiser state")
+        .says("offloading the optimizer state")
         .says("scratch at each step; still exact")
         .stays_within(budget);
     project.run(&format!("{train} --steps 2")).exits(0).stays_within(budget);

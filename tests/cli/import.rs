@@ -161,7 +161,8 @@ fn what_cannot_be_imported_is_said_and_writes_nothing() {
 
 #[test]
 fn training_starts_from_imported_weights_that_must_fit_the_networks() {
-    let (project, brief) = (preset("pix2pix-small"), "--steps 1 --set train.sample_count=1");
+    let project = preset("pix2pix-small");
+    let brief = "--steps 1 --set train.sample_count=1";
     project.run("export run.toml --set train.seed=9 --out weights").exits(0);
     project
         .run("import pix2pix-small --weights weights/G.safetensors --out new.toml")

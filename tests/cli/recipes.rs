@@ -19,8 +19,8 @@ fn each_small_preset_trains_previews_and_resumes() {
         ("hisd-small", "g_sty", 8),
         ("ddpm-small", "loss", 1),
     ] {
-        let (project, train) =
-            (preset(name), "run.toml --set train.sample_count=1 --set train.batch_size=2");
+        let project = preset(name);
+        let train = "run.toml --set train.sample_count=1 --set train.batch_size=2";
         project.run(&format!("{train} --steps 1")).exits(0);
         project.run(&format!("{train} --steps 2")).exits(0).says("resuming");
         assert!(

@@ -4,7 +4,8 @@ use crate::support::{Project, Ran, TINY};
 
 #[test]
 fn a_run_leaves_a_report_in_which_its_name_stays_text() {
-    let (project, name) = (Project::new(TINY), "<img src=x onerror=\"alert('&')\">");
+    let project = Project::new(TINY);
+    let name = "<img src=x onerror=\"alert('&')\">";
     Ran::of(project.spawn_words("true", ["run.toml", "--steps", "3", "--out", name]))
         .exits(0)
         .says("report.html");
@@ -77,7 +78,8 @@ fn tensorboard_gets_a_checksummed_record_for_each_logged_step() {
         crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282ead8).to_le_bytes()
     };
     let count = |file: Vec<u8>| {
-        let (mut rest, mut with_losses) = (&file[..], 0);
+        let mut rest = &file[..];
+        let mut with_losses = 0;
         while let Some((len, after)) = rest.split_first_chunk::<8>() {
             let (event, after_event) = after[4..].split_at(u64::from_le_bytes(*len) as usize);
             assert!(after[..4] == masked(len) && after_event[..4] == masked(event));

@@ -67,7 +67,8 @@ fn is_done(status: &Value) -> bool {
 #[test]
 #[ignore = "needs Slurm; see scripts/test-slurm"]
 fn a_warned_job_requeues_itself_and_completes_from_its_frozen_config() {
-    let (project, run) = (project(), "a b'$(x)%j");
+    let project = project();
+    let run = "a b'$(x)%j";
     let id = submit(&project, run, STEPS);
     Ran::of(project.spawn_words("true", ["submit", "run.toml", "--out", run]))
         .exits(2)

@@ -62,7 +62,8 @@ fn fifty_kills_at_any_moment_change_no_bit_and_leave_no_orphan() {
             .map_or(0, |text| text.lines().count())
     };
     for round in 0..50u64 {
-        let (logged_before, mut supervisor) = (logged(), project.spawn(train));
+        let logged_before = logged();
+        let mut supervisor = project.spawn(train);
         // Every other kill comes after a new step, however slow the machine is. The rest may come while starting.
         project.wait_until(|| round % 2 == 0 || logged() > logged_before);
         sleep(Duration::from_millis(round * 7919 % 83));

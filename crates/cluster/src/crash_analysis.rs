@@ -148,8 +148,8 @@ impl CrashAnalysis {
         worker_status.resident_bytes = worker_exit
             .map_or(0, |worker_exit| worker_exit.peak_resident)
             .max(worker_status.resident_bytes);
-        let (resident, was_learnt) =
-            (worker_status.resident_bytes, worker_status.limit_source == LimitSource::Kills);
+        let resident = worker_status.resident_bytes;
+        let was_learnt = worker_status.limit_source == LimitSource::Kills;
         let same_limit = if was_learnt {
             kills.learnt_bytes.is_some()
         } else {
@@ -196,7 +196,8 @@ fn share(a: u64, b: u64) -> f64 {
 #[test]
 fn the_limit_tightens_only_on_evidence() {
     let tightenings = |source, may_change, deaths: &[(Option<ExitKind>, u64)]| {
-        let (limit, mut kills) = (Limit::on_host(10_000, source), None::<Kills>);
+        let limit = Limit::on_host(10_000, source);
+        let mut kills = None::<Kills>;
         let weigh = |&(exit_kind, resident_bytes): &(Option<ExitKind>, u64)| {
             let (limit_bytes, limit_source) = kills
                 .as_ref()

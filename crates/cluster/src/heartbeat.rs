@@ -62,8 +62,9 @@ pub struct Heartbeat {
 
 impl Heartbeat {
     pub fn start(run: &Path, step: u64, device: &Device) -> Result<Self> {
-        let (path, limit, activity) =
-            (run.join(FILE), device.host_limit(), device.activity().clone());
+        let path = run.join(FILE);
+        let limit = device.host_limit();
+        let activity = device.activity().clone();
         let file =
             File::create(&path).with_context(|| format!("cannot write {}", path.display()))?;
         let first = WorkerStatus {
@@ -77,11 +78,13 @@ impl Heartbeat {
             limit_source: limit.source,
             ended: false,
         };
-        let (worker_status, (alive, watch)) = (Arc::new(Mutex::new(first)), channel());
+        let worker_status = Arc::new(Mutex::new(first));
+        let (alive, watch) = channel();
         let shared = worker_status.clone();
         let keep_writing = move || {
             meter::count_thread_as_background();
-            let (mut written, mut ended) = (None, false);
+            let mut written = None;
+            let mut ended = false;
             loop {
                 let known = shared.lock().unwrap_or_else(PoisonError::into_inner).clone();
                 let now = WorkerStatus {

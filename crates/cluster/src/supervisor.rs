@@ -115,8 +115,9 @@ mod system {
         received: &mut Vec<i32>,
     ) -> Result<Ending> {
         let mut signals = Signals::new(signals::stopping().chain([SIGCHLD]))?;
-        let (mut worker_exit, mut saved, mut limits) =
-            (None::<WorkerExit>, newest_step(), Vec::new());
+        let mut worker_exit = None::<WorkerExit>;
+        let mut saved = newest_step();
+        let mut limits = Vec::new();
         loop {
             let kills = cgroup_kills(Path::new("/"));
             let (status, peak_resident) = run_worker(worker_exit.take(), &mut signals, received)?;
@@ -182,10 +183,9 @@ mod system {
         signals: &mut Signals,
         received: &mut Vec<i32>,
     ) -> Result<(ExitStatus, u64)> {
-        let (worker_args, mut arguments) = (
-            serde_json::to_string(&WorkerArgs { supervisor: std::process::id(), worker_exit })?,
-            std::env::args_os(),
-        );
+        let worker_args =
+            serde_json::to_string(&WorkerArgs { supervisor: std::process::id(), worker_exit })?;
+        let mut arguments = std::env::args_os();
         // A week-long run outlives its file, when gantrain is rebuilt.
         let program = std::env::current_exe()
             .ok()
@@ -205,7 +205,8 @@ mod system {
             }
             // SAFETY: all zeros is a valid `rusage`, and both pointers are to live locals.
             let (reaped, status, usage) = unsafe {
-                let (mut status, mut usage) = (0, std::mem::zeroed::<libc::rusage>());
+                let mut status = 0;
+                let mut usage = std::mem::zeroed::<libc::rusage>();
                 (libc::wait4(id, &raw mut status, libc::WNOHANG, &raw mut usage), status, usage)
             };
             match reaped {

@@ -18,6 +18,7 @@ use super::wording::{describe_mismatch, describe_unknown};
 
 const LARGEST_FILE: u64 = MIB;
 
+/// A config file with its `--set` overrides. A key that nothing reads is refused as unknown.
 pub struct Document {
     path: PathBuf,
     text: String,
@@ -29,6 +30,7 @@ pub struct Document {
 }
 
 impl Document {
+    #[doc(hidden)]
     pub fn open(path: &Path, overrides: &[Override]) -> Result<Self> {
         let mut bytes = Vec::new();
         File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes)).map_err(|error| {
@@ -46,6 +48,7 @@ impl Document {
         Self::parse(path, &text, overrides)
     }
 
+    #[doc(hidden)]
     pub fn parse(path: &Path, text: &str, overrides: &[Override]) -> Result<Self> {
         let mut document = Self {
             path: path.to_owned(),
@@ -68,12 +71,32 @@ impl Document {
         Ok(document)
     }
 
-    /// Reads the keys of `T` from the table `name` (or the top level, if it is empty). Several
-    /// types may share a table; [`Self::reject_unknown_keys`] finds what none of them took.
+    /// Reads the fields of `T` from the table `name`, or from the top level if that is empty. Keys
+    /// that the config leaves out come from `defaults`. Several types may share a table.
     pub fn section<T: Serialize + DeserializeOwned>(
         &mut self,
         name: &str,
         defaults: T,
+    ) -> Result<T> {
+        self.read(name, defaults, None)
+    }
+
+    /// Reads one key, such as `"train.batch_size"`, or gives `default` if the config does not set it.
+    pub fn get<T: Serialize + DeserializeOwned>(&mut self, key: &str, default: T) -> Result<T> {
+        let (section, leaf) = key.split_once('.').unwrap_or(("", key));
+        let defaults = BTreeMap::from([(leaf.to_owned(), default)]);
+        match self.read(section, defaults, Some(leaf))?.remove(leaf) {
+            Some(value) => Ok(value),
+            // TOML cannot hold an option that is not set.
+            None => Ok(serde_json::from_value(serde_json::Value::Null)?),
+        }
+    }
+
+    fn read<T: Serialize + DeserializeOwned>(
+        &mut self,
+        name: &str,
+        defaults: T,
+        only: Option<&str>,
     ) -> Result<T> {
         let given = match self.table.get(name) {
             _ if name.is_empty() => self.table.clone(),
@@ -87,7 +110,8 @@ impl Document {
         self.known_keys.extend(fields.map(|field| join(name, field)));
 
         let mut merged = Table::try_from(defaults)?;
-        for (key, value) in given {
+        for (key, value) in given.into_iter().filter(|(key, _)| only.is_none_or(|only| only == key))
+        {
             // People write a count of steps as 1e5.
             let whole = value.as_float().filter(|number| {
                 number.fract() == 0.0
@@ -110,6 +134,7 @@ impl Document {
     }
 
     /// Whether the data is made up, in which case nobody waits for good pictures.
+    #[doc(hidden)]
     pub fn has_synthetic_data(&self) -> bool {
         self.table.get("data").and_then(|data| data.get("path")?.as_str()) == Some(super::SYNTHETIC)
     }
@@ -125,6 +150,7 @@ impl Document {
         }
     }
 
+    #[doc(hidden)]
     pub fn reject_unknown_keys(&self) -> Result<()> {
         let given = self.table.iter().flat_map(|(name, value)| match value {
             Value::Table(table) if self.resolved.get(name).is_some_and(Value::is_table) => {
@@ -145,6 +171,7 @@ impl Document {
     }
 
     /// An error that starts with the key and shows where it was set.
+    #[doc(hidden)]
     pub fn invalid(&self, key: &str, problem: impl Display) -> anyhow::Error {
         match self.flag_for(key) {
             Some(flag) => bad_input!("{flag}: `{key}` {problem}"),
@@ -153,6 +180,7 @@ impl Document {
     }
 
     /// Where a path that was given under this key leads. A relative one starts from the file that gave it.
+    #[doc(hidden)]
     pub fn locate(&self, key: &str, path: &Path) -> Result<PathBuf> {
         let folder =
             self.path.parent().filter(|_| self.flag_for(key).is_none()).unwrap_or(Path::new(""));
@@ -163,14 +191,16 @@ impl Document {
     }
 
     /// Also puts what [`Self::locate`] finds in the resolved config.
+    #[doc(hidden)]
     pub fn resolve_path(&mut self, key: &str, path: &Path) -> Result<PathBuf> {
-        let (path, (section, leaf)) =
-            (self.locate(key, path)?, key.split_once('.').unwrap_or(("", key)));
+        let path = self.locate(key, path)?;
+        let (section, leaf) = key.split_once('.').unwrap_or(("", key));
         self.record(section, leaf, path.to_string_lossy().as_ref().into());
         Ok(path)
     }
 
     /// [`Self::resolve_path`] for a list.
+    #[doc(hidden)]
     pub fn resolve_paths(&mut self, key: &str, paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
         let paths = paths.iter().map(|path| self.locate(key, path)).collect::<Result<Vec<_>>>()?;
         let (section, leaf) = key.split_once('.').unwrap_or(("", key));
@@ -183,6 +213,7 @@ impl Document {
     }
 
     /// Every key that was read, defaults included.
+    #[doc(hidden)]
     pub fn into_resolved(self) -> Table {
         self.resolved
     }
@@ -201,7 +232,8 @@ impl Document {
 
     fn offset_of(&self, key: &str) -> Option<usize> {
         let spanned = toml_edit::Document::parse(self.text.as_str()).ok()?;
-        let (mut item, mut offset) = (spanned.as_item(), None);
+        let mut item = spanned.as_item();
+        let mut offset = None;
         for part in key.split('[').next()?.split('.') {
             let Some(table) = item.as_table_like() else { break };
             let (key, inner) = table.get_key_value(part)?;

@@ -27,7 +27,8 @@ impl FromStr for Sweep {
             );
         }
         // A comma inside brackets or quotes belongs to its value.
-        let (mut depth, mut quote) = (0i64, None);
+        let mut depth = 0i64;
+        let mut quote = None;
         let separates = |letter: char| {
             match (letter, quote) {
                 (_, Some(open)) => quote = quote.filter(|_| letter != open),

@@ -75,7 +75,8 @@ pub fn describe_mismatch(message: &str) -> String {
     let message = message.trim_end();
     if message.starts_with("unknown variant") {
         let mut quoted = message.split('`').skip(1).step_by(2);
-        let (given, choices) = (quoted.next().unwrap_or_default(), quoted.collect::<Vec<_>>());
+        let given = quoted.next().unwrap_or_default();
+        let choices = quoted.collect::<Vec<_>>();
         let hint = closest(given, choices.iter().copied())
             .map(|choice| format!("; did you mean \"{choice}\"?"));
         return format!(

@@ -44,10 +44,8 @@ impl Archive {
         while let Some(entry) =
             entries.next_entry().map_err(|error| unreadable(&self.path, error))?
         {
-            let (name, method) = (
-                readable(entry.file_path().as_bytes()).replace('\\', "/"),
-                entry.compression_method(),
-            );
+            let name = readable(entry.file_path().as_bytes()).replace('\\', "/");
+            let method = entry.compression_method();
             if entry.flags().bits() & ENCRYPTED != 0
                 || ![CompressionMethod::STORE, CompressionMethod::DEFLATE].contains(&method)
             {

@@ -30,24 +30,39 @@ const HELD_OUT: [&str; 2] = ["val", "test"];
 
 /// What a recipe's samples are.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum DatasetKind {
+    #[doc(hidden)]
     Single,
     /// `swapped` puts B first. At most `most` items of a folder are used.
-    Paired {
-        swapped: bool,
-        most: Option<usize>,
-    },
-    Unpaired {
-        swapped: bool,
-        most: Option<usize>,
-    },
+    #[doc(hidden)]
+    Paired { swapped: bool, most: Option<usize> },
+    #[doc(hidden)]
+    Unpaired { swapped: bool, most: Option<usize> },
     /// Episodes of `shots` images of one class. The first `training` classes train.
-    Classes {
-        training: usize,
-        shots: usize,
-    },
+    #[doc(hidden)]
+    Classes { training: usize, shots: usize },
     /// Each batch comes from one list.
+    #[doc(hidden)]
     Lists(Vec<TagLists>),
+}
+
+impl DatasetKind {
+    /// One image with its class: a subfolder, an IDX file's label or the first axis of an array.
+    /// Only the first `classes` classes are used.
+    pub fn labeled(classes: usize) -> Self {
+        Self::Classes { training: classes, shots: 1 }
+    }
+
+    /// Two aligned images, as in pix2pix.
+    pub fn paired() -> Self {
+        Self::Paired { swapped: false, most: None }
+    }
+
+    /// An image of each of two domains, as in CycleGAN.
+    pub fn unpaired() -> Self {
+        Self::Unpaired { swapped: false, most: None }
+    }
 }
 
 /// Classes by name, each a stretch of one source.
@@ -170,7 +185,8 @@ impl Found<'_> {
                     .filter(|_| paired)
                     .map(|folder| side_by_side(Arc::new(folder))));
             };
-            let (a, b) = (Arc::new(a), Arc::new(b));
+            let a = Arc::new(a);
+            let b = Arc::new(b);
             Ok(Some(groups(if paired { match_names([a, b])? } else { [a, b] })))
         };
         let Some(training) = phase("train")? else {
@@ -295,7 +311,8 @@ fn match_names(sides: [Arc<Folder>; 2]) -> Result<[Arc<dyn Source>; 2]> {
             ));
         }
     }
-    let ([a, b], [first, second]) = (sides, orders);
+    let [a, b] = sides;
+    let [first, second] = orders;
     Ok([
         Arc::new(Selection { source: a, indices: first }),
         Arc::new(Selection { source: b, indices: second }),

@@ -125,7 +125,8 @@ impl ImageFile<'_> {
 
     /// The inner error says why the file cannot be decoded.
     pub fn read(self, shape: Shape, host: &dyn HostMemory) -> Result<Result<ChwImage, String>> {
-        let (mut part, mut allowance) = (Part::default(), 0);
+        let mut part = Part::default();
+        let mut allowance = 0;
         loop {
             let mut render =
                 |picture: DecodedImage| shape.render(picture, 0..picture.width, plain(), &mut part);

@@ -173,10 +173,8 @@ impl Dataset {
         key: RngKey,
         sample: usize,
     ) -> (usize, Vec<Item<'_>>) {
-        let (groups, item) = (
-            self.groups(request.held_out),
-            request.item(key, sample, self.epoch_len(request.held_out)),
-        );
+        let groups = self.groups(request.held_out);
+        let item = request.item(key, sample, self.epoch_len(request.held_out));
         let draw = |group: usize, place: usize, key| {
             let group = &groups[group];
             Item {
@@ -203,15 +201,13 @@ impl Dataset {
             }
             // Each list goes through its own epochs.
             DatasetKind::Lists(ref families) => {
-                let (batch, turn) =
-                    (request.batch_size as u64, request.images_seen / request.batch_size as u64);
-                let (list, own) = (
-                    ListSchedule::list_of(families, key, turn),
-                    BatchRequest {
-                        images_seen: batch * self.list_schedule.earlier_turns(families, key, turn),
-                        ..request
-                    },
-                );
+                let batch = request.batch_size as u64;
+                let turn = request.images_seen / request.batch_size as u64;
+                let list = ListSchedule::list_of(families, key, turn);
+                let own = BatchRequest {
+                    images_seen: batch * self.list_schedule.earlier_turns(families, key, turn),
+                    ..request
+                };
                 (
                     list,
                     vec![draw(

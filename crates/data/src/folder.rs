@@ -173,7 +173,8 @@ impl Source for Folder {
         allowance: u64,
         visit: Visitor,
     ) -> Result<Read> {
-        let (len, name) = (self.file_len(index), || self.name(index));
+        let len = self.file_len(index);
+        let name = || self.name(index);
         if len > LARGEST_FILE {
             return Ok(Read::Damaged(name(), format!("it is over {}", Size(LARGEST_FILE))));
         }

@@ -187,7 +187,8 @@ impl Source for Idx {
         if need > allowance {
             return Ok(Read::Needs(need));
         }
-        let (piece, place) = (index / self.images_per_piece(), index % self.images_per_piece());
+        let piece = index / self.images_per_piece();
+        let place = index % self.images_per_piece();
         let values = &self.pieces[piece][place * self.image_bytes()..][..self.image_bytes()];
         visit(DecodedImage {
             width: self.width,

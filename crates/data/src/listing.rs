@@ -54,7 +54,8 @@ impl Listing {
     }
 
     pub fn push(&mut self, name: &Path, len: u64, host: &dyn HostMemory) -> Result<()> {
-        let (name, start) = (name.as_os_str().as_encoded_bytes(), self.names.len());
+        let name = name.as_os_str().as_encoded_bytes();
+        let start = self.names.len();
         if start + name.len() > self.names.capacity() || self.files.len() == self.files.capacity() {
             // Each list doubles when it grows, and an archive's members grow with them.
             host.reserve_on_host(
@@ -145,7 +146,8 @@ impl Listing {
     }
 
     fn list_archive(&mut self, host: &dyn HostMemory) -> Result<()> {
-        let (archive, mut members) = (Archive::open_file(&self.root)?, Vec::new());
+        let archive = Archive::open_file(&self.root)?;
+        let mut members = Vec::new();
         archive.for_each(|name, member, len| {
             // This also leaves out `..`, so no name leads out of the folder that it is dumped in.
             if !name.iter().any(|part| is_hidden(part) || part == "__MACOSX")

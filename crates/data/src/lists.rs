@@ -60,7 +60,9 @@ pub fn read_all(root: &Path, families: &[TagLists], host: &dyn HostMemory) -> Re
     for (family, name) in
         families.iter().flat_map(|family| family.lists.iter().map(move |name| (family, name)))
     {
-        let (path, mut members, mut conditions) = (root.join(name), Vec::new(), Vec::new());
+        let path = root.join(name);
+        let mut members = Vec::new();
+        let mut conditions = Vec::new();
         let mut add = |file: PathBuf, numbers: &[f32]| {
             host.reserve_on_host(
                 64 * KIB + 2 * (size_of_val(&members[..]) + size_of_val(&conditions[..])) as u64,
@@ -146,7 +148,8 @@ pub(super) fn parse_line(
     line: &str,
     conditions: usize,
 ) -> Result<Option<(&str, Vec<f32>)>, String> {
-    let (mut rest, mut numbers) = (line.trim(), vec![0.0; conditions]);
+    let mut rest = line.trim();
+    let mut numbers = vec![0.0; conditions];
     if rest.is_empty() || rest.starts_with("# ") {
         return Ok(None);
     }

@@ -64,7 +64,8 @@ impl Loader {
             .num_threads(threads)
             .start_handler(|_| meter::count_thread_as_background());
         let pool = pool.build().context("cannot start the data loader")?;
-        let ((jobs, inbox), (outbox, results)) = (sync_channel::<ImageBatch>(1), sync_channel(1));
+        let (jobs, inbox) = sync_channel::<ImageBatch>(1);
+        let (outbox, results) = sync_channel(1);
         let shared = reader.clone();
         let serve = move || {
             meter::count_thread_as_background();
@@ -189,7 +190,9 @@ impl Loader {
         parts: &mut [Part],
         host: &dyn HostMemory,
     ) -> Result<usize> {
-        let (collection, mut allowance, first) = (&draw.group.collection, 0, draw.index);
+        let collection = &draw.group.collection;
+        let mut allowance = 0;
+        let first = draw.index;
         loop {
             match draw.read(cache, shapes, allowance, parts)? {
                 Read::Done => return Ok(draw.index),
@@ -221,8 +224,8 @@ impl Loader {
 
     fn allocate(&self, request: BatchRequest, host: &dyn HostMemory) -> Result<ImageBatch> {
         let dataset = &self.reader.dataset;
-        let (count, parts) =
-            (request.samples(dataset.epoch_len(request.held_out)), 0..dataset.parts());
+        let count = request.samples(dataset.epoch_len(request.held_out));
+        let parts = 0..dataset.parts();
         let bytes = |part| request.shape_of(part).bytes().max(self.largest_part);
         let each: u64 = parts
             .clone()

@@ -85,7 +85,9 @@ impl Npy {
             checksum: 0,
         };
         host.reserve_on_host(BUFFER as u64)?;
-        let (mut crc, mut least, mut most) = (flate2::Crc::new(), 0.0, 0.0);
+        let mut crc = flate2::Crc::new();
+        let mut least = 0.0;
+        let mut most = 0.0;
         shape.iter().for_each(|len| crc.update(&len.to_le_bytes()));
         for index in (0..npy.len()).step_by(npy.len().div_ceil(SURVEYED)) {
             let report = |_, value: f64| {
@@ -134,7 +136,8 @@ impl Npy {
             if is_scattered { 8 } else { BUFFER },
             File::open(&self.path)?,
         );
-        let (mut next, mut raw) = (None, [0; 8]);
+        let mut next = None;
+        let mut raw = [0; 8];
         for (a, b) in (0..outer.len).flat_map(|a| (0..middle.len).map(move |b| (a, b))) {
             for c in 0..inner.len {
                 let offset = first + a * outer.stride + b * middle.stride + c * inner.stride;
@@ -181,9 +184,10 @@ impl Source for Npy {
         if need > allowance {
             return Ok(Read::Needs(need));
         }
-        let ([.., height, width, channels], [black, white]) =
-            (self.axes.map(|axis| axis.len as usize), self.range);
-        let (mut values, mut is_finite) = (vec![0; height * width * channels], true);
+        let [.., height, width, channels] = self.axes.map(|axis| axis.len as usize);
+        let [black, white] = self.range;
+        let mut values = vec![0; height * width * channels];
+        let mut is_finite = true;
         let store = |place: usize, value: f64| {
             is_finite &= value.is_finite();
             values[place] = ((value - black) * (255.0 / (white - black)) + 0.5) as u8;
@@ -212,7 +216,8 @@ impl Source for Npy {
 impl Element {
     fn of(dtype: &DType) -> Option<Self> {
         let DType::Plain(plain) = dtype else { return None };
-        let (kind, bytes) = (plain.type_char(), plain.size_field() as usize);
+        let kind = plain.type_char();
+        let bytes = plain.size_field() as usize;
         matches!(
             (kind, bytes),
             (TypeChar::Bool, 1)
@@ -242,7 +247,8 @@ impl Element {
 
 /// Also gives where the values start, and the file's length.
 fn read_header(path: &Path) -> io::Result<(NpyHeader, u64, u64)> {
-    let (mut file, mut start) = (File::open(path)?, [0; 12]);
+    let mut file = File::open(path)?;
+    let mut start = [0; 12];
     file.read_exact(&mut start)?;
     // The parser allocates whatever length the file claims.
     if start[6] > 1
@@ -260,8 +266,8 @@ fn read_axes(shape: &[u64], order: Order) -> Option<([Axis; 5], bool)> {
         let faster = if order == Order::C { &shape[place + 1..] } else { &shape[..place] };
         Axis { len: shape[place], stride: faster.iter().product() }
     };
-    let (mut axes, absent) =
-        (Vec::from_iter((0..shape.len()).map(axis)), Axis { len: 1, stride: 0 });
+    let mut axes = Vec::from_iter((0..shape.len()).map(axis));
+    let absent = Axis { len: 1, stride: 0 };
     let places = [1, 3].into_iter().filter(|_| shape.len() > 3).map(|back| shape.len() - back);
     let channels = places
         .into_iter()

@@ -3,7 +3,7 @@
 use gantrain_host::random::RngKey;
 use gantrain_image::Augmentation;
 
-use super::Shape;
+use super::{Resize, Shape};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sampler {
@@ -17,24 +17,55 @@ pub enum Sampler {
     Subsets,
 }
 
+/// The size and kind of the batches to load.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BatchRequest {
+    #[doc(hidden)]
     pub images_seen: u64,
+    #[doc(hidden)]
     pub batch_size: usize,
+    #[doc(hidden)]
     pub shape: Shape,
     /// Of the second image of a pair, if they differ.
+    #[doc(hidden)]
     pub second_channels: Option<usize>,
+    #[doc(hidden)]
     pub order: Sampler,
     /// Flips half of the images left to right.
+    #[doc(hidden)]
     pub mirror: bool,
     /// How far brightness, contrast, saturation and hue vary.
+    #[doc(hidden)]
     pub jitter: f64,
     /// Takes images that training does not see, if the data set has any.
+    #[doc(hidden)]
     pub held_out: bool,
 }
 
 impl BatchRequest {
+    /// The central square of each image, resized to `side`, in a new order each epoch. `channels`
+    /// is 1 for grey or 3 for colour.
+    #[track_caller]
+    pub fn square(batch_size: usize, channels: usize, side: usize) -> Self {
+        assert!(batch_size > 0 && side > 0, "the batch size and the side must be at least 1");
+        assert!(matches!(channels, 1 | 3), "images have 1 or 3 channels, and not {channels}");
+        let shape =
+            Shape { channels, size: [side; 2], resize: Resize::Pyramid { full_side: side } };
+        Self::new(batch_size, shape, Sampler::Epochs)
+    }
+
+    /// Whether to flip half of the images left to right.
+    pub fn mirror(self, mirror: bool) -> Self {
+        Self { mirror, ..self }
+    }
+
+    /// Takes images that training does not see, if the data set has any.
+    pub fn held_out(self) -> Self {
+        Self { held_out: true, ..self }
+    }
+
     /// The first batch, unflipped.
+    #[doc(hidden)]
     pub fn new(batch_size: usize, shape: Shape, order: Sampler) -> Self {
         Self {
             images_seen: 0,
@@ -75,7 +106,9 @@ impl BatchRequest {
 
     /// The item at a place in the batch, out of `len`.
     pub(super) fn item(self, key: RngKey, sample: usize, len: usize) -> usize {
-        let (position, len, batch) = (self.position(sample), len as u64, self.batch_size as u64);
+        let position = self.position(sample);
+        let len = len as u64;
+        let batch = self.batch_size as u64;
         let (shuffles, place, used) = match self.order {
             Sampler::KeepingLast { shuffled: false } => return (position % len) as usize,
             Sampler::DroppingLast if len >= batch => {

@@ -47,13 +47,15 @@ fn with_drawing(workspace: Workspace) -> impl Fn(u32, u32) -> u64 {
 }
 
 fn draw(picture: DecodedImage) -> Vec<u8> {
-    let (width, height) = (picture.width as usize, picture.height as usize);
+    let width = picture.width as usize;
+    let height = picture.height as usize;
     let at = |x: usize, y: usize| match x < width && y < height {
         true => picture.values[(y * width + x) * picture.channels],
         false => 0,
     };
     let shade = |pixel: usize| {
-        let (x, y) = (pixel % width, pixel / width);
+        let x = pixel % width;
+        let y = pixel / width;
         let around =
             [at(x.wrapping_sub(1), y), at(x + 1, y), at(x, y.wrapping_sub(1)), at(x, y + 1)];
         if around.iter().any(|&other| at(x, y).saturating_sub(other) > CONTRAST) { 255 } else { 0 }

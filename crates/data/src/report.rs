@@ -43,8 +43,8 @@ impl Dataset {
                 .iter()
                 .flat_map(|source| group.members.clone().map(move |index| (source, index)))
         });
-        let (may_overlap, mut seen) =
-            (matches!(self.dataset_kind, super::DatasetKind::Lists(_)), BTreeSet::new());
+        let may_overlap = matches!(self.dataset_kind, super::DatasetKind::Lists(_));
+        let mut seen = BTreeSet::new();
         all.filter(|(source, index)| !may_overlap || seen.insert(source.name(*index))).collect()
     }
 
@@ -55,7 +55,8 @@ impl Dataset {
         host: &dyn HostMemory,
         advance: &dyn Fn(usize, usize),
     ) -> Result<DataReport> {
-        let (pictures, mut report) = (self.pictures(), DataReport::default());
+        let pictures = self.pictures();
+        let mut report = DataReport::default();
         let look = |&(source, index): &(&Arc<dyn Source>, usize), allowance| {
             let mut seen = None;
             let workspace = |width, height| {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use burn::tensor::Tensor;
 use gantrain_kernels::{AdamStep, Affine, Axis, ConvShape, Resampling, UnaryOp};
 
-use super::array::ByteCounter;
+use super::tensor::ByteCounter;
 use super::{Dims, Limit, RawTensor, Result};
 
 /// An array less an optional number for each plane. A plane is one channel of one sample, and such
@@ -99,6 +99,7 @@ pub trait Kernels {
     fn unary(&self, x: RawTensor, unary: UnaryOp) -> RawTensor;
     fn unary_backward(&self, upstream: RawTensor, x: &RawTensor, unary: UnaryOp) -> RawTensor;
     fn add(&self, total: RawTensor, x: &RawTensor, factor: f64) -> RawTensor;
+    fn mul(&self, x: RawTensor, other: &RawTensor) -> RawTensor;
     fn resample(&self, x: &RawTensor, resampling: Resampling) -> RawTensor;
     fn resample_gradient(
         &self,
@@ -170,13 +171,13 @@ pub trait Backend: Kernels {
 
     /// Waits, and succeeds only if these arrays and everything computed since the last
     /// [`Self::discard_failures`] are sound.
-    fn verify(&self, _arrays: &[&RawTensor]) -> Result<()> {
+    fn verify(&self, _tensors: &[&RawTensor]) -> Result<()> {
         Ok(())
     }
 
     /// Copies to the host, with the same guarantee as [`Self::verify`].
-    fn download(&self, arrays: &[&RawTensor]) -> Result<Vec<RawTensor>> {
-        Ok(arrays.iter().copied().cloned().collect())
+    fn download(&self, tensors: &[&RawTensor]) -> Result<Vec<RawTensor>> {
+        Ok(tensors.iter().copied().cloned().collect())
     }
 
     /// Forgets failures. Every array that has not been verified must have been dropped.

@@ -88,6 +88,12 @@ impl Device {
         Ok(Self::assemble(request.precision, gpu, limits, stop))
     }
 
+    /// The CPU, with no budget and no signals, for checking a recipe.
+    pub fn unlimited(precision: Precision) -> Result<Self> {
+        Self::assemble(precision, None, HostLimits::exactly(1 << 50), Arc::default())
+            .with_scratch(None)
+    }
+
     pub(super) fn assemble(
         precision: Precision,
         gpu: Option<Rc<dyn Backend>>,

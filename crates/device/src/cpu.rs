@@ -8,8 +8,8 @@ use burn::tensor::Tensor;
 use gantrain_host::{HostBudget, meter};
 use gantrain_kernels::{AdamStep, Buffer, ConvShape, Cpu as Slices, half};
 
-use crate::array::{Element, with_element};
 use crate::backend::{Backend, Centered, Kernels, OpCost};
+use crate::tensor::{Element, with_element};
 use crate::{Affine, Axis, Dims, Limit, MatmulArg, Precision, RawTensor, Resampling, UnaryOp};
 
 pub struct Cpu {
@@ -18,7 +18,7 @@ pub struct Cpu {
 }
 
 /// An array of `$dims`, from the vector that `$values` gives for the element type `$T`.
-macro_rules! array {
+macro_rules! tensor {
     ($cpu:expr, $dims:expr, $T:ident => $values:expr) => {
         with_element!($cpu.precision, $T => RawTensor::from_vec::<$T>($values, $dims))
     };
@@ -26,7 +26,6 @@ macro_rules! array {
 
 impl Cpu {
     pub fn new(precision: Precision, budget: Rc<HostBudget>) -> Self {
-        warm_up();
         Self { precision, budget }
     }
 
@@ -38,12 +37,6 @@ impl Cpu {
             with_element!(self.precision, T => rewritten(x, Slices::<T>::copy))
         }
     }
-}
-
-/// Allocates the permanent buffer of burn's matrix product now, where the budget sees it.
-fn warm_up() {
-    let square = RawTensor::from_vec(vec![0f32; 32 * 32], [1, 1, 32, 32]).to_burn();
-    drop(square.clone().matmul(square));
 }
 
 impl Backend for Cpu {
@@ -86,8 +79,8 @@ fn pixels(x: &RawTensor) -> usize {
     x.dims()[2] * x.dims()[3]
 }
 
-fn slices<'a, T: Element>((x, centre): Centered<'a>) -> (&'a [T], Option<&'a [T]>) {
-    (x.slice(), centre.map(RawTensor::slice))
+fn slices<'a, T: Element>((x, center): Centered<'a>) -> (&'a [T], Option<&'a [T]>) {
+    (x.slice(), center.map(RawTensor::slice))
 }
 
 impl Kernels for Cpu {
@@ -113,7 +106,7 @@ impl Kernels for Cpu {
     }
 
     fn full(&self, dims: Dims, value: f64) -> RawTensor {
-        array!(self, dims, T => Slices::<T>::full(dims.iter().product(), value))
+        tensor!(self, dims, T => Slices::<T>::full(dims.iter().product(), value))
     }
 
     fn conv(
@@ -124,7 +117,7 @@ impl Kernels for Cpu {
         bias: Option<&RawTensor>,
         scale: f64,
     ) -> RawTensor {
-        array!(self, shape.output(), T => {
+        tensor!(self, shape.output(), T => {
             Slices::<T>::conv(shape, x.slice(), weight.slice(), bias.map(RawTensor::slice), scale)
         })
     }
@@ -136,7 +129,7 @@ impl Kernels for Cpu {
         upstream: &RawTensor,
         scale: f64,
     ) -> RawTensor {
-        array!(self, shape.input, T => {
+        tensor!(self, shape.input, T => {
             Slices::<T>::conv_input_gradient(shape, weight.slice(), upstream.slice(), scale)
         })
     }
@@ -158,20 +151,20 @@ impl Kernels for Cpu {
     }
 
     fn channel_sums(&self, x: &RawTensor) -> RawTensor {
-        array!(self, [1, x.dims()[1], 1, 1], T => Slices::<T>::channel_sums(x.slice(), x.dims()))
+        tensor!(self, [1, x.dims()[1], 1, 1], T => Slices::<T>::channel_sums(x.slice(), x.dims()))
     }
 
     fn sum(&self, x: &RawTensor) -> RawTensor {
-        array!(self, [1; 4], T => Slices::<T>::sum(x.slice()))
+        tensor!(self, [1; 4], T => Slices::<T>::sum(x.slice()))
     }
 
     fn sum_of_squares(&self, x: &RawTensor) -> RawTensor {
-        array!(self, [1; 4], T => Slices::<T>::sum_of_squares(x.slice()))
+        tensor!(self, [1; 4], T => Slices::<T>::sum_of_squares(x.slice()))
     }
 
     fn plane_sums(&self, a: Centered, b: Option<Centered>, factor: f64) -> RawTensor {
         let [samples, channels, ..] = a.0.dims();
-        array!(self, [samples, channels, 1, 1], T => {
+        tensor!(self, [samples, channels, 1, 1], T => {
             Slices::<T>::plane_sums(slices(a), b.map(slices), pixels(a.0), factor)
         })
     }
@@ -218,8 +211,12 @@ impl Kernels for Cpu {
         })
     }
 
+    fn mul(&self, x: RawTensor, other: &RawTensor) -> RawTensor {
+        with_element!(self.precision, T => rewritten(x, |x| Slices::<T>::mul(x, other.slice())))
+    }
+
     fn resample(&self, x: &RawTensor, resampling: Resampling) -> RawTensor {
-        array!(self, resampling.output(x.dims()), T => {
+        tensor!(self, resampling.output(x.dims()), T => {
             Slices::<T>::resample(x.slice(), x.dims(), resampling)
         })
     }
@@ -230,7 +227,7 @@ impl Kernels for Cpu {
         upstream: &RawTensor,
         resampling: Resampling,
     ) -> RawTensor {
-        array!(self, input, T => Slices::<T>::resample_gradient(upstream.slice(), input, resampling))
+        tensor!(self, input, T => Slices::<T>::resample_gradient(upstream.slice(), input, resampling))
     }
 
     fn matmul(
@@ -241,7 +238,7 @@ impl Kernels for Cpu {
     ) -> RawTensor {
         let [samples, channels, rows, _] = left.dims();
         let dims = [samples, channels, rows, right.dims()[3]];
-        array!(self, dims, T => {
+        tensor!(self, dims, T => {
             let factors = [left, right].map(|arg| (arg.planes.slice(), arg.planes.dims(), arg.transposed));
             Slices::<T>::matmul(factors, dims, scale)
         })
@@ -275,7 +272,7 @@ impl Kernels for Cpu {
     }
 
     fn weighted_sum(&self, a: (&RawTensor, f64), b: (&RawTensor, f64)) -> RawTensor {
-        array!(self, a.0.dims(), T => Slices::<T>::weighted_sum((a.0.slice(), a.1), (b.0.slice(), b.1)))
+        tensor!(self, a.0.dims(), T => Slices::<T>::weighted_sum((a.0.slice(), a.1), (b.0.slice(), b.1)))
     }
 
     fn scale(&self, x: RawTensor, factor: f64) -> RawTensor {
@@ -285,17 +282,17 @@ impl Kernels for Cpu {
     fn upsample2x(&self, x: &RawTensor, factor: f64) -> RawTensor {
         let [samples, channels, height, width] = x.dims();
         let dims = [samples, channels, 2 * height, 2 * width];
-        array!(self, dims, T => Slices::<T>::upsample2x(x.slice(), width, factor))
+        tensor!(self, dims, T => Slices::<T>::upsample2x(x.slice(), width, factor))
     }
 
     fn sum_pool2x(&self, x: &RawTensor, factor: f64) -> RawTensor {
         let [samples, channels, height, width] = x.dims();
         let dims = [samples, channels, height / 2, width / 2];
-        array!(self, dims, T => Slices::<T>::sum_pool2x(x.slice(), width, factor))
+        tensor!(self, dims, T => Slices::<T>::sum_pool2x(x.slice(), width, factor))
     }
 
     fn pixel_norm(&self, x: &RawTensor, upstream: Option<&RawTensor>, epsilon: f64) -> RawTensor {
-        array!(self, x.dims(), T => {
+        tensor!(self, x.dims(), T => {
             Slices::<T>::pixel_norm(x.slice(), upstream.map(RawTensor::slice), x.dims(), epsilon)
         })
     }
@@ -304,7 +301,7 @@ impl Kernels for Cpu {
         let axis = axis as usize;
         let outer: usize = dims[..axis].iter().product();
         let inner: usize = dims[axis + 1..].iter().product();
-        array!(self, dims, T => {
+        tensor!(self, dims, T => {
             let parts = Vec::from_iter(parts.iter().map(|(part, range)| {
                 (&part.slice()[range.start * inner..], range.len() * inner, part.dims()[axis] * inner)
             }));
@@ -313,7 +310,7 @@ impl Kernels for Cpu {
     }
 
     fn second_moment(&self, moment: &RawTensor, gradient: &RawTensor, decay: f64) -> RawTensor {
-        array!(self, moment.dims(), T => Slices::<T>::second_moment(moment.slice(), gradient.slice(), decay))
+        tensor!(self, moment.dims(), T => Slices::<T>::second_moment(moment.slice(), gradient.slice(), decay))
     }
 
     fn adam_step(
@@ -323,7 +320,7 @@ impl Kernels for Cpu {
         second: &RawTensor,
         step: AdamStep,
     ) -> RawTensor {
-        array!(self, weight.dims(), T => {
+        tensor!(self, weight.dims(), T => {
             Slices::<T>::adam_step(weight.slice(), first.slice(), second.slice(), step)
         })
     }

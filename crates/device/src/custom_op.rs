@@ -21,7 +21,7 @@ impl<const N: usize, F: Fn([Tensor<4>; N]) -> Tensor<4>> CustomOp<N> for F {}
 impl Device {
     pub fn evaluate<const N: usize>(
         &self,
-        custom_op: &impl CustomOp<N>,
+        custom_op: &dyn CustomOp<N>,
         inputs: &[RawTensor; N],
         dims: Dims,
     ) -> Result<RawTensor> {
@@ -33,7 +33,7 @@ impl Device {
     /// The gradients of the `wanted` inputs, given the output's.
     pub fn differentiate<const N: usize>(
         &self,
-        custom_op: &impl CustomOp<N>,
+        custom_op: &dyn CustomOp<N>,
         inputs: &[RawTensor; N],
         wanted: [bool; N],
         upstream: &RawTensor,

@@ -3,7 +3,6 @@
 //! Every operation reserves its output and workspace first. On a [dry run](Device::dry_run) the
 //! same operations only count.
 
-mod array;
 mod backend;
 mod choice;
 mod cpu;
@@ -13,6 +12,7 @@ pub mod gpu;
 mod ops;
 mod retries;
 mod stored;
+mod tensor;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -24,8 +24,6 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use array::ByteCounter;
-pub use array::{HostTensor, RawTensor};
 use backend::Backend;
 pub use backend::MatmulArg;
 /// For writing a [`CustomOp`].
@@ -42,6 +40,8 @@ pub use gantrain_kernels::{
 };
 pub use retries::AutotuneRetries;
 pub use stored::SavedTensor;
+use tensor::ByteCounter;
+pub use tensor::{HostTensor, RawTensor};
 
 pub type Result<T> = std::result::Result<T, DeviceError>;
 
@@ -210,11 +210,12 @@ impl Device {
 
     /// An array that is too large by itself counts as that much over the whole limit, so that the
     /// search for a plan splits it like anything else.
-    fn reserve_array(&self, dims: Dims, workspace: u64) -> Result<()> {
-        let (array, limit) = (self.footprint(dims), self.limit());
-        let oversized = limit.largest_array.filter(|&largest| array > largest);
-        let excess = oversized.map_or(0, |largest| limit.bytes.saturating_add(array - largest));
-        let bytes = array.saturating_add(workspace);
+    fn reserve_tensor(&self, dims: Dims, workspace: u64) -> Result<()> {
+        let tensor = self.footprint(dims);
+        let limit = self.limit();
+        let oversized = limit.largest_tensor.filter(|&largest| tensor > largest);
+        let excess = oversized.map_or(0, |largest| limit.bytes.saturating_add(tensor - largest));
+        let bytes = tensor.saturating_add(workspace);
         self.admit(bytes, self.occupied_with(bytes).max(excess))
     }
 
@@ -280,9 +281,7 @@ impl HostMemory for Device {
 #[cfg(any(test, feature = "testing"))]
 impl Device {
     pub fn for_tests(precision: Precision) -> Self {
-        Self::assemble(precision, None, HostLimits::exactly(1 << 50), Arc::default())
-            .with_scratch(None)
-            .unwrap()
+        Self::unlimited(precision).unwrap()
     }
 
     /// The card that `GANTRAIN_TEST_DEVICE` names, if it is set.

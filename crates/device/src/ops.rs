@@ -6,8 +6,8 @@ use gantrain_kernels::{
     AdamRule, AdamStep, Affine, Axis, ConvConfig, ConvShape, Cpu, Resampling, UnaryOp,
 };
 
-use super::array::with_element;
 use super::backend::{Backend, Centered, MatmulArg, OpCost};
+use super::tensor::with_element;
 use super::{Device, Dims, RawTensor, Result, SavedTensor};
 
 const SCALAR: Dims = [1; 4];
@@ -23,11 +23,12 @@ impl Device {
         x: &RawTensor,
         weight: &RawTensor,
         bias: Option<&RawTensor>,
-        window: ConvConfig,
+        config: ConvConfig,
         scale: f64,
     ) -> Result<RawTensor> {
-        let shape = ConvShape { input: x.dims(), weight: weight.dims(), window };
-        let (x, weight) = (&self.operand(x, window)?, &self.operand(weight, window)?);
+        let shape = ConvShape { input: x.dims(), weight: weight.dims(), config };
+        let x = &self.operand(x, config)?;
+        let weight = &self.operand(weight, config)?;
         self.run(shape.output(), OpCost::Conv(shape), |backend| {
             backend.conv(shape, x, weight, bias, scale)
         })
@@ -38,11 +39,12 @@ impl Device {
         input: Dims,
         weight: &RawTensor,
         upstream: &RawTensor,
-        window: ConvConfig,
+        config: ConvConfig,
         scale: f64,
     ) -> Result<RawTensor> {
-        let shape = ConvShape { input, weight: weight.dims(), window };
-        let (weight, upstream) = (&self.operand(weight, window)?, &self.operand(upstream, window)?);
+        let shape = ConvShape { input, weight: weight.dims(), config };
+        let weight = &self.operand(weight, config)?;
+        let upstream = &self.operand(upstream, config)?;
         self.run(input, OpCost::ConvInputGradient(shape), |backend| {
             backend.conv_input_gradient(shape, weight, upstream, scale)
         })
@@ -53,11 +55,12 @@ impl Device {
         total: RawTensor,
         x: &RawTensor,
         upstream: &RawTensor,
-        window: ConvConfig,
+        config: ConvConfig,
         scale: f64,
     ) -> Result<RawTensor> {
-        let shape = ConvShape { input: x.dims(), weight: total.dims(), window };
-        let (x, upstream) = (&self.operand(x, window)?, &self.operand(upstream, window)?);
+        let shape = ConvShape { input: x.dims(), weight: total.dims(), config };
+        let x = &self.operand(x, config)?;
+        let upstream = &self.operand(upstream, config)?;
         self.overwrite(total, OpCost::ConvWeightGradient(shape), |backend, total| {
             backend.add_conv_weight_gradient(shape, total, x, upstream, scale)
         })
@@ -135,6 +138,11 @@ impl Device {
         self.rewrite(total, |backend, total| backend.add(total, x, factor))
     }
 
+    pub fn mul(&self, x: RawTensor, other: &RawTensor) -> Result<RawTensor> {
+        assert_eq!(x.dims(), other.dims());
+        self.rewrite(x, |backend, x| backend.mul(x, other))
+    }
+
     pub fn resample(&self, x: &RawTensor, resampling: Resampling) -> Result<RawTensor> {
         let work = OpCost::Resample(resampling, x.dims());
         self.run(resampling.output(x.dims()), work, |backend| backend.resample(x, resampling))
@@ -158,7 +166,8 @@ impl Device {
         right: MatmulArg<&RawTensor>,
         scale: f64,
     ) -> Result<RawTensor> {
-        let ([samples, channels, rows, depth], [.., columns]) = (left.dims(), right.dims());
+        let [samples, channels, rows, depth] = left.dims();
+        let [.., columns] = right.dims();
         assert_eq!(right.dims(), [samples, channels, depth, columns]);
         self.run(
             [samples, channels, rows, columns],
@@ -194,8 +203,8 @@ impl Device {
     }
 
     /// A card casts the operands of a convolution in bf16 by itself. The CPU needs them rounded.
-    fn operand(&self, x: &RawTensor, window: ConvConfig) -> Result<RawTensor> {
-        if window.in_half && !self.is_on_gpu() { self.round(x.clone()) } else { Ok(x.clone()) }
+    fn operand(&self, x: &RawTensor, config: ConvConfig) -> Result<RawTensor> {
+        if config.in_half && !self.is_on_gpu() { self.round(x.clone()) } else { Ok(x.clone()) }
     }
 
     /// The weighted sum of two arrays of equal dimensions.
@@ -298,7 +307,8 @@ impl Device {
             Some(first) => Some(first.claimed()?),
             None => None,
         };
-        let (weight, second) = (weight.claimed()?, second.claimed()?);
+        let weight = weight.claimed()?;
+        let second = second.claimed()?;
         with_element!(self.precision, T => {
             let first = first.map(RawTensor::slice_mut);
             Cpu::<T>::adam_in_place(weight.slice_mut(), first, second.slice_mut(), gradient.slice(), rule)
@@ -346,7 +356,7 @@ impl Device {
         workspace: u64,
         compute: impl FnOnce(&dyn Backend) -> RawTensor,
     ) -> Result<RawTensor> {
-        self.reserve_array(dims, workspace)?;
+        self.reserve_tensor(dims, workspace)?;
         let output = self.launch(compute)?.unwrap_or_else(|| RawTensor::meta(dims));
         assert_eq!(output.dims(), dims, "an operation must declare its output's dimensions");
         Ok(self.count(output))
@@ -354,7 +364,8 @@ impl Device {
 
     /// `None` on a dry run.
     pub(super) fn launch<T>(&self, compute: impl FnOnce(&dyn Backend) -> T) -> Result<Option<T>> {
-        let (mut compute, mut result) = (Some(compute), None);
+        let mut compute = Some(compute);
+        let mut result = None;
         if !self.is_dry_run() {
             self.launches.set(self.launches.get() + 1);
             self.backend
@@ -363,11 +374,11 @@ impl Device {
         Ok(result)
     }
 
-    pub(super) fn count(&self, array: RawTensor) -> RawTensor {
-        let bytes = self.footprint(array.dims());
+    pub(super) fn count(&self, tensor: RawTensor) -> RawTensor {
+        let bytes = self.footprint(tensor.dims());
         match self.meta.as_ref().or(self.backend.counter()) {
-            Some(counter) => counter.charge(array, bytes),
-            None => array,
+            Some(counter) => counter.charge(tensor, bytes),
+            None => tensor,
         }
     }
 }

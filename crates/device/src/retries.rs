@@ -57,7 +57,8 @@ mod tests {
 
     /// Work of 20 launches, whose nth try is doubted after `gets_to(n)` of them.
     fn tries_and_success(gets_to: impl Fn(usize) -> usize) -> (usize, bool) {
-        let (device, mut tries) = (Device::for_tests(Precision::F32), 0);
+        let device = Device::for_tests(Precision::F32);
+        let mut tries = 0;
         let result = device.retry_autotune(|| {
             tries += 1;
             (0..gets_to(tries)).try_for_each(|_| device.full([1; 4], 0.0).map(drop))?;

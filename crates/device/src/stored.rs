@@ -5,7 +5,7 @@ use std::rc::{Rc, Weak};
 
 use gantrain_host::scratch::Block;
 
-use super::array::Contents;
+use super::tensor::Contents;
 use super::{Device, DeviceError, Dims, HostTensor, RawTensor, Result};
 
 /// Fewer elements than this are not worth the trip.
@@ -34,8 +34,8 @@ pub(super) enum Offloaded {
 }
 
 impl From<RawTensor> for SavedTensor {
-    fn from(array: RawTensor) -> Self {
-        Self { dims: array.dims(), place: RefCell::new(Place::OnDevice(array)) }
+    fn from(tensor: RawTensor) -> Self {
+        Self { dims: tensor.dims(), place: RefCell::new(Place::OnDevice(tensor)) }
     }
 }
 
@@ -46,7 +46,7 @@ impl SavedTensor {
 
     pub fn reshape(self, dims: Dims) -> Self {
         match self.place.into_inner() {
-            Place::OnDevice(array) => array.reshape(dims).into(),
+            Place::OnDevice(tensor) => tensor.reshape(dims).into(),
             offloaded => Self { dims, place: offloaded.into() },
         }
     }
@@ -58,7 +58,7 @@ impl SavedTensor {
     /// The array, unless it is parked.
     pub fn on_device(&self) -> Option<RawTensor> {
         match &*self.place.borrow() {
-            Place::OnDevice(array) => Some(array.clone()),
+            Place::OnDevice(tensor) => Some(tensor.clone()),
             Place::Offloaded(..) => None,
         }
     }
@@ -66,7 +66,7 @@ impl SavedTensor {
     /// The array, if it is on the device and nothing else holds it.
     pub(super) fn claimed(&mut self) -> Option<&mut RawTensor> {
         match self.place.get_mut() {
-            Place::OnDevice(array) => array.claim().then_some(array),
+            Place::OnDevice(tensor) => tensor.claim().then_some(tensor),
             Place::Offloaded(..) => None,
         }
     }
@@ -74,72 +74,73 @@ impl SavedTensor {
     /// The array on the device. A parked one stays parked, and this is a copy.
     pub fn load(&self, device: &Device) -> Result<RawTensor> {
         let (offloaded, original) = match &mut *self.place.borrow_mut() {
-            Place::OnDevice(array) => return Ok(array.clone()),
+            Place::OnDevice(tensor) => return Ok(tensor.clone()),
             Place::Offloaded(offloaded, original) => (offloaded.clone(), original.upgrade()),
         };
         if let Some(contents) = original {
             return Ok(RawTensor::sharing(contents, self.dims));
         }
-        let array = device.read_back(&offloaded, self.dims)?;
+        let tensor = device.read_back(&offloaded, self.dims)?;
         let is_packed = matches!(*offloaded, Offloaded::Packed(_));
-        array.contents.is_rounded.set(is_packed);
-        if is_packed { &array.contents.packed } else { &array.contents.offloaded }
+        tensor.contents.is_rounded.set(is_packed);
+        if is_packed { &tensor.contents.packed } else { &tensor.contents.offloaded }
             .get_or_init(|| offloaded);
-        Ok(array)
+        Ok(tensor)
     }
 
     /// Like [`Device::fetch_one`], without going through a card.
     pub fn fetch(&self, device: &Device) -> Result<HostTensor> {
         if let Place::Offloaded(offloaded, _) = &*self.place.borrow()
-            && let Offloaded::OnHost(array) = &**offloaded
+            && let Offloaded::OnHost(tensor) = &**offloaded
         {
-            return Ok(HostTensor(array.clone()));
+            return Ok(HostTensor(tensor.clone()));
         }
         device.fetch_one(&self.load(device)?)
     }
 
     pub fn offload(&self, device: &Device) -> Result<()> {
-        let Some(array) = self.on_device().filter(|_| self.is_worth_offloading()) else {
+        let Some(tensor) = self.on_device().filter(|_| self.is_worth_offloading()) else {
             return Ok(());
         };
-        let offloaded = match array.contents.offloaded.get() {
+        let offloaded = match tensor.contents.offloaded.get() {
             Some(offloaded) => offloaded.clone(),
-            None => Rc::new(device.offload(&array)?),
+            None => Rc::new(device.offload(&tensor)?),
         };
         // A dry run leaves no trace on a real array.
-        if array.is_meta() == device.is_dry_run() {
-            array.contents.offloaded.get_or_init(|| offloaded.clone());
+        if tensor.is_meta() == device.is_dry_run() {
+            tensor.contents.offloaded.get_or_init(|| offloaded.clone());
         }
-        self.place.replace(Place::Offloaded(offloaded, Rc::downgrade(&array.contents)));
+        self.place.replace(Place::Offloaded(offloaded, Rc::downgrade(&tensor.contents)));
         Ok(())
     }
 
     /// Halves the memory of an array that has been [rounded](Device::round), which loses nothing.
     pub fn pack(&self, device: &Device) -> Result<()> {
-        let Some(array) = self.on_device().filter(|array| array.contents.is_rounded.get()) else {
+        let Some(tensor) = self.on_device().filter(|tensor| tensor.contents.is_rounded.get())
+        else {
             return Ok(());
         };
-        let packed = match array.contents.packed.get() {
+        let packed = match tensor.contents.packed.get() {
             Some(packed) => packed.clone(),
             None => {
-                let dims = [1, 1, 1, array.elements().div_ceil(2)];
+                let dims = [1, 1, 1, tensor.elements().div_ceil(2)];
                 Rc::new(Offloaded::Packed(
-                    device.produce(dims, 0, |backend| backend.pack(&array, dims))?,
+                    device.produce(dims, 0, |backend| backend.pack(&tensor, dims))?,
                 ))
             }
         };
-        if array.is_meta() == device.is_dry_run() {
-            array.contents.packed.get_or_init(|| packed.clone());
+        if tensor.is_meta() == device.is_dry_run() {
+            tensor.contents.packed.get_or_init(|| packed.clone());
         }
-        self.place.replace(Place::Offloaded(packed, Rc::downgrade(&array.contents)));
+        self.place.replace(Place::Offloaded(packed, Rc::downgrade(&tensor.contents)));
         Ok(())
     }
 
     pub fn reload(&self, device: &Device) -> Result<()> {
         if self.on_device().is_none() {
-            let array = self.load(device)?;
-            device.verify(&[&array])?;
-            self.place.replace(Place::OnDevice(array));
+            let tensor = self.load(device)?;
+            device.verify(&[&tensor])?;
+            self.place.replace(Place::OnDevice(tensor));
         }
         Ok(())
     }
@@ -151,10 +152,10 @@ impl Device {
         self.offloaded_bytes.get()
     }
 
-    fn offload(&self, array: &RawTensor) -> Result<Offloaded> {
-        let fetched = self.fetch_one(array)?;
+    fn offload(&self, tensor: &RawTensor) -> Result<Offloaded> {
+        let fetched = self.fetch_one(tensor)?;
         self.offloaded_bytes
-            .set(self.offloaded_bytes() + self.precision.bytes(array.dims()) as u64);
+            .set(self.offloaded_bytes() + self.precision.bytes(tensor.dims()) as u64);
         match &self.scratch {
             _ if self.is_dry_run() => Ok(Offloaded::Meta),
             _ if self.is_on_gpu() => Ok(Offloaded::OnHost(fetched.0)),
@@ -169,9 +170,9 @@ impl Device {
             Offloaded::Packed(packed) => {
                 self.produce(dims, 0, |backend| backend.unpack(packed, dims))
             }
-            Offloaded::OnHost(array) => {
+            Offloaded::OnHost(tensor) => {
                 self.reserve_staging(dims)?;
-                self.produce(dims, 0, |backend| backend.upload(array.clone().reshape(dims)))
+                self.produce(dims, 0, |backend| backend.upload(tensor.clone().reshape(dims)))
             }
             Offloaded::OnDisk(block) => {
                 let read = match block.reader() {

@@ -4,7 +4,7 @@ use std::io;
 
 use gantrain_host::HostMemory;
 
-use super::array::with_element;
+use super::tensor::with_element;
 use super::{Device, Dims, HostTensor, RawTensor, Result, meter};
 
 impl Device {
@@ -31,45 +31,46 @@ impl Device {
     ) -> Result<io::Result<RawTensor>> {
         let mut read = Ok(());
         self.reserve_staging(dims)?;
-        let array = self.produce(dims, 0, |backend| {
+        let tensor = self.produce(dims, 0, |backend| {
             backend.upload(with_element!(self.precision, T => {
                 let mut values = vec![T::default(); dims.iter().product()];
                 read = source.read_exact(bytemuck::cast_slice_mut(&mut values));
                 RawTensor::from_vec(values, dims)
             }))
         })?;
-        self.verify(&[&array])?;
-        Ok(read.map(|()| array))
+        self.verify(&[&tensor])?;
+        Ok(read.map(|()| tensor))
     }
 
     /// A card fails silently, so nothing may be kept until this or [`Self::fetch`] has vouched
     /// for it. Each call waits for the card.
-    pub fn verify(&self, arrays: &[&RawTensor]) -> Result<()> {
-        if self.is_dry_run() { Ok(()) } else { self.backend.verify(arrays) }
+    pub fn verify(&self, tensors: &[&RawTensor]) -> Result<()> {
+        if self.is_dry_run() { Ok(()) } else { self.backend.verify(tensors) }
     }
 
     /// Verifies the arrays and brings them to the host, in one wait.
-    pub fn fetch(&self, arrays: &[&RawTensor]) -> Result<Vec<HostTensor>> {
+    pub fn fetch(&self, tensors: &[&RawTensor]) -> Result<Vec<HostTensor>> {
         if self.is_on_gpu() {
             // An image may be put in order on the card first. Weights are flat, so saving needs no room there.
-            let images = arrays.iter().filter(|array| array.dims()[3] < array.elements());
+            let images = tensors.iter().filter(|tensor| tensor.dims()[3] < tensor.elements());
             if let Some(bytes) =
-                images.map(|array| self.footprint(array.dims())).reduce(|a, b| a + b)
+                images.map(|tensor| self.footprint(tensor.dims())).reduce(|a, b| a + b)
             {
                 self.reserve_on_device(bytes)?;
             }
-            arrays.iter().try_for_each(|array| self.reserve_staging(array.dims()))?;
+            tensors.iter().try_for_each(|tensor| self.reserve_staging(tensor.dims()))?;
         }
         match self.is_dry_run() {
-            true => {
-                Ok(arrays.iter().map(|array| HostTensor(RawTensor::meta(array.dims()))).collect())
-            }
-            false => Ok(self.backend.download(arrays)?.into_iter().map(HostTensor).collect()),
+            true => Ok(tensors
+                .iter()
+                .map(|tensor| HostTensor(RawTensor::meta(tensor.dims())))
+                .collect()),
+            false => Ok(self.backend.download(tensors)?.into_iter().map(HostTensor).collect()),
         }
     }
 
-    pub fn fetch_one(&self, array: &RawTensor) -> Result<HostTensor> {
-        Ok(self.fetch(&[array])?.remove(0))
+    pub fn fetch_one(&self, tensor: &RawTensor) -> Result<HostTensor> {
+        Ok(self.fetch(&[tensor])?.remove(0))
     }
 
     /// On its way to or from a card, an array is on the host twice: in our memory and the driver's.
@@ -85,9 +86,9 @@ impl Device {
 
 #[cfg(any(test, feature = "testing"))]
 impl Device {
-    pub fn to_vec(&self, array: &RawTensor) -> Vec<f64> {
+    pub fn to_vec(&self, tensor: &RawTensor) -> Vec<f64> {
         let mut values = Vec::new();
-        self.fetch_one(array).unwrap().for_each(|value| values.push(value));
+        self.fetch_one(tensor).unwrap().for_each(|value| values.push(value));
         values
     }
 }

@@ -6,14 +6,9 @@ use std::time::{Duration, Instant};
 use gantrain_device::{Device, RawTensor, Result, SavedTensor};
 use gantrain_host::random::RngKey;
 
-use super::tape::{NamedTensors, Tape};
-use super::{Offload, PENALTY, Param, Pass, Plans, State, StateEntry, commit};
-
-/// The name of the pass that draws pictures.
-pub const SAMPLE: &str = "sample";
-/// The passes of an evaluation, which make pictures and then measure them.
-pub const EVAL: &str = "eval";
-pub const INCEPTION: &str = "inception";
+use crate::schedule::Selection;
+use crate::tape::{NamedTensors, Tape};
+use crate::{Offload, Pass, Plans, State, StateEntry, commit};
 
 /// Which weights an attempt sees, and which it differentiates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,21 +21,21 @@ pub enum RunMode {
 
 /// What the passes of an attempt share, besides gradients.
 #[derive(Default)]
-pub(super) struct PassOutputs {
+pub(crate) struct PassOutputs {
     pub losses: BTreeMap<&'static str, RawTensor>,
     /// New values of buffers.
     pub staged: BTreeMap<String, StateEntry>,
     pub jitter: Option<RngKey>,
     pub memory_only: bool,
-    #[cfg(any(test, feature = "testing"))]
-    pub observed: Option<BTreeMap<&'static str, Vec<SavedTensor>>>,
+    /// For tests: the values of named tensors, by name, id and sample.
+    pub observed: Option<BTreeMap<(&'static str, u64, usize), Vec<f64>>>,
 }
 
 /// Everything that an attempt produced, verified and ready to be committed or dropped.
 #[derive(Default)]
 pub struct Outcome {
-    pub(super) gradients: NamedTensors,
-    pub(super) produced: PassOutputs,
+    pub(crate) gradients: NamedTensors,
+    pub(crate) produced: PassOutputs,
     pub losses: BTreeMap<&'static str, f64>,
     pub gradient_norm: f64,
     /// The most memory that each pass reserved, with everything else in the process.
@@ -56,6 +51,11 @@ impl Outcome {
         self.gradients.iter().map(|(name, gradient)| (&**name, gradient))
     }
 
+    /// The new values of buffers, by name.
+    pub fn staged(&self) -> impl Iterator<Item = (&str, &SavedTensor)> {
+        self.produced.staged.iter().map(|(name, entry)| (name.as_str(), &entry.tensor))
+    }
+
     pub fn into_gradients(self) -> impl Iterator<Item = (String, SavedTensor)> {
         self.gradients.into_iter().map(|(name, gradient)| (name.to_string(), gradient.into()))
     }
@@ -65,9 +65,9 @@ pub struct Attempt<'a> {
     device: &'a Device,
     state: &'a State,
     plans: &'a Plans,
-    role: RunMode,
+    run_mode: RunMode,
     batch_size: usize,
-    penalty_dropped: bool,
+    pub(crate) selection: Selection,
     latest_pass: Option<&'static str>,
     started: Instant,
     outcome: Outcome,
@@ -78,7 +78,7 @@ impl<'a> Attempt<'a> {
         device: &'a Device,
         state: &'a State,
         plans: &'a Plans,
-        role: RunMode,
+        run_mode: RunMode,
         batch_size: usize,
     ) -> Self {
         let outcome = Outcome::default();
@@ -86,17 +86,18 @@ impl<'a> Attempt<'a> {
             device,
             state,
             plans,
-            role,
+            run_mode,
             batch_size,
-            penalty_dropped: false,
+            selection: Selection::default(),
             latest_pass: None,
             started: Instant::now(),
             outcome,
         }
     }
 
-    pub fn dropping_penalty(self, penalty_dropped: bool) -> Self {
-        Self { penalty_dropped, ..self }
+    pub fn dropping_penalty(mut self, is_dropped: bool) -> Self {
+        self.selection.drops_penalties = is_dropped;
+        self
     }
 
     /// Moves every input by its last digit, to show what rounding alone can do.
@@ -118,7 +119,7 @@ impl<'a> Attempt<'a> {
         name: &'static str,
         work: impl FnOnce(&mut Pass<'p>) -> Result<T>,
     ) -> Result<T> {
-        let Self { device, state, role, batch_size, .. } = *self;
+        let Self { device, state, run_mode, batch_size, .. } = *self;
         let Outcome { gradients, produced, peaks, seconds, .. } = &mut self.outcome;
         self.latest_pass = Some(name);
         let plan = self.plans.get(name).copied().unwrap_or_default();
@@ -126,12 +127,9 @@ impl<'a> Attempt<'a> {
         device.activity().set(name);
         let started = Instant::now();
 
-        let tape = Tape::new(device, state, role, plan, gradients);
-        let mut pass = Pass::new(tape, produced, batch_size, plan.chunk_of(batch_size));
-        let result = work(&mut pass)?;
-        pass.unwind(0)?;
-        drop(pass);
-        if let RunMode::Training { network } = role {
+        let tape = Tape::new(device, state, run_mode, plan, batch_size, gradients, produced);
+        let result = Pass::new(tape, plan.chunk_of(batch_size)).backward_scope(work)?;
+        if let RunMode::Training { network } = run_mode {
             // An attempt has not fitted unless its commit will.
             device.reserve_on_device(commit::room_for(
                 device,
@@ -144,36 +142,6 @@ impl<'a> Attempt<'a> {
         let peak = peaks.entry(name).or_default();
         *peak = device.take_peak().max(*peak);
         Ok(result)
-    }
-
-    /// The pass for a gradient penalty, which the `drop-penalty` remedy skips.
-    pub fn penalty_pass<'p>(
-        &'p mut self,
-        work: impl FnOnce(&mut Pass<'p>) -> Result<()>,
-    ) -> Result<()> {
-        if self.penalty_dropped { Ok(()) } else { self.pass(PENALTY, work) }
-    }
-
-    /// A one-element buffer as the last commit left it, whatever has been staged since. Reading
-    /// it waits for the device.
-    pub fn scalar(&self, buffer: &Param) -> Result<f64> {
-        Ok(self.state.weight(&buffer.name).fetch(self.device)?.sum())
-    }
-
-    /// If this attempt commits, a one-element buffer keeps a share `decay` of itself and takes the rest from `value`.
-    pub fn stage_running_mean(
-        &mut self,
-        buffer: &Param,
-        value: &RawTensor,
-        decay: f64,
-    ) -> Result<()> {
-        let old = self.state.weight(&buffer.name).load(self.device)?;
-        let array = self.device.weighted_sum((&old, decay), (value, 1.0 - decay))?.into();
-        self.outcome
-            .produced
-            .staged
-            .insert(buffer.name.to_string(), StateEntry { shape: buffer.shape.clone(), array });
-        Ok(())
     }
 
     /// After a failure, the pass to blame.
@@ -203,31 +171,35 @@ impl<'a> Attempt<'a> {
 
 #[cfg(any(test, feature = "testing"))]
 impl Attempt<'_> {
-    pub fn observing(mut self) -> Self {
-        self.outcome.produced.observed = Some(BTreeMap::new());
+    /// Records the values of the step's named tensors.
+    pub fn observing(mut self, observes: bool) -> Self {
+        self.outcome.produced.observed = observes.then(BTreeMap::new);
+        self.selection.computes_named = observes;
+        self
+    }
+
+    /// Computes an update as if it were the step's first.
+    pub fn isolated(mut self, only_penalties: bool) -> Self {
+        self.selection = Selection { is_isolated: true, only_penalties, ..self.selection };
         self
     }
 }
 
 #[cfg(any(test, feature = "testing"))]
 impl Outcome {
-    pub fn observed(&self, device: &Device) -> BTreeMap<String, Vec<f64>> {
-        let values = |chunks: &Vec<SavedTensor>| {
-            chunks.iter().flat_map(|chunk| chunk.to_vec(device)).collect()
-        };
-        self.produced
-            .observed
-            .iter()
-            .flatten()
-            .map(|(name, chunks)| (name.to_string(), values(chunks)))
-            .collect()
+    pub fn observed(&self) -> BTreeMap<String, Vec<f64>> {
+        let mut observed = BTreeMap::<String, Vec<f64>>::new();
+        for ((name, ..), values) in self.produced.observed.iter().flatten() {
+            observed.entry(name.to_string()).or_default().extend(values);
+        }
+        observed
     }
 
     pub fn staged_values(&self, device: &Device) -> BTreeMap<String, Vec<f64>> {
         self.produced
             .staged
             .iter()
-            .map(|(name, weight)| (name.clone(), weight.array.to_vec(device)))
+            .map(|(name, weight)| (name.clone(), weight.tensor.to_vec(device)))
             .collect()
     }
 

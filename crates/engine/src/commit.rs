@@ -1,5 +1,6 @@
 //! Applies a finished attempt to the state, a few weights at a time.
 
+use gantrain_graph::{Adam, Ema, EpsilonPlacement, Update};
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
@@ -17,118 +18,51 @@ const COPIES_ON_GPU: u64 = 6;
 const CLIP_EPSILON: f64 = 1e-6;
 
 /// The least that a commit needs, given the size of its largest weight.
-pub(super) fn room_for(device: &Device, largest_weight: u64, offloaded: bool) -> u64 {
+pub(crate) fn room_for(device: &Device, largest_weight: u64, offloaded: bool) -> u64 {
     let loaded_moment = u64::from(offloaded);
     largest_weight * (loaded_moment + if device.is_on_gpu() { COPIES_ON_GPU } else { COPIES })
 }
 
-/// One optimiser's turn in a step.
-#[derive(Clone, Copy, Debug)]
-pub struct Update {
-    pub name: &'static str,
-    /// The start of the names of the weights that it trains.
-    pub network: &'static str,
-    pub adam: Adam,
-    pub average: Option<Ema>,
-    /// The gradient is scaled down to this length, if it is longer.
-    pub clip: Option<f64>,
-    /// Weights whose names start so have this learning rate.
-    pub own_rate: Option<(&'static str, f64)>,
+fn adam_for(update: &Update, weight: &str) -> Adam {
+    let mut adam = update.adam;
+    if let Some((_, rate)) = update.own_rate.filter(|(prefix, _)| weight.starts_with(prefix)) {
+        adam.rate = rate;
+    }
+    adam
 }
 
-impl Update {
-    pub fn new(name: &'static str, network: &'static str, adam: Adam) -> Self {
-        Self { name, network, adam, average: None, clip: None, own_rate: None }
-    }
-
-    fn adam_for(&self, weight: &str) -> Adam {
-        let own_rate = self.own_rate.filter(|(prefix, _)| weight.starts_with(prefix));
-        Adam { rate: own_rate.map_or(self.adam.rate, |(_, rate)| rate), ..self.adam }
-    }
+fn bias_corrected(adam: &Adam, steps: u64) -> AdamStep {
+    let correction = |beta: f64| 1.0 - beta.powf(steps as f64);
+    let root = correction(adam.beta2).sqrt();
+    let epsilon = match adam.placement {
+        EpsilonPlacement::BeforeBiasCorrection => adam.epsilon,
+        EpsilonPlacement::AfterBiasCorrection => adam.epsilon * root,
+    };
+    AdamStep { rate: adam.rate * root / correction(adam.beta1), epsilon }
 }
 
-/// Moves the average of a network, which samples are drawn from, when an update commits.
-#[derive(Clone, Copy, Debug)]
-pub struct Ema {
-    pub network: &'static str,
-    /// 1 leaves the average as it is.
-    pub decay: f64,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Adam {
-    pub rate: f64,
-    pub beta1: f64,
-    pub beta2: f64,
-    pub epsilon: f64,
-    pub placement: EpsilonPlacement,
-    /// This much of each weight is added to its gradient.
-    pub weight_decay: f64,
-}
-
-/// Where epsilon meets the root of the second moment. Reference implementations differ.
-#[derive(Clone, Copy, Debug)]
-pub enum EpsilonPlacement {
-    /// TensorFlow.
-    BeforeBiasCorrection,
-    /// PyTorch.
-    AfterBiasCorrection,
-}
-
-impl Adam {
-    /// As PyTorch has it by default, apart from the rate and the betas.
-    pub fn like_pytorch(rate: f64, beta1: f64, beta2: f64) -> Self {
-        Self {
-            rate,
-            beta1,
-            beta2,
-            epsilon: 1e-8,
-            placement: EpsilonPlacement::AfterBiasCorrection,
-            weight_decay: 0.0,
-        }
+/// The next weight and moments.
+fn adam_step(
+    adam: &Adam,
+    device: &Device,
+    weight: &RawTensor,
+    moments: &AdamState,
+    (gradient, scale): (&RawTensor, f64),
+) -> Result<(RawTensor, AdamState)> {
+    let mut gradient = device.scale(gradient.clone().reshape(weight.dims()), scale)?;
+    if adam.weight_decay > 0.0 {
+        gradient = device.add(gradient, weight, adam.weight_decay)?;
     }
-
-    fn step(&self, count: u64) -> AdamStep {
-        let correction = |beta: f64| 1.0 - beta.powf(count as f64);
-        let root = correction(self.beta2).sqrt();
-        let epsilon = match self.placement {
-            EpsilonPlacement::BeforeBiasCorrection => self.epsilon,
-            EpsilonPlacement::AfterBiasCorrection => self.epsilon * root,
-        };
-        AdamStep { rate: self.rate * root / correction(self.beta1), epsilon }
-    }
-
-    /// The next weight and moments.
-    fn advance(
-        &self,
-        device: &Device,
-        weight: &RawTensor,
-        moments: &AdamState,
-        (gradient, scale): (&RawTensor, f64),
-    ) -> Result<(RawTensor, AdamState)> {
-        let mut gradient = device.scale(gradient.clone().reshape(weight.dims()), scale)?;
-        if self.weight_decay > 0.0 {
-            gradient = device.add(gradient, weight, self.weight_decay)?;
-        }
-        let second = device.second_moment(&moments.second.load(device)?, &gradient, self.beta2)?;
-        let first = match &moments.first {
-            Some(first) => device.weighted_sum(
-                (&first.load(device)?, self.beta1),
-                (&{ gradient }, 1.0 - self.beta1),
-            )?,
-            None => gradient,
-        };
-        let steps = moments.steps + 1;
-        let weight = device.adam_step(weight, &first, &second, self.step(steps))?;
-        Ok((
-            weight,
-            AdamState {
-                first: moments.first.is_some().then(|| first.into()),
-                second: second.into(),
-                steps,
-            },
-        ))
-    }
+    let second = device.second_moment(&moments.second.load(device)?, &gradient, adam.beta2)?;
+    let first = match &moments.first {
+        Some(first) => device
+            .weighted_sum((&first.load(device)?, adam.beta1), (&{ gradient }, 1.0 - adam.beta1))?,
+        None => gradient,
+    };
+    let steps = moments.steps + 1;
+    let weight = device.adam_step(weight, &first, &second, bias_corrected(adam, steps))?;
+    let first = moments.first.is_some().then(|| first.into());
+    Ok((weight, AdamState { first, second: second.into(), steps }))
 }
 
 enum Change {
@@ -154,7 +88,7 @@ impl Commit {
     pub fn new(update: Update, outcome: Outcome, state: &State) -> Self {
         let adam_steps =
             outcome.gradients.into_iter().map(|(name, gradient)| Change::Step(name, gradient));
-        let averages = update.average.into_iter().filter(|average| average.decay < 1.0).flat_map(
+        let averages = update.ema.into_iter().filter(|average| average.decay < 1.0).flat_map(
             |Ema { network, decay }| {
                 let names = state.weights.keys().filter(move |name| name.starts_with(network));
                 names.map(move |name| Change::Ema(name.clone(), decay))
@@ -195,7 +129,7 @@ impl Commit {
             }
             let pending = self.compute_group(device, state, allowance)?;
             let parts = pending.values().flat_map(|(weight, moments)| {
-                moments.iter().flat_map(AdamState::arrays).chain([&weight.array])
+                moments.iter().flat_map(AdamState::tensors).chain([&weight.tensor])
             });
             device.verify(&Vec::from_iter(&Vec::from_iter(
                 parts.filter_map(SavedTensor::on_device),
@@ -216,13 +150,14 @@ impl Commit {
     /// Makes the next change without a copy, if the device can.
     fn step_in_place(&self, device: &Device, state: &mut State) -> Option<()> {
         let Change::Step(name, gradient) = self.changes.front()? else { return None };
-        let (weight, moments) = (state.weights.get_mut(&**name)?, state.moments.get_mut(&**name)?);
-        let adam @ Adam { beta1, beta2, weight_decay, .. } = self.update.adam_for(name);
-        let step = adam.step(moments.steps + 1);
+        let weight = state.weights.get_mut(&**name)?;
+        let moments = state.moments.get_mut(&**name)?;
+        let adam @ Adam { beta1, beta2, weight_decay, .. } = adam_for(&self.update, name);
+        let step = bias_corrected(&adam, moments.steps + 1);
         let rule =
             AdamRule { gradient_scale: self.gradient_scale, weight_decay, beta1, beta2, step };
         device.adam_step_in_place(
-            (&mut weight.array, moments.first.as_mut(), &mut moments.second),
+            (&mut weight.tensor, moments.first.as_mut(), &mut moments.second),
             gradient,
             rule,
         )?;
@@ -232,7 +167,8 @@ impl Commit {
 
     /// At least one change, and more while they fit the allowance and the budget.
     fn compute_group(&self, device: &Device, state: &State, allowance: u64) -> Result<Pending> {
-        let (mut pending, start) = (Pending::new(), device.occupied());
+        let mut pending = Pending::new();
+        let start = device.occupied();
         for change in &self.changes {
             match self.compute(change, device, state, &pending) {
                 Ok((name, weight, moments)) => pending.insert(name, (weight, moments)),
@@ -254,13 +190,14 @@ impl Commit {
         state: &State,
         pending: &Pending,
     ) -> Result<(String, StateEntry, Option<AdamState>)> {
-        let like = |name: &str, array: RawTensor| StateEntry {
+        let like = |name: &str, tensor: RawTensor| StateEntry {
             shape: state.entry(name).shape.clone(),
-            array: array.into(),
+            tensor: tensor.into(),
         };
         match change {
             Change::Step(name, gradient) => {
-                let (weight, moments) = self.update.adam_for(name).advance(
+                let (weight, moments) = adam_step(
+                    &adam_for(&self.update, name),
                     device,
                     &state.weight(name).load(device)?,
                     &state.moments[&**name],
@@ -271,7 +208,7 @@ impl Commit {
             Change::Ema(name, decay) => {
                 let current = pending
                     .get(name)
-                    .map_or_else(|| state.weight(name), |(weight, _)| &weight.array);
+                    .map_or_else(|| state.weight(name), |(weight, _)| &weight.tensor);
                 let moved = device.weighted_sum(
                     (&state.ema_weight(name).load(device)?, *decay),
                     (&current.load(device)?, 1.0 - decay),

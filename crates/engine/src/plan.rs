@@ -20,7 +20,7 @@ pub struct Plan {
 pub enum Offload {
     #[default]
     Nothing,
-    /// Optimiser moments, averages and pools. If one pass of a stage parks them, they are parked for all.
+    /// Optimizer moments, averages and pools. If one pass of a stage parks them, they are parked for all.
     State,
     /// The saved inputs of checkpointed parts.
     #[serde(rename = "borders")]
@@ -39,7 +39,7 @@ impl Offload {
 pub type Plans = BTreeMap<String, Plan>;
 
 impl Plan {
-    /// Recipes nest regions this deep: blocks, and the layers in them.
+    /// Checkpoints nest this deep: blocks, and the layers in them.
     pub const DEEPEST: u8 = 2;
 
     pub fn chunk_of(self, batch_size: usize) -> usize {
@@ -60,8 +60,8 @@ impl fmt::Display for Plan {
         })?;
         f.write_str(match self.offload {
             Offload::Nothing => "",
-            Offload::State => ", offloading the optimiser state",
-            Offload::Activations => ", offloading the optimiser state and activations",
+            Offload::State => ", offloading the optimizer state",
+            Offload::Activations => ", offloading the optimizer state and activations",
         })
     }
 }

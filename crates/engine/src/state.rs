@@ -1,4 +1,4 @@
-//! Everything that training changes: weights, their averages, buffers and optimiser moments.
+//! Everything that training changes: weights, their averages, buffers and optimizer moments.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -7,19 +7,20 @@ use std::collections::btree_map::Entry;
 use gantrain_device::{Device, Dims, Result, SavedTensor};
 use gantrain_host::random::RngKey;
 
-use super::{Param, Update};
+use gantrain_graph::{ModelSpec, POOL_PREFIX, Param};
+
+use crate::init::first_value;
 
 /// The moving average of `gen.x` is the weight `ema.gen.x`.
 const EMA_PREFIX: &str = "ema.";
-/// Buffers that each hold one earlier sample, of whatever size it had.
-pub const POOL_PREFIX: &str = "pool.";
+
 /// Values that one update leaves for a later one of the same step.
-pub(super) const CARRIED_PREFIX: &str = "carried.";
+pub(crate) const STASH_PREFIX: &str = "carried.";
 
 #[derive(Clone)]
 pub struct StateEntry {
     pub shape: Vec<usize>,
-    pub array: SavedTensor,
+    pub tensor: SavedTensor,
 }
 
 impl StateEntry {
@@ -39,7 +40,7 @@ pub struct AdamState {
 }
 
 impl AdamState {
-    pub fn arrays(&self) -> impl Iterator<Item = &SavedTensor> {
+    pub fn tensors(&self) -> impl Iterator<Item = &SavedTensor> {
         self.first.iter().chain([&self.second])
     }
 }
@@ -54,56 +55,27 @@ pub struct State {
     pub offloaded: Cell<bool>,
 }
 
-/// What a stage of training needs in the state.
-pub struct ModelSpec {
-    pub params: Vec<Param>,
-    /// In the order that a step takes them.
-    pub updates: Vec<Update>,
-    /// The optimisers start afresh whenever this number changes.
-    pub optimizer_resets: u64,
-}
-
-impl ModelSpec {
-    /// The first parts of the weights' names.
-    pub fn networks(&self) -> Vec<&str> {
-        let weights = self.params.iter().filter(|param| !param.is_buffer);
-        let mut networks = Vec::from_iter(weights.filter_map(|param| param.name.split('.').next()));
-        networks.sort_unstable();
-        networks.dedup();
-        networks
-    }
-
-    fn trainer_of(&self, param: &Param) -> Option<&Update> {
-        self.updates
-            .iter()
-            .find(|update| !param.is_buffer && param.name.starts_with(update.network))
-    }
-
-    pub fn averages(&self, param: &Param) -> bool {
-        self.updates
-            .iter()
-            .filter_map(|update| update.average)
-            .any(|average| param.name.starts_with(average.network))
-    }
-}
-
 impl State {
-    /// Allocates whatever `layout` needs and the state lacks, so that the stage's first step tells
+    /// Allocates whatever `spec` needs and the state lacks, so that the stage's first step tells
     /// the truth about memory. A weight's first value depends only on `key` and its name, and
     /// calling this again, after a failure or a resume, changes nothing else.
-    pub fn prepare(&mut self, device: &Device, layout: &ModelSpec, key: RngKey) -> Result<()> {
-        if self.optimizer_resets != layout.optimizer_resets {
+    pub fn prepare(&mut self, device: &Device, spec: &ModelSpec, key: RngKey) -> Result<()> {
+        if self.optimizer_resets != spec.optimizer_resets {
             self.moments.clear();
-            self.optimizer_resets = layout.optimizer_resets;
+            self.optimizer_resets = spec.optimizer_resets;
         }
-        for param in &layout.params {
-            let (name, dims) = (param.name.to_string(), StateEntry::dims_for(&param.shape));
-            let average = layout.averages(param).then(|| ema_name(&name));
+        for param in &spec.params {
+            let name = param.name.to_string();
+            let dims = StateEntry::dims_for(&param.shape);
+            let average = spec.has_ema(param).then(|| ema_name(&name));
             for name in average.into_iter().chain([name.clone()]) {
                 self.ensure(name, param, key, device)?;
             }
-            if let Some(update) =
-                layout.trainer_of(param).filter(|_| !self.moments.contains_key(&name))
+            if let Some(update) = spec
+                .updates
+                .iter()
+                .find(|update| update.trains(param))
+                .filter(|_| !self.moments.contains_key(&name))
             {
                 let first =
                     (update.adam.beta1 > 0.0).then(|| device.full(dims, 0.0)).transpose()?;
@@ -130,9 +102,9 @@ impl State {
         device: &Device,
     ) -> Result<()> {
         if let Entry::Vacant(entry) = self.weights.entry(name) {
-            let array = param.first_value(device, key.named(&param.name))?;
-            device.verify(&[&array])?;
-            entry.insert(StateEntry { shape: param.shape.clone(), array: array.into() });
+            let tensor = first_value(param, device, key.named(&param.name))?;
+            device.verify(&[&tensor])?;
+            entry.insert(StateEntry { shape: param.shape.clone(), tensor: tensor.into() });
         }
         Ok(())
     }
@@ -167,14 +139,14 @@ impl State {
         let parts = self
             .moments
             .values()
-            .flat_map(AdamState::arrays)
-            .chain(averages.map(|(_, weight)| &weight.array));
+            .flat_map(AdamState::tensors)
+            .chain(averages.map(|(_, weight)| &weight.tensor));
         parts.map(|part| device.precision().bytes(part.dims()) as u64).sum()
     }
 
     /// The memory of everything in it that is on the device.
     pub fn bytes_on_device(&self, device: &Device) -> u64 {
-        self.arrays()
+        self.tensors()
             .filter_map(SavedTensor::on_device)
             .map(|part| device.footprint(part.dims()))
             .sum()
@@ -182,25 +154,25 @@ impl State {
 
     /// What it takes in a checkpoint.
     pub fn stored_bytes(&self, device: &Device) -> u64 {
-        self.arrays().map(|part| device.precision().bytes(part.dims()) as u64).sum()
+        self.tensors().map(|part| device.precision().bytes(part.dims()) as u64).sum()
     }
 
-    pub fn arrays(&self) -> impl Iterator<Item = &SavedTensor> {
+    pub fn tensors(&self) -> impl Iterator<Item = &SavedTensor> {
         self.moments
             .values()
-            .flat_map(AdamState::arrays)
-            .chain(self.weights.values().map(|weight| &weight.array))
+            .flat_map(AdamState::tensors)
+            .chain(self.weights.values().map(|weight| &weight.tensor))
     }
 
     pub fn end_step(&mut self) {
-        self.weights.retain(|name, _| !name.starts_with(CARRIED_PREFIX));
+        self.weights.retain(|name, _| !name.starts_with(STASH_PREFIX));
     }
 
     /// Parks what is new under this name, if the state is offloaded.
-    pub(super) fn settle(&self, device: &Device, name: &str) -> Result<()> {
+    pub(crate) fn settle(&self, device: &Device, name: &str) -> Result<()> {
         let weight =
-            self.weights.get(name).filter(|_| Self::is_idle(name)).map(|weight| &weight.array);
-        let parts = self.moments.get(name).into_iter().flat_map(AdamState::arrays).chain(weight);
+            self.weights.get(name).filter(|_| Self::is_idle(name)).map(|weight| &weight.tensor);
+        let parts = self.moments.get(name).into_iter().flat_map(AdamState::tensors).chain(weight);
         parts.filter(|_| self.offloaded.get()).try_for_each(|part| part.offload(device))
     }
 
@@ -209,33 +181,33 @@ impl State {
             .weights
             .iter()
             .filter(|(name, _)| Self::is_idle(name))
-            .map(|(_, weight)| &weight.array);
+            .map(|(_, weight)| &weight.tensor);
         self.moments
             .values()
-            .flat_map(AdamState::arrays)
+            .flat_map(AdamState::tensors)
             .chain(weights)
             .filter(|part| part.is_worth_offloading())
     }
 
-    pub(super) fn entry(&self, name: &str) -> &StateEntry {
-        self.weights
-            .get(name)
-            .unwrap_or_else(|| panic!("`{name}` is used but missing from the stage's layout"))
+    pub(crate) fn entry(&self, name: &str) -> &StateEntry {
+        self.weights.get(name).unwrap_or_else(|| {
+            panic!("`{name}` is used, but its `VarBuilder` is not the one in the stage's spec")
+        })
     }
 
-    pub(super) fn weight(&self, name: &str) -> &SavedTensor {
-        &self.entry(name).array
+    pub(crate) fn weight(&self, name: &str) -> &SavedTensor {
+        &self.entry(name).tensor
     }
 
-    pub(super) fn ema_weight(&self, name: &str) -> &SavedTensor {
+    pub(crate) fn ema_weight(&self, name: &str) -> &SavedTensor {
         self.weights
             .get(&ema_name(name))
-            .map_or_else(|| self.weight(name), |average| &average.array)
+            .map_or_else(|| self.weight(name), |average| &average.tensor)
     }
 
-    pub(super) fn largest_weight(&self, device: &Device, network: &str) -> u64 {
+    pub(crate) fn largest_weight(&self, device: &Device, network: &str) -> u64 {
         let weights = self.weights.iter().filter(|(name, _)| name.starts_with(network));
-        weights.map(|(_, weight)| device.footprint(weight.array.dims())).max().unwrap_or(0)
+        weights.map(|(_, weight)| device.footprint(weight.tensor.dims())).max().unwrap_or(0)
     }
 }
 

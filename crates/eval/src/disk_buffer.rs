@@ -35,8 +35,8 @@ impl<T: Pod + Scalar> DiskBuffer<T> {
 
     /// Each row becomes a column.
     pub fn read(&self, rows: Range<usize>) -> Result<DMatrix<T>> {
-        let (mut block, mut file) =
-            (DMatrix::from_element(self.width, rows.len(), T::zeroed()), &self.file);
+        let mut block = DMatrix::from_element(self.width, rows.len(), T::zeroed());
+        let mut file = &self.file;
         file.seek(SeekFrom::Start((rows.start * self.width * size_of::<T>()) as u64))
             .and_then(|_| file.read_exact(bytemuck::cast_slice_mut(block.as_mut_slice())))
             .context(ADVICE)?;
@@ -48,7 +48,8 @@ impl<T: Pod + Scalar> DiskBuffer<T> {
         &self,
         most: usize,
     ) -> impl ExactSizeIterator<Item = Range<usize>> + Clone + use<T> {
-        let (rows, count) = (self.rows, self.rows.div_ceil(most));
+        let rows = self.rows;
+        let count = self.rows.div_ceil(most);
         (0..count).map(move |block| block * rows / count..(block + 1) * rows / count)
     }
 }

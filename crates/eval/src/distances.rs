@@ -18,7 +18,8 @@ type Features = DiskBuffer<f32>;
 
 /// The most bytes that either distance holds.
 pub fn workspace([first, second]: [&Features; 2]) -> u64 {
-    let (width, rows) = (first.width, first.rows.max(second.rows).min(KERNEL_BLOCK));
+    let width = first.width;
+    let rows = first.rows.max(second.rows).min(KERNEL_BLOCK);
     let doubles = (2 * width * width + 4 * width * BLOCK).max(3 * width * rows + rows * rows);
     8 * doubles as u64 + 2 * MIB
 }
@@ -44,9 +45,11 @@ pub fn frechet([first, second]: [&Features; 2]) -> Result<f64> {
 /// The unbiased estimate of the squared maximum mean discrepancy with the kernel `(x·y / d + 1)³`, averaged over blocks.
 pub fn kernel([first, second]: [&Features; 2]) -> Result<f64> {
     let [ours, theirs] = [first, second].map(|set| set.blocks(KERNEL_BLOCK));
-    let (pairs, mut total) = (ours.len().max(theirs.len()), 0.0);
+    let pairs = ours.len().max(theirs.len());
+    let mut total = 0.0;
     for (ours, theirs) in ours.cycle().zip(theirs.cycle()).take(pairs) {
-        let (x, y) = (read(first, ours)?, read(second, theirs)?);
+        let x = read(first, ours)?;
+        let y = read(second, theirs)?;
         let gram = |a: &DMatrix<f64>, b: &DMatrix<f64>| {
             (a.transpose() * b).apply_into(|dot| *dot = (*dot / first.width as f64 + 1.0).powi(3))
         };
@@ -75,8 +78,10 @@ fn covariance_along(
     mean: &DVector<f64>,
     axes: Option<&DMatrix<f64>>,
 ) -> Result<(DMatrix<f64>, f64)> {
-    let (side, share) = (axes.map_or(set.width, DMatrix::ncols), 1.0 / (set.rows - 1) as f64);
-    let (mut covariance, mut trace) = (DMatrix::zeros(side, side), 0.0);
+    let side = axes.map_or(set.width, DMatrix::ncols);
+    let share = 1.0 / (set.rows - 1) as f64;
+    let mut covariance = DMatrix::zeros(side, side);
+    let mut trace = 0.0;
     for rows in set.blocks(BLOCK) {
         let mut block = read(set, rows)?;
         block.column_iter_mut().for_each(|mut features| features -= mean);
@@ -90,13 +95,16 @@ fn covariance_along(
 /// Cholesky's factor with pivoting, which has as many columns as the rank.
 fn factorise(covariance: DMatrix<f64>) -> DMatrix<f64> {
     let side = covariance.nrows();
-    let (mut factor, mut left) = (DMatrix::zeros(side, side), covariance.diagonal());
-    let (floor, mut rank) = (NEGLIGIBLE * left.max(), 0);
+    let mut factor = DMatrix::zeros(side, side);
+    let mut left = covariance.diagonal();
+    let floor = NEGLIGIBLE * left.max();
+    let mut rank = 0;
     while let (pivot, variance) = left.argmax()
         && variance > floor
         && rank < side
     {
-        let (mut column, known) = (covariance.column(pivot).into_owned(), factor.columns(0, rank));
+        let mut column = covariance.column(pivot).into_owned();
+        let known = factor.columns(0, rank);
         column.gemv(-1.0, &known, &known.row(pivot).transpose(), 1.0);
         column /= variance.sqrt();
         left -= column.component_mul(&column);

@@ -20,14 +20,14 @@ pub struct EvalSamples {
 impl EvalSamples {
     /// What the generator starts from.
     pub fn of_inputs(pipeline: &Pipeline, loader: &Loader) -> Self {
-        Self::new(pipeline, loader, pipeline.generation.input_parts.clone(), 0)
+        Self::new(pipeline, loader, pipeline.generator.input_parts.clone(), 0)
     }
 
     /// Where inputs and real images are of one kind, these come after so many inputs.
     pub(super) fn of_reals(pipeline: &Pipeline, loader: &Loader, inputs: usize) -> Self {
-        let part = pipeline.generation.real_part;
+        let part = pipeline.generator.real_part;
         let mut draws = Self::new(pipeline, loader, part..part + 1, 1);
-        if pipeline.generation.input_parts.contains(&part) {
+        if pipeline.generator.input_parts.contains(&part) {
             draws.request.images_seen = inputs as u64;
         }
         draws
@@ -36,7 +36,7 @@ impl EvalSamples {
     fn new(pipeline: &Pipeline, loader: &Loader, parts: Range<usize>, side: usize) -> Self {
         let request = pipeline.stage.example();
         let (different, order) = loader.round_of(request.held_out, parts.start);
-        let labels = pipeline.generation.labels.as_ref().map(|labels| labels[side].clone());
+        let labels = pipeline.generator.labels.as_ref().map(|labels| labels[side].clone());
         let different =
             labels.as_ref().map_or(different, |labels| loader.count_with(request.held_out, labels));
         Self {

@@ -9,7 +9,8 @@ use gantrain_device::burn_tensor::Tensor;
 use gantrain_device::burn_tensor::module::{avg_pool2d, max_pool2d};
 use gantrain_device::burn_tensor::ops::{AvgPoolOptions, MaxPoolOptions};
 use gantrain_device::{self as device, Axis, ConvConfig, Device, RawTensor, meter};
-use gantrain_engine::{DualTensor, INCEPTION, Tape, Variable};
+use gantrain_engine::{Pass, Tape, Variable};
+use gantrain_fit::INCEPTION;
 use gantrain_host::HostMemory;
 use gantrain_host::error::bad_input;
 use gantrain_weights::WeightFile;
@@ -71,8 +72,8 @@ fn architecture() -> Vec<Step> {
                 vec![conv(&format!("{name}b"), [3, 1], Same)],
             ])
         };
-        let (plain, pooled) =
-            (vec![one("1x1")], vec![if block == "7c" { Max(Same) } else { Mean }, one("_pool")]);
+        let plain = vec![one("1x1")];
+        let pooled = vec![if block == "7c" { Max(Same) } else { Mean }, one("_pool")];
         steps.push(Branches(match block {
             "5b" | "5c" | "5d" => vec![
                 plain,
@@ -170,12 +171,15 @@ impl Inception {
                 device,
             )?;
             let norm = |part: &str| file.values(&format!("{name}.bn.{part}"), &[outputs], device);
-            let (gain, shift, mean, variance) =
-                (norm("weight")?, norm("bias")?, norm("running_mean")?, norm("running_var")?);
+            let gain = norm("weight")?;
+            let shift = norm("bias")?;
+            let mean = norm("running_mean")?;
+            let variance = norm("running_var")?;
             let scales = Vec::from_iter((0..outputs).map(|output| {
                 gain.at(output) / (variance.at(output).max(0.0) + NORM_EPSILON).sqrt()
             }));
-            let (taps, len) = (height * width, inputs * height * width);
+            let taps = height * width;
+            let len = inputs * height * width;
             let folded = match height == width {
                 true => device.generate([outputs, inputs, height, width], |output, index| {
                     weight.at(output * len + index) * scales[output]
@@ -210,17 +214,12 @@ impl Inception {
             let mut features = features.borrow_mut();
             features.clear();
             attempt.pass(INCEPTION, |pass| {
-                pass.each_chunk(true, |pass| {
-                    let images = pass.input([3, SIDE, SIDE], |sample, index| {
-                        resampled(&pictures[sample], index)
-                    })?;
-                    let pooled = pass.map(&images, |tape, x| {
-                        tape.in_full_precision(|tape| {
-                            let y = self.forward(tape, &self.steps, x.outside_penalty())?;
-                            Ok(DualTensor { primal: tape.plane_means(y)?, tangent: None })
-                        })
-                    })?;
-                    pass.show(&pooled, |value| features.push(value as f32))
+                pass.accumulate(&mut |Pass { tape, .. }| {
+                    let pixel = |sample, index| resampled(&pictures[sample], index);
+                    let images = tape.input([3, SIDE, SIDE], &pixel)?;
+                    let maps = self.forward(tape, &self.steps, images)?;
+                    let pooled = tape.plane_means(maps)?;
+                    tape.to_host(&pooled, &mut |value| features.push(value as f32))
                 })
             })
         })?;
@@ -235,9 +234,10 @@ impl Inception {
                 } else {
                     (unfold(tape, x, kernel)?, 1)
                 };
-                let [weight, bias] = self.convs[name].each_ref().map(|array| tape.constant(array));
-                let window = ConvConfig::zeros(reach.stride(), reach.padding(side));
-                let y = tape.conv(x, weight, Some(bias), window, 1.0)?;
+                let [weight, bias] =
+                    self.convs[name].each_ref().map(|tensor| tape.constant(tensor));
+                let config = ConvConfig::zeros(reach.stride(), reach.padding(side));
+                let y = tape.conv(x, weight, Some(bias), config, 1.0)?;
                 tape.leaky_relu(y, 0.0)
             }
             &Step::Max(reach) => {
@@ -292,7 +292,8 @@ impl Reach {
 
 /// Stacks the shifts that a kernel of one row or column covers, which makes it a 1×1 convolution.
 fn unfold(tape: &mut Tape, x: Variable, kernel: [usize; 2]) -> device::Result<Variable> {
-    let (dims @ [samples, channels, height, width], taps) = (x.dims(), kernel[0] * kernel[1]);
+    let dims @ [samples, channels, height, width] = x.dims();
+    let taps = kernel[0] * kernel[1];
     let axis = if kernel[0] > 1 { 2 } else { 3 };
     tape.custom_op([x], [samples, taps * channels, height, width], move |[x]: [Tensor<4>; 1]| {
         let margin = x.clone().narrow(axis, 0, taps / 2).zeros_like();
@@ -309,7 +310,8 @@ fn resampled(picture: &ChwImage, index: usize) -> f64 {
         let share = source - (source as usize) as f64;
         [(source as usize, 1.0 - share), ((source as usize + 1).min(len - 1), share)]
     };
-    let (plane, columns) = ((index / (SIDE * SIDE)).min(channels - 1), taps(index % SIDE, width));
+    let plane = (index / (SIDE * SIDE)).min(channels - 1);
+    let columns = taps(index % SIDE, width);
     let row = |y: usize| {
         columns
             .iter()

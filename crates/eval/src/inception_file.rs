@@ -65,8 +65,8 @@ fn cached(device: &Device, say: &mut dyn FnMut(&str)) -> Result<PathBuf> {
     let cache = variable("XDG_CACHE_HOME")
         .or_else(|| Some(std::env::home_dir()?.join(".cache")))
         .unwrap_or_else(std::env::temp_dir);
-    let (ours, torch) =
-        (cache.join("gantrain"), variable("TORCH_HOME").unwrap_or(cache.join("torch")));
+    let ours = cache.join("gantrain");
+    let torch = variable("TORCH_HOME").unwrap_or(cache.join("torch"));
     let places = [ours.join(NAME), torch.join("hub/checkpoints").join(NAME)];
     if let Some(found) = places.iter().find(|place| place.is_file()) {
         return Ok(found.clone());

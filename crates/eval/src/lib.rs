@@ -95,7 +95,8 @@ struct SetFeatures<'t> {
 impl Evaluation<'_> {
     /// The pictures are those of seeds 0, 1, 2 and so on. A brief studio takes only the memory, and gives no scores.
     pub fn run(mut self, pipeline: &mut Pipeline) -> Result<Scores> {
-        let (generation, size) = (pipeline.generation, pipeline.stage.request(0).shape.size);
+        let generator = pipeline.generator;
+        let size = pipeline.stage.request().shape.size;
         let inception = self
             .inception
             .map(|file| {
@@ -112,19 +113,17 @@ impl Evaluation<'_> {
 
         let mut reals = EvalSamples::of_reals(pipeline, self.loader, count);
         let inputs = EvalSamples::of_inputs(pipeline, self.loader);
-        let repeats_itself = generation.inputs != Inputs::None
-            && !generation.has_latent
-            && generation.variations == 1;
-        let (real, generated) = (
-            count.min(reals.different),
-            if repeats_itself { count.min(inputs.different) } else { count },
-        );
+        let repeats_itself =
+            generator.inputs != Inputs::None && !generator.has_latent && generator.variations == 1;
+        let real = count.min(reals.different);
+        let generated = if repeats_itself { count.min(inputs.different) } else { count };
         if real.min(generated) < 2 && self.settings.needs_inception() {
             return Err(bad_input!(
                 "FID and KID need at least 2 images to compare with, and the data has 1; give more with --data"
             ));
         }
-        let (on_progress, total) = (self.on_progress, (real + generated) as f64);
+        let on_progress = self.on_progress;
+        let total = (real + generated) as f64;
 
         let mut of_real = self.traces(pipeline, inception.as_ref(), "real")?;
         for done in 1..=real {
@@ -166,7 +165,8 @@ impl Evaluation<'_> {
         inception: Option<&'t Inception>,
         set: &str,
     ) -> Result<SetFeatures<'t>> {
-        let (size, channels) = (pipeline.stage.request(0).shape.size, pipeline.generation.channels);
+        let size = pipeline.stage.request().shape.size;
+        let channels = pipeline.generator.channels;
         let patches = self
             .settings
             .metrics
@@ -191,7 +191,7 @@ impl Evaluation<'_> {
         traces: &mut SetFeatures,
         on_progress: &dyn Fn(f64),
     ) -> Result<()> {
-        let from_noise = pipeline.generation.inputs == Inputs::None;
+        let from_noise = pipeline.generator.inputs == Inputs::None;
         let (subjects, each) = if from_noise { (1, count) } else { (count, 1) };
         for subject in 0..subjects {
             let images = if from_noise {

@@ -1,15 +1,14 @@
 //! Makes pictures to order, under the executor.
 
+use gantrain_host::HostMemory;
 use std::cell::RefCell;
 
 use anyhow::Result;
 use gantrain_data::ChwImage;
 use gantrain_device::{self as device, Device};
-use gantrain_engine::{Attempt, RunMode, State};
+use gantrain_engine::{Attempt, GRAPH_BYTES, RunMode, State};
 use gantrain_fit::{AuxTask, Executor, Listener, Task};
-use gantrain_recipe::{
-    GeneratorInfo, ImageSink, Inputs, SampleOptions, SampleRequest, Seed, Stage,
-};
+use gantrain_recipe::{GeneratorInfo, Inputs, SampleOptions, SampleRequest, Seed, Stage};
 
 const LARGEST_BATCH: usize = 64;
 const PIXELS_IN_A_BATCH: usize = 1 << 20;
@@ -21,27 +20,11 @@ pub struct Pipeline<'s> {
     pub state: &'s State,
     pub step: u64,
     pub choices: &'s SampleOptions,
-    pub generation: &'s GeneratorInfo,
+    pub generator: &'s GeneratorInfo,
     /// The plans are recorded under this name.
     pub pass: &'static str,
     /// Only the memory matters.
     pub memory_only: bool,
-}
-
-struct PixelSink<'p> {
-    pixels: &'p mut dyn Iterator<Item = &'p mut u8>,
-    on_progress: &'p dyn Fn(f64),
-}
-
-impl ImageSink for PixelSink<'_> {
-    fn set_next(&mut self, _place: usize, value: f64) {
-        *self.pixels.next().expect("a picture has the size that its recipe declares") =
-            ChwImage::shade(value);
-    }
-
-    fn advance(&mut self, share: f64) {
-        (self.on_progress)(share)
-    }
 }
 
 /// How many pictures of this size to work on together.
@@ -58,27 +41,39 @@ impl Pipeline<'_> {
         on_progress: &dyn Fn(f64),
         take: &mut dyn FnMut(&mut Self, usize, ChwImage) -> Result<()>,
     ) -> Result<()> {
-        let size = inputs.first().map_or_else(|| self.stage.request(0).shape.size, ChwImage::size);
-        let batch = if self.generation.inputs == Inputs::None { batch_for(size) } else { 1 };
-        let (stage, dims) = (self.stage, [self.generation.channels, size[0], size[1]]);
+        let size = inputs.first().map_or_else(|| self.stage.request().shape.size, ChwImage::size);
+        let batch = if self.generator.inputs == Inputs::None { batch_for(size) } else { 1 };
+        let stage = self.stage;
+        let dims = [self.generator.channels, size[0], size[1]];
         for first in (0..count).step_by(batch) {
             let seeds = Vec::from_iter((first..count.min(first + batch)).map(seed));
             let blanks = |device: &Device| {
                 seeds.iter().map(|_| Ok(ChwImage::blank(dims, device)?)).collect::<Result<Vec<_>>>()
             };
             let pictures = RefCell::new(self.retry("holding the pictures", blanks)?);
-            let sample_request =
-                SampleRequest { pass: self.pass, seeds: &seeds, inputs, choices: self.choices };
+            let options = self.choices;
+            let images = self.retry("holding the pictures", |device| {
+                let request = SampleRequest::new(&seeds, inputs, options, device)?;
+                device.reserve_on_host(GRAPH_BYTES)?;
+                Ok([stage.generate(&request)])
+            })?;
+            assert!(
+                images[0].shape() == dims,
+                "`generate` gives {:?}, and not {dims:?}",
+                images[0]
+            );
+            let pass = self.pass;
             let on_progress = |share: f64| on_progress(first as f64 + share * seeds.len() as f64);
             self.run(seeds.len(), &|attempt| {
                 let mut pictures = pictures.borrow_mut();
-                let pixels = &mut pictures.iter_mut().flat_map(|picture| &mut picture.pixels);
-                stage.generate(
-                    attempt,
-                    &sample_request,
-                    &mut PixelSink { pixels, on_progress: &on_progress },
-                )
+                let mut pixels = pictures.iter_mut().flat_map(|picture| &mut picture.pixels);
+                let mut write = |_, value| {
+                    *pixels.next().expect("there is a pixel for each value") =
+                        ChwImage::shade(value)
+                };
+                attempt.infer(pass, &images, &mut write, &on_progress)
             })?;
+            drop(images);
             on_progress(1.0);
             (first..)
                 .zip(pictures.into_inner())
@@ -96,7 +91,7 @@ impl Pipeline<'_> {
         let task = Task {
             step: self.step,
             stage: &self.stage.name(),
-            role: RunMode::Sampling,
+            run_mode: RunMode::Sampling,
             batch_size: samples,
             samples,
             memory_only: self.memory_only,

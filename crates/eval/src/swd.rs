@@ -45,11 +45,15 @@ impl Patches {
     }
 
     pub fn add(&mut self, picture: &ChwImage, device: &Device) -> Result<()> {
-        let (size, channels, depth) = (picture.size(), picture.dims[0], self.levels.len());
-        let (area, len) = (size[0] * size[1], PATCHES * channels * AREA);
+        let size = picture.size();
+        let channels = picture.dims[0];
+        let depth = self.levels.len();
+        let area = size[0] * size[1];
+        let len = PATCHES * channels * AREA;
         device
             .reserve_on_host(3 * meter::footprint(4 * area) + meter::footprint(2 * depth * len))?;
-        let (mut rows, key) = (vec![0; depth * len], self.key.at(self.levels[0].1.rows));
+        let mut rows = vec![0; depth * len];
+        let key = self.key.at(self.levels[0].1.rows);
         for (channel, pixels) in picture.pixels.chunks_exact(area).enumerate() {
             let mut plane =
                 Plane { size, values: pixels.iter().map(|&shade| shade.into()).collect() };
@@ -88,10 +92,11 @@ pub fn by_level([first, second]: [&Patches; 2]) -> Result<BTreeMap<usize, f64>> 
 }
 
 pub(super) fn distance(sets: [&DiskBuffer<i16>; 2]) -> Result<f64> {
-    let (norms, mut total) = ([channel_norms(sets[0])?, channel_norms(sets[1])?], 0.0);
+    let norms = [channel_norms(sets[0])?, channel_norms(sets[1])?];
+    let mut total = 0.0;
     for round in 0..ROUNDS {
-        let (directions, mut surplus) =
-            (directions(round, sets[0].width), vec![0.0; DIRECTIONS * BINS]);
+        let directions = directions(round, sets[0].width);
+        let mut surplus = vec![0.0; DIRECTIONS * BINS];
         for ((set, norms), sign) in sets.into_iter().zip(&norms).zip([1.0, -1.0]) {
             for rows in set.blocks(BLOCK) {
                 let block = set.read(rows)?;

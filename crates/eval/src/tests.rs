@@ -33,8 +33,8 @@ fn fid_equals_the_custom_op_with_explicit_square_roots_at_any_rank() {
         let sets = [0, 1].map(|set| features(set as u64, 24, counts[set]));
         let [(a_mean, a), (b_mean, b)] = sets.each_ref().map(|set| {
             let (set, count) = (set.map(f64::from), set.ncols());
-            let centred = &set - set.column_mean() * DMatrix::from_element(1, count, 1.0);
-            (set.column_mean(), &centred * centred.transpose() / (count - 1) as f64)
+            let centered = &set - set.column_mean() * DMatrix::from_element(1, count, 1.0);
+            (set.column_mean(), &centered * centered.transpose() / (count - 1) as f64)
         });
         let half = root(a.clone());
         let expected = (a_mean - b_mean).norm_squared() + a.trace() + b.trace()
@@ -49,8 +49,8 @@ fn fid_equals_the_custom_op_with_explicit_square_roots_at_any_rank() {
 
 #[test]
 fn fid_of_identical_pictures_is_the_distance_to_the_mean_and_the_spread() {
-    let (same, other) =
-        (DMatrix::from_element(2, 5, 1.0), DMatrix::from_column_slice(2, 2, &[0.0, 1.0, 4.0, 1.0]));
+    let same = DMatrix::from_element(2, 5, 1.0);
+    let other = DMatrix::from_column_slice(2, 2, &[0.0, 1.0, 4.0, 1.0]);
     for sets in [[&same, &other], [&other, &same]] {
         assert!(
             (distances::frechet(sets.map(disk_buffer).each_ref()).unwrap() - (1.0 + 8.0)).abs()
@@ -71,18 +71,16 @@ fn kid_equals_the_sum_over_pairs() {
         }));
         values.iter().sum::<f64>() / values.len() as f64
     };
-    let (expected, found) = (
-        mean(0, 0) + mean(1, 1) - 2.0 * mean(0, 1),
-        distances::kernel(sets.each_ref().map(disk_buffer).each_ref()).unwrap(),
-    );
+    let expected = mean(0, 0) + mean(1, 1) - 2.0 * mean(0, 1);
+    let found = distances::kernel(sets.each_ref().map(disk_buffer).each_ref()).unwrap();
     assert!((found - expected).abs() < 1e-5 * expected, "{found} against {expected}");
 }
 
 #[test]
 fn kid_in_blocks_is_near_zero_for_one_distribution_only() {
     let all = features(0, 6, 3500);
-    let (first, second) =
-        (disk_buffer(&all.columns(0, 2100).into()), all.columns(2100, 1400).into_owned());
+    let first = disk_buffer(&all.columns(0, 2100).into());
+    let second = all.columns(2100, 1400).into_owned();
     let [same, shifted] = [0.0, 0.5]
         .map(|shift| distances::kernel([&first, &disk_buffer(&second.add_scalar(shift))]).unwrap());
     assert!(same.abs() < 0.02 * shifted, "{same} against {shifted}");
@@ -107,10 +105,8 @@ fn swd_on_a_grid_equals_swd_by_sorting_even_with_outliers() {
             distances.push((a - b).abs().mean());
         }
     }
-    let (expected, found) = (
-        distances.iter().sum::<f64>() / distances.len() as f64,
-        swd::distance(sets.each_ref().map(disk_buffer).each_ref()).unwrap(),
-    );
+    let expected = distances.iter().sum::<f64>() / distances.len() as f64;
+    let found = swd::distance(sets.each_ref().map(disk_buffer).each_ref()).unwrap();
     assert!((found - expected).abs() < 1e-3 * expected, "{found} against {expected}");
 }
 

@@ -9,13 +9,15 @@ use super::remedy::{last_that, unsplit_plans};
 impl Executor {
     /// The plans of the task's own passes: those in force, and the most different ones that fit.
     pub fn contrast(&self, task: &Task) -> [Plans; 2] {
-        let (in_force, limit) = (self.plans(task), self.device.limit().bytes);
+        let in_force = self.plans(task);
+        let limit = self.device.limit().bytes;
         let fitted: Plans = self
             .predict(task)
             .into_keys()
             .map(|pass| (pass.to_owned(), self.record.plan(task.stage, pass)))
             .collect();
-        let (mut others, allowed) = (fitted.clone(), self.policy.exact_remedies());
+        let mut others = fitted.clone();
+        let allowed = self.policy.exact_remedies();
         let splits = Vec::from_iter((1..task.samples).filter(|_| allowed.contains(&Remedy::Split)));
         for (pass, &own) in &fitted {
             let fits = |plan: Plan| {

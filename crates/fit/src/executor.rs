@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use crate::{EVAL, INCEPTION, SAMPLE};
 use anyhow::Result;
 use gantrain_config::{Fit, Remedy};
 use gantrain_device::{self as device, Device, DeviceError};
-use gantrain_engine::{
-    Attempt, EVAL, INCEPTION, Offload, Outcome, Plan, Plans, RunMode, SAMPLE, State,
-};
+use gantrain_engine::{Attempt, Offload, Outcome, Plan, Plans, RunMode, State};
 use gantrain_host::HostMemory;
 use gantrain_host::random::RngKey;
 
@@ -57,7 +56,7 @@ impl FitPolicy {
 pub struct Task<'t> {
     pub step: u64,
     pub stage: &'t str,
-    pub role: RunMode,
+    pub run_mode: RunMode,
     pub batch_size: usize,
     /// Fewer than `batch_size` at the end of an epoch.
     pub samples: usize,
@@ -195,7 +194,8 @@ impl Executor {
         self.relax(task, listener)?;
         let mut history = RetryHistory::default();
         loop {
-            let (plans, offloaded) = (self.plans(task), self.device.offloaded_bytes());
+            let plans = self.plans(task);
+            let offloaded = self.device.offloaded_bytes();
             let (pass, computed) = self.attempt(task, &plans, None);
             let device_error = match computed {
                 Ok(outcome) => {
@@ -232,7 +232,8 @@ impl Executor {
     pub fn plans(&self, task: &Task) -> Plans {
         let mut plans = self.record.plans(task.stage);
         plans.retain(|pass, _| {
-            task.role == RunMode::Sampling || ![SAMPLE, EVAL, INCEPTION].contains(&pass.as_str())
+            task.run_mode == RunMode::Sampling
+                || ![SAMPLE, EVAL, INCEPTION].contains(&pass.as_str())
         });
         plans
     }
@@ -255,7 +256,7 @@ impl Executor {
         let limit = self.device.limit().bytes;
         let is_due = |((stage, pass), pass_history): (&(String, &'static str), &PassHistory)| {
             let ours = stage == task.stage
-                && pass_history.fitted.is_some_and(|(role, _)| role == task.role);
+                && pass_history.fitted.is_some_and(|(run_mode, _)| run_mode == task.run_mode);
             let chosen_for = self.record.pass(stage, pass).filter(|_| ours)?.chosen_for_bytes?;
             (task.step >= pass_history.may_relax_from
                 && limit as f64 > WORTH_RELAXING * chosen_for as f64)
@@ -271,8 +272,9 @@ impl Executor {
             self.record.choose(task.stage, pass, task.batch_size, plan, limit);
             if plan != old {
                 self.history_of(task.stage, pass).times_relaxed += 1;
-                let (pass, stage, change) =
-                    (pass.to_owned(), task.stage.to_owned(), format!("now {plan}"));
+                let pass = pass.to_owned();
+                let stage = task.stage.to_owned();
+                let change = format!("now {plan}");
                 listener
                     .notify(task.step, Event::Relax { pass, stage, change, limit_bytes: limit })?;
             }
@@ -286,7 +288,7 @@ impl Executor {
         for (&pass, &peak) in &outcome.peaks {
             let plan = plans.get(pass).copied().unwrap_or_default();
             self.record.note_fit(task.stage, pass, task.batch_size, plan, peak);
-            self.history_of(task.stage, pass).fitted = Some((task.role, limit));
+            self.history_of(task.stage, pass).fitted = Some((task.run_mode, limit));
         }
     }
 
@@ -349,7 +351,7 @@ impl Executor {
         plans: &'a Plans,
         batch_size: usize,
     ) -> Attempt<'a> {
-        Attempt::new(device, task.state, plans, task.role, batch_size.min(task.samples))
+        Attempt::new(device, task.state, plans, task.run_mode, batch_size.min(task.samples))
             .memory_only(task.memory_only)
             .dropping_penalty(self.record.penalty_dropped(task.stage))
     }

@@ -15,3 +15,9 @@ pub use leak::Leak;
 pub use record::{Deviation, FitFile};
 pub use recovery::AuxTask;
 pub use shortage::DoesNotFit;
+
+/// The name of the pass that makes previews and samples.
+pub const SAMPLE: &str = "sample";
+/// The passes of an evaluation, which make images and then measure them.
+pub const EVAL: &str = "eval";
+pub const INCEPTION: &str = "inception";

@@ -201,10 +201,8 @@ impl FitFile {
                 });
                 self.passes.len() - 1
             });
-        let (pass, new) = (
-            &mut self.passes[index],
-            (batch_size, plan.chunk_of(batch_size), plan.recompute, plan.offload),
-        );
+        let pass = &mut self.passes[index];
+        let new = (batch_size, plan.chunk_of(batch_size), plan.recompute, plan.offload);
         if (pass.batch_size, pass.chunk, pass.recompute, pass.offload) != new {
             (pass.batch_size, pass.chunk, pass.recompute, pass.offload) = new;
             pass.peak_bytes = 0;

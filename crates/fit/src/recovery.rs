@@ -110,7 +110,8 @@ impl Executor {
         let Some((refused, limit)) = self.clear_up(device_error, history)? else {
             return Ok(Next::Retry);
         };
-        let (step, stage) = (task.step, task.stage);
+        let step = task.step;
+        let stage = task.stage;
         let has_fitted = self.history_of(stage, latest_pass).fitted.is_some();
         if let Some(leak) = self.leak().filter(|leak| has_fitted && leak.memory == limit.memory) {
             listener.notify(step, Event::out_of_memory(latest_pass, stage, refused, limit))?;
@@ -273,8 +274,8 @@ impl Executor {
                     _ => Remedy::Split,
                 };
                 self.record.choose(stage, pass, batch_size, plan, ceiling);
-                let (change, exact) =
-                    (self.describe_plan(task, pass), self.record.deviations.is_empty());
+                let change = self.describe_plan(task, pass);
+                let exact = self.record.deviations.is_empty();
                 listener.notify(
                     step,
                     Event::Remedy {
@@ -305,16 +306,14 @@ impl Executor {
     }
 
     fn describe_plan(&self, task: &Task, pass: &str) -> String {
-        let (plan, forecast) = (
-            self.record.plan(task.stage, pass),
-            self.dry_run(task, &self.plans(task), task.batch_size),
-        );
+        let plan = self.record.plan(task.stage, pass);
+        let forecast = self.dry_run(task, &self.plans(task), task.batch_size);
         let text = format!("now {plan} ({})", Size(forecast.peaks.get(pass).copied().unwrap_or(0)));
         let Some(place) = self.device.offload_target().filter(|_| plan.offload != Offload::Nothing)
         else {
             return text;
         };
-        let (state, turn) = match task.role {
+        let (state, turn) = match task.run_mode {
             RunMode::Training { .. } => (task.state.bytes_rewritten(&self.device), "step"),
             RunMode::Sampling => (0, "preview"),
         };

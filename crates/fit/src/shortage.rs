@@ -36,7 +36,8 @@ impl DoesNotFit {
 
     /// For memory that no plan can reduce. `what` is the subject of "needs".
     pub fn outside_passes(what: &str, needed: u64, limit: Limit) -> Self {
-        let (size, memory) = (Size(needed), limit.memory);
+        let size = Size(needed);
+        let memory = limit.memory;
         if needed <= limit.bytes {
             let more_memory = after_refusal(memory).to_owned();
             return Self {
@@ -69,7 +70,8 @@ impl Executor {
         ceiling: u64,
         refused: bool,
     ) -> DoesNotFit {
-        let (&Task { stage, step, batch_size, .. }, limit) = (task, self.device.limit());
+        let &Task { stage, step, batch_size, .. } = task;
+        let limit = self.device.limit();
         let best_for = |pass: &str, peak: u64| match self.policy.auto_fit {
             true => self.search(task, pass, ceiling, |search| {
                 search.leanest(&self.policy.exact_remedies(), batch_size)
@@ -93,7 +95,7 @@ impl Executor {
         );
         let mut advice =
             Vec::from_iter(self.search(task, pass, ceiling, |search| self.remedy_advice(search)));
-        advice.extend(limit.largest_array.map(|largest| {
+        advice.extend(limit.largest_tensor.map(|largest| {
             format!(
                 "One array on this device holds at most {}; a larger one counts as over the limit.",
                 Size(largest)
@@ -123,7 +125,8 @@ impl Executor {
     }
 
     fn remedy_advice(&self, search: &Search) -> Option<String> {
-        let (allowed, auto_fit) = (&self.policy.remedies, self.policy.auto_fit);
+        let allowed = &self.policy.remedies;
+        let auto_fit = self.policy.auto_fit;
         if let Some(change) = search.choose(allowed).filter(|_| !auto_fit) {
             return Some(format!("Run again with --auto-fit. {}", outlook(change)));
         }

@@ -17,7 +17,8 @@ pub fn decode_text(bytes: Vec<u8>) -> Option<String> {
 
 /// For settings, where a large file is a mistake.
 pub fn read_small_text(path: &Path) -> Result<String> {
-    let (name, mut bytes) = (path.display(), Vec::new());
+    let name = path.display();
+    let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MIB + 1).read_to_end(&mut bytes))
         .map_err(|error| bad_input!("cannot read {name}: {error}"))?;

@@ -62,7 +62,7 @@ pub struct Limit {
     pub source: LimitSource,
     pub memory: Memory,
     /// Some devices also limit the size of one array.
-    pub largest_array: Option<u64>,
+    pub largest_tensor: Option<u64>,
 }
 
 impl Limit {
@@ -70,7 +70,7 @@ impl Limit {
     pub const LIFETIME: Duration = Duration::from_secs(1);
 
     pub fn on_host(bytes: u64, source: LimitSource) -> Self {
-        Self { bytes, source, memory: Memory::Host, largest_array: None }
+        Self { bytes, source, memory: Memory::Host, largest_tensor: None }
     }
 }
 

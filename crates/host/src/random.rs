@@ -64,7 +64,8 @@ impl RngKey {
         let mask = (1 << half_bits) - 1;
         let mut value = index;
         loop {
-            let (mut left, mut right) = (value >> half_bits, value & mask);
+            let mut left = value >> half_bits;
+            let mut right = value & mask;
             for round in 0..SHUFFLE_ROUNDS {
                 (left, right) = (right, left ^ (self.with(round).with(right).0 & mask));
             }
@@ -91,7 +92,8 @@ mod tests {
 
     #[test]
     fn normal_draws_have_the_right_moments_and_samples_are_uncorrelated() {
-        let (key, count) = (RngKey::new(1).named("latents"), 100_000);
+        let key = RngKey::new(1).named("latents");
+        let count = 100_000;
         let draw = |sample, index| key.at(sample).at(index).normal();
         let mean = |term: &dyn Fn(usize) -> f64| (0..count).map(term).sum::<f64>() / count as f64;
         assert!(mean(&|index| draw(0, index)).abs() < 0.01);

@@ -138,7 +138,8 @@ fn is_in_memory(_: &File) -> bool {
 #[test]
 fn blocks_keep_their_bytes_and_the_file_stays_small() {
     let scratch = Rc::new(Scratch::find(None).unwrap().unwrap());
-    let (key, mut held) = (crate::random::RngKey::new(1), Vec::new());
+    let key = crate::random::RngKey::new(1);
+    let mut held = Vec::new();
     for round in 0..2000 {
         let bytes = vec![round as u8; 1 + key.at(round).below(1000) as usize];
         held.push((scratch.write(&bytes).unwrap(), bytes));

@@ -93,8 +93,9 @@ pub fn read(
     };
     match decoded {
         Ok(Ok(image)) => {
-            let (width, height, channels) =
-                (image.width(), image.height(), image.color().channel_count().into());
+            let width = image.width();
+            let height = image.height();
+            let channels = image.color().channel_count().into();
             visit(DecodedImage {
                 width,
                 height,
@@ -142,7 +143,7 @@ pub fn range_of(values: &[f32]) -> [f32; 2] {
 }
 
 /// To 8-bit grey or RGB.
-pub fn normalise(mut image: DynamicImage, orientation: Orientation) -> DynamicImage {
+pub fn normalize(mut image: DynamicImage, orientation: Orientation) -> DynamicImage {
     let channels = image.color().channel_count().into();
     let floats: &mut [f32] = match &mut image {
         DynamicImage::ImageRgb32F(floats) => floats,
@@ -154,7 +155,9 @@ pub fn normalise(mut image: DynamicImage, orientation: Orientation) -> DynamicIm
         .chunks_exact_mut(channels)
         .flat_map(|pixel| pixel.iter_mut().take(3))
         .for_each(|value| *value = (*value - black) / (white - black));
-    let (width, height, colour) = (image.width(), image.height(), image.color());
+    let width = image.width();
+    let height = image.height();
+    let colour = image.color();
     let mut image: DynamicImage = match (colour.has_alpha(), colour.has_color()) {
         (true, _) => {
             let mut values = image.into_rgba8().into_raw();
@@ -176,8 +179,8 @@ fn decode(
     most: u64,
     admit: impl SizeCheck,
 ) -> ImageResult<Result<DynamicImage, Read>> {
-    let (mut reader, mut limits) =
-        (ImageReader::with_format(Cursor::new(bytes), format), Limits::no_limits());
+    let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
+    let mut limits = Limits::no_limits();
     limits.max_alloc = Some(most);
     reader.limits(limits);
     let mut decoder = reader.into_decoder()?;
@@ -196,7 +199,7 @@ fn decode(
     };
     Ok(match admit(decoder.dimensions(), &need) {
         Some(refusal) => Err(refusal),
-        None => Ok(normalise(DynamicImage::from_decoder(decoder)?, orientation)),
+        None => Ok(normalize(DynamicImage::from_decoder(decoder)?, orientation)),
     })
 }
 

@@ -19,7 +19,7 @@ pub fn jitter(planes: &mut [u8], channels: usize, strength: f64, key: RngKey) {
             / pixels as f64;
         for pixel in 0..pixels {
             let colour = read(planes, pixel);
-            let away_from = |centre: f32| colour.map(|value| value + amount * (value - centre));
+            let away_from = |center: f32| colour.map(|value| value + amount * (value - center));
             let changed = match kind {
                 0 => away_from(0.0),
                 1 => away_from(mean as f32),

@@ -8,7 +8,7 @@ use tiff::ColorType;
 use tiff::decoder::{Decoder, DecodingResult, Limits};
 use tiff::tags::Tag;
 
-use super::decode::{SizeCheck, normalise, range_of};
+use super::decode::{SizeCheck, normalize, range_of};
 use crate::Read;
 
 const PHOTOMETRIC: u16 = 262;
@@ -72,7 +72,7 @@ pub fn decode(bytes: &[u8], admit: impl SizeCheck) -> Option<Result<DynamicImage
         }
         Rgba([red, green, blue, if channels == 2 { shade(1) } else { 255 }])
     };
-    Some(Ok(normalise(RgbaImage::from_fn(width, height, pixel).into(), orientation)))
+    Some(Ok(normalize(RgbaImage::from_fn(width, height, pixel).into(), orientation)))
 }
 
 /// Also says whether they were floats.

@@ -99,7 +99,8 @@ impl Shape {
     pub fn workspace(self, width: u32, height: u32) -> u64 {
         let [rows, columns] =
             self.canvas([height as usize, width as usize]).map(|side| side as u64);
-        let (width, height) = (u64::from(width), u64::from(height));
+        let width = u64::from(width);
+        let height = u64::from(height);
         let copy = if self.has_canvas() { width * height } else { 0 };
         let pixels = copy + rows * columns + (height * columns).max(rows * width);
         3 * pixels + 2 * COEFFICIENT_BYTES * (rows.max(columns) + width.max(height)) + 16 * KIB
@@ -126,7 +127,8 @@ impl Shape {
             DecodedImage { width: columns.len() as u32, channels, values: &values, ..picture };
         let canvas = self.resized(picture, part.canvas)?;
 
-        let ([height, width], stride) = (part.size, part.canvas[1] * channels);
+        let [height, width] = part.size;
+        let stride = part.canvas[1] * channels;
         let (block, [top, left]) = match self.resize {
             Resize::Crop(_) => (
                 1,
@@ -138,7 +140,8 @@ impl Shape {
             _ => (part.canvas[1] / width, [0; 2]),
         };
         for (line, row) in part.pixels.chunks_exact_mut(width).enumerate() {
-            let (channel, y) = (line / height, line % height);
+            let channel = line / height;
+            let y = line % height;
             let source = &canvas[(top + y * block) * stride + left * channels..];
             if block == 1 && channels <= self.channels {
                 row.iter_mut()
@@ -198,7 +201,8 @@ impl Shape {
             }
             Resize::Crop(_) | Resize::Whole(_) => FilterType::CatmullRom,
         };
-        let (width, height) = (f64::from(picture.width), f64::from(picture.height));
+        let width = f64::from(picture.width);
+        let height = f64::from(picture.height);
         let [columns, rows] =
             if self.has_canvas() { [width, height] } else { [width.min(height); 2] };
         let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));

@@ -50,7 +50,8 @@ pub fn softmax<T: Real>(x: &mut [T], dims: Dims, axis: Axis) {
             return values.iter_mut().for_each(|x| *x = *x * share);
         }
         for start in (0..width).step_by(BAND) {
-            let (mut tops, mut sums) = ([T::neg_infinity(); BAND], [T::zero(); BAND]);
+            let mut tops = [T::neg_infinity(); BAND];
+            let mut sums = [T::zero(); BAND];
             vectorised(
                 #[inline(always)]
                 || {

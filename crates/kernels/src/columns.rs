@@ -40,12 +40,14 @@ pub struct Tap<'a> {
 impl<'a> Tap<'a> {
     /// The taps in the order of the matrix's rows.
     pub fn all(conv: &'a Convolution, pixels: Range<usize>) -> impl Iterator<Item = Self> {
-        let (kernel, padding) = (conv.kernel as isize, conv.window.padding as isize);
+        let kernel = conv.kernel as isize;
+        let padding = conv.config.padding as isize;
         let first_row = pixels.start / conv.output_width;
         let first_reading =
-            |x: isize| (x.max(0) as usize).div_ceil(conv.window.stride).min(conv.output_width);
+            |x: isize| (x.max(0) as usize).div_ceil(conv.config.stride).min(conv.output_width);
         (0..kernel * kernel).map(move |tap| {
-            let (down, right) = (tap / kernel - padding, tap % kernel - padding);
+            let down = tap / kernel - padding;
+            let right = tap % kernel - padding;
             let inside = first_reading(-right)..first_reading(conv.width as isize - right);
             Self { conv, down, right, pixels: pixels.clone(), first_row, inside }
         })
@@ -60,7 +62,7 @@ impl<'a> Tap<'a> {
             self.clear_wrapped(row);
         } else {
             row.fill(T::zero());
-            self.for_each_stretch(|columns, pixel| match self.conv.window.stride {
+            self.for_each_stretch(|columns, pixel| match self.conv.config.stride {
                 1 => row[columns.clone()].copy_from_slice(&plane[pixel..][..columns.len()]),
                 stride => row[columns]
                     .iter_mut()
@@ -78,7 +80,7 @@ impl<'a> Tap<'a> {
             plane[target].iter_mut().zip(&row[inside]).for_each(|(sum, &value)| *sum += value);
         } else {
             let add = |(sum, &value): (&mut T, &T)| *sum += value;
-            self.for_each_stretch(|columns, pixel| match self.conv.window.stride {
+            self.for_each_stretch(|columns, pixel| match self.conv.config.stride {
                 1 => plane[pixel..].iter_mut().zip(&row[columns]).for_each(add),
                 stride => {
                     plane[pixel..].iter_mut().step_by(stride).zip(&row[columns]).for_each(add)
@@ -91,7 +93,8 @@ impl<'a> Tap<'a> {
     fn shifted(&self, plane_len: usize) -> (Range<usize>, Range<usize>) {
         let start = self.pixels.start as isize + self.down * self.conv.width as isize + self.right;
         let end = start + self.pixels.len() as isize;
-        let (from, to) = (start.max(0), end.min(plane_len as isize));
+        let from = start.max(0);
+        let to = end.min(plane_len as isize);
         if from >= to {
             return (0..0, 0..0);
         }
@@ -117,26 +120,25 @@ impl<'a> Tap<'a> {
     /// Zero padding is left out.
     #[inline(always)]
     fn for_each_stretch(&self, mut visit: impl FnMut(Range<usize>, usize)) {
-        let Convolution { height, width, output_width, window, .. } = *self.conv;
-        let input_x = |x: usize| (x * window.stride) as isize + self.right;
-        let (mut y, mut row_start) = (self.first_row, self.first_row * output_width);
+        let Convolution { height, width, output_width, config, .. } = *self.conv;
+        let input_x = |x: usize| (x * config.stride) as isize + self.right;
+        let mut y = self.first_row;
+        let mut row_start = self.first_row * output_width;
         while row_start < self.pixels.end {
-            let input_y = (y * window.stride) as isize + self.down;
+            let input_y = (y * config.stride) as isize + self.down;
             let is_inside = (0..height as isize).contains(&input_y);
-            if is_inside || window.reflects {
+            if is_inside || config.reflects {
                 let input_row =
                     width * if is_inside { input_y as usize } else { reflect(input_y, height) };
-                let (from, to) = (
-                    self.pixels.start.saturating_sub(row_start),
-                    output_width.min(self.pixels.end - row_start),
-                );
-                let (first, last) =
-                    (self.inside.start.clamp(from, to), self.inside.end.clamp(from, to));
+                let from = self.pixels.start.saturating_sub(row_start);
+                let to = output_width.min(self.pixels.end - row_start);
+                let first = self.inside.start.clamp(from, to);
+                let last = self.inside.end.clamp(from, to);
                 let column = |x: usize| row_start + x - self.pixels.start;
                 if first < last {
                     visit(column(first)..column(last), input_row + input_x(first) as usize);
                 }
-                for x in (from..first).chain(last..to).filter(|_| window.reflects) {
+                for x in (from..first).chain(last..to).filter(|_| config.reflects) {
                     visit(column(x)..column(x + 1), input_row + reflect(input_x(x), width));
                 }
             }

@@ -30,7 +30,7 @@ pub struct Convolution {
     output_height: usize,
     pub(super) output_width: usize,
     pub(super) kernel: usize,
-    pub(super) window: ConvConfig,
+    pub(super) config: ConvConfig,
 }
 
 /// How one kernel divides its work: blocks of channels by tiles of columns.
@@ -42,7 +42,7 @@ struct Tiling {
 
 impl Convolution {
     pub fn new(shape: ConvShape) -> Self {
-        let ConvShape { input: [samples, inputs, height, width], weight: [.., kernel], window } =
+        let ConvShape { input: [samples, inputs, height, width], weight: [.., kernel], config } =
             shape;
         let [_, outputs, output_height, output_width] = shape.output();
         Self {
@@ -54,14 +54,15 @@ impl Convolution {
             output_height,
             output_width,
             kernel,
-            window,
+            config,
         }
     }
 
     pub fn forward<T: Real>(&self, x: &[T], weight: &[T], bias: Option<&[T]>, scale: T) -> Vec<T> {
         let (tiling, tiles) = self.forward_tiling();
-        let (taps, pixels, depth) =
-            (self.taps(), self.output_pixels(), self.input_blocks(1).channels);
+        let taps = self.taps();
+        let pixels = self.output_pixels();
+        let depth = self.input_blocks(1).channels;
         let filters = self.filters(weight);
         let scratch = || (Packing::new(), self.forward_buffers().map(|len| vec![T::zero(); len]));
         let write = |output: &SharedOutput<T>| {
@@ -98,7 +99,9 @@ impl Convolution {
 
     pub fn input_gradient<T: Real>(&self, weight: &[T], upstream: &[T], scale: T) -> Vec<T> {
         let (tiling, group_size) = self.input_gradient_tiling();
-        let (taps, pixels, plane) = (self.taps(), self.output_pixels(), self.height * self.width);
+        let taps = self.taps();
+        let pixels = self.output_pixels();
+        let plane = self.height * self.width;
         let mut gradient = filled(self.samples * self.inputs * plane, T::zero());
         let output = SharedOutput::new(&mut gradient);
         let scratch =
@@ -111,7 +114,8 @@ impl Convolution {
                 .filters(weight)
                 .part(0..self.outputs, channels.start * taps..channels.end * taps);
             for columns in runs(samples.start * pixels..samples.end * pixels, tiling.columns) {
-                let (rows, count) = (filters.columns, columns.len());
+                let rows = filters.columns;
+                let count = columns.len();
                 let upstream = self.gather(upstream, columns.clone(), gathered);
                 let target = Target::new(patches, rows, count, count);
                 if self.has_few_columns() {
@@ -138,13 +142,15 @@ impl Convolution {
     }
 
     pub fn add_weight_gradient<T: Real>(&self, total: &mut [T], x: &[T], upstream: &[T], scale: T) {
-        let (tiling, taps) = (self.input_blocks(1), self.taps());
+        let tiling = self.input_blocks(1);
+        let taps = self.taps();
         let output = SharedOutput::new(total);
         let scratch =
             || (Packing::new(), self.weight_gradient_buffers().map(|len| vec![T::zero(); len]));
         share(tiling.blocks, scratch, |(packing, [patches, turned, gathered]), task| {
             let channels = block(task, tiling.channels, self.inputs);
-            let (start, rows) = (channels.start * taps, channels.len() * taps);
+            let start = channels.start * taps;
+            let rows = channels.len() * taps;
             for columns in runs(0..self.columns(), tiling.columns) {
                 let patches =
                     self.unfold(x, channels.clone(), columns.clone(), patches).transposed();
@@ -186,7 +192,7 @@ impl Convolution {
 
     /// Whether each tap sees the whole image shifted, with zeros coming in.
     pub(super) fn only_shifts(&self) -> bool {
-        let ConvConfig { stride, padding, reflects, .. } = self.window;
+        let ConvConfig { stride, padding, reflects, .. } = self.config;
         stride == 1 && self.kernel == 2 * padding + 1 && !reflects
     }
 
@@ -286,7 +292,8 @@ impl Convolution {
         columns: Range<usize>,
         patches: &'a mut [T],
     ) -> Matrix<'a, T> {
-        let (taps, plane) = (self.taps(), self.height * self.width);
+        let taps = self.taps();
+        let plane = self.height * self.width;
         if taps == 1
             && self.only_shifts()
             && let Some(whole) = self.in_place(x, self.inputs, &columns)
@@ -316,7 +323,8 @@ impl Convolution {
         if let Some(matrix) = self.in_place(y, self.outputs, &columns) {
             return matrix;
         }
-        let (pixels, channels) = (self.output_pixels(), 0..self.outputs);
+        let pixels = self.output_pixels();
+        let channels = 0..self.outputs;
         let mut target = Target::new(gathered, self.outputs, columns.len(), columns.len());
         for segment in segments(columns.clone(), pixels) {
             let planes = Matrix::new(
@@ -343,7 +351,8 @@ impl Convolution {
         columns: &Range<usize>,
     ) -> Option<Matrix<'a, T>> {
         let pixels = self.output_pixels();
-        let (sample, first) = (columns.start / pixels, columns.start % pixels);
+        let sample = columns.start / pixels;
+        let first = columns.start % pixels;
         (first + columns.len() <= pixels).then(|| {
             Matrix::new(
                 &values[sample * channels * pixels + first..],

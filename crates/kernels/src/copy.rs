@@ -19,9 +19,11 @@ pub fn copy<T: Real>(from: Matrix<T>, mut to: Target<T>, add: bool) {
     }
     #[cfg(target_arch = "x86_64")]
     if size_of::<T>() == size_of::<f32>() && is_x86_feature_detected!("avx") {
-        let (source, target) = (from.values().as_ptr().cast(), to.start().cast());
+        let source = from.values().as_ptr().cast();
+        let target = to.start().cast();
         assert_eq!(from.row_stride, 1);
-        let (size, strides) = ([from.columns, from.rows], [from.column_stride, to.row_stride]);
+        let size = [from.columns, from.rows];
+        let strides = [from.column_stride, to.row_stride];
         // SAFETY: the processor has AVX, the elements are f32, and both views have checked bounds.
         return unsafe { avx::transpose(source, target, size, strides, add) };
     }
@@ -57,7 +59,8 @@ mod avx {
         for outer in (0..outer).step_by(SIDE) {
             for inner in (0..inner).step_by(SIDE) {
                 let [row, column] = if by_rows { [outer, inner] } else { [inner, outer] };
-                let (height, width) = (SIDE.min(rows - row), SIDE.min(columns - column));
+                let height = SIDE.min(rows - row);
+                let width = SIDE.min(columns - column);
                 let from = |line: usize| from.wrapping_add((row + line) * from_stride + column);
                 let to = |line: usize| to.wrapping_add((column + line) * to_stride + row);
                 // SAFETY: whole squares are in bounds, and masks keep the others so.
@@ -71,7 +74,8 @@ mod avx {
                             _mm256_storeu_ps(to(line), values);
                         }
                     } else {
-                        let (read, written) = (first(width), first(height));
+                        let read = first(width);
+                        let written = first(height);
                         let lines = turn(from_fn(|line| {
                             _mm256_maskload_ps(from(line.min(height - 1)), read)
                         }));
@@ -100,8 +104,10 @@ mod avx {
     #[target_feature(enable = "avx")]
     fn turn([a, b, c, d, e, f, g, h]: [__m256; SIDE]) -> [__m256; SIDE] {
         let within_halves = |a, b, c, d| {
-            let (ab_low, cd_low) = (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d));
-            let (ab_high, cd_high) = (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d));
+            let ab_low = _mm256_unpacklo_ps(a, b);
+            let cd_low = _mm256_unpacklo_ps(c, d);
+            let ab_high = _mm256_unpackhi_ps(a, b);
+            let cd_high = _mm256_unpackhi_ps(c, d);
             [
                 _mm256_shuffle_ps::<0x44>(ab_low, cd_low),
                 _mm256_shuffle_ps::<0xEE>(ab_low, cd_low),
@@ -109,7 +115,8 @@ mod avx {
                 _mm256_shuffle_ps::<0xEE>(ab_high, cd_high),
             ]
         };
-        let (upper, lower) = (within_halves(a, b, c, d), within_halves(e, f, g, h));
+        let upper = within_halves(a, b, c, d);
+        let lower = within_halves(e, f, g, h);
         let left = |line: usize| _mm256_permute2f128_ps::<0x20>(upper[line], lower[line]);
         let right = |line: usize| _mm256_permute2f128_ps::<0x31>(upper[line], lower[line]);
         [left(0), left(1), left(2), left(3), right(0), right(1), right(2), right(3)]

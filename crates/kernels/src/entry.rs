@@ -108,6 +108,10 @@ macro_rules! entry_points {
                 map_with(total, x, move |total, x| total + factor * x)
             }
 
+            pub fn mul(x: Buffer<$T>, other: &[$T]) -> Option<Vec<$T>> {
+                map_with(x, other, |x, other| x * other)
+            }
+
             pub fn scale(x: Buffer<$T>, factor: f64) -> Option<Vec<$T>> {
                 let factor = $T::of(factor);
                 map(x, move |x| factor * x)

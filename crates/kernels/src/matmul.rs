@@ -85,10 +85,12 @@ impl<T: Real> Packing<T> {
         left: Matrix<T>,
         right: Matrix<T>,
     ) {
-        let (rows, all) = (0..left.rows, 0..right.columns);
+        let rows = 0..left.rows;
+        let all = 0..right.columns;
         if left.rows <= FEW_ROWS && right.column_stride == 1 && all.end.is_multiple_of(LANES) {
             for depth in runs(0..left.columns, STREAMS) {
-                let (left, add) = (left.part(rows.clone(), depth.clone()), add || depth.start > 0);
+                let left = left.part(rows.clone(), depth.clone());
+                let add = add || depth.start > 0;
                 let output = output.part(rows.clone(), all.clone());
                 multiply_in_place(output, add, scale, left, right.part(depth, all.clone()));
             }
@@ -182,8 +184,8 @@ fn every_set_of_micro_kernels_gives_the_same_product() {
         // Small whole numbers, so that every order of summing is exact.
         let values =
             Vec::from_iter((0..999).map(|index| T::of(f64::from(index * index % 7) - 3.0)));
-        let (left, right) =
-            (Matrix::new(&values, 9, 13, 14).transposed(), Matrix::new(&values, 9, 75, 80));
+        let left = Matrix::new(&values, 9, 13, 14).transposed();
+        let right = Matrix::new(&values, 9, 75, 80);
         let mut product = vec![T::one(); 13 * 75];
         kernels.multiply(Target::new(&mut product, 13, 75, 75), true, T::of(2.0), left, right);
         for (index, actual) in product.into_iter().enumerate() {

@@ -16,15 +16,15 @@ fn numbers<T: Real>(values: Option<&[T]>, neutral: T) -> impl Fn(usize) -> T + S
 }
 
 pub fn sums<T: Real>(a: Centered<T>, b: Option<Centered<T>>, pixels: usize, factor: f64) -> Vec<T> {
-    let a_centre = numbers(a.1, T::zero());
-    let b = b.map(|(b, centre)| (b, numbers(centre, T::zero())));
+    let a_center = numbers(a.1, T::zero());
+    let b = b.map(|(b, center)| (b, numbers(center, T::zero())));
     let sum = |(plane, a): (usize, &[T])| {
-        let a_centre = a_centre(plane);
+        let a_center = a_center(plane);
         let sum = match &b {
-            None => sum_pairs(a, a, |a, _| a - a_centre),
-            Some((b, centre)) => {
-                let b_centre = centre(plane);
-                sum_pairs(a, &b[plane * pixels..][..pixels], |a, b| (a - a_centre) * (b - b_centre))
+            None => sum_pairs(a, a, |a, _| a - a_center),
+            Some((b, center)) => {
+                let b_center = center(plane);
+                sum_pairs(a, &b[plane * pixels..][..pixels], |a, b| (a - a_center) * (b - b_center))
             }
         };
         T::of(factor * sum)
@@ -35,26 +35,31 @@ pub fn sums<T: Real>(a: Centered<T>, b: Option<Centered<T>>, pixels: usize, fact
 pub fn affine<T: Real>(
     x: Buffer<T>,
     pixels: usize,
-    Affine { centre, scale, shift }: Affine<&[T]>,
+    Affine { center, scale, shift }: Affine<&[T]>,
 ) -> Option<Vec<T>> {
-    let (centre, scale, shift) =
-        (numbers(centre, T::zero()), numbers(scale, T::one()), numbers(shift, T::zero()));
+    let center = numbers(center, T::zero());
+    let scale = numbers(scale, T::one());
+    let shift = numbers(shift, T::zero());
     rewrite_planes(x, pixels, |plane, _, part: &mut [T]| {
-        let (centre, scale, shift) = (centre(plane), scale(plane), shift(plane));
-        part.iter_mut().for_each(|x| *x = (*x - centre) * scale + shift);
+        let center = center(plane);
+        let scale = scale(plane);
+        let shift = shift(plane);
+        part.iter_mut().for_each(|x| *x = (*x - center) * scale + shift);
     })
 }
 
 pub fn add_scaled<T: Real>(
     total: Buffer<T>,
     pixels: usize,
-    (x, centre): Centered<T>,
+    (x, center): Centered<T>,
     scale: &[T],
 ) -> Option<Vec<T>> {
-    let (centre, scale) = (numbers(centre, T::zero()), numbers(Some(scale), T::one()));
+    let center = numbers(center, T::zero());
+    let scale = numbers(Some(scale), T::one());
     rewrite_planes(total, pixels, |plane, start, part: &mut [T]| {
-        let (centre, scale) = (centre(plane), scale(plane));
-        part.iter_mut().zip(&x[start..]).for_each(|(total, &x)| *total += (x - centre) * scale);
+        let center = center(plane);
+        let scale = scale(plane);
+        part.iter_mut().zip(&x[start..]).for_each(|(total, &x)| *total += (x - center) * scale);
     })
 }
 

@@ -79,6 +79,7 @@ pub fn map_with<T: Real>(
 pub fn unary<T: Real>(x: Buffer<T>, unary: UnaryOp) -> Option<Vec<T>> {
     match unary {
         UnaryOp::Abs => map(x, T::abs),
+        UnaryOp::Sigmoid => map(x, logistic),
         UnaryOp::Silu => map(x, |x: T| x * logistic(x)),
         UnaryOp::Square => map(x, |x: T| x * x),
         UnaryOp::Tanh => map(x, T::tanh),
@@ -86,7 +87,8 @@ pub fn unary<T: Real>(x: Buffer<T>, unary: UnaryOp) -> Option<Vec<T>> {
 }
 
 pub fn unary_backward<T: Real>(upstream: Buffer<T>, x: &[T], unary: UnaryOp) -> Option<Vec<T>> {
-    let (zero, one) = (T::zero(), T::one());
+    let zero = T::zero();
+    let one = T::one();
     match unary {
         UnaryOp::Abs => map_with(upstream, x, move |u, x| {
             if x > zero {
@@ -101,6 +103,7 @@ pub fn unary_backward<T: Real>(upstream: Buffer<T>, x: &[T], unary: UnaryOp) -> 
             let share = logistic(x);
             u * share * (one + x * (one - share))
         }),
+        UnaryOp::Sigmoid => map_with(upstream, x, move |u, y| u * y * (one - y)),
         UnaryOp::Square => map_with(upstream, x, |u, x| u * (x + x)),
         UnaryOp::Tanh => map_with(upstream, x, move |u, x| u * (one - x.tanh().powi(2))),
     }
@@ -112,7 +115,8 @@ fn logistic<T: Real>(x: T) -> T {
 }
 
 pub fn adam_step<T: Real>(weight: &[T], first: &[T], second: &[T], step: AdamStep) -> Vec<T> {
-    let (rate, epsilon) = (T::of(step.rate), T::of(step.epsilon));
+    let rate = T::of(step.rate);
+    let epsilon = T::of(step.epsilon);
     zip3(weight, first, second, move |weight, first, second| {
         weight - rate * first / (second.sqrt() + epsilon)
     })
@@ -128,7 +132,8 @@ fn zip3<T: Real>(
     assert!(a.len() == b.len() && a.len() == c.len());
     let mut y = Vec::with_capacity(a.len());
     y.spare_capacity_mut()[..a.len()].par_chunks_mut(GRAIN).enumerate().for_each(|(index, run)| {
-        let (start, combine) = (index * GRAIN, combine);
+        let start = index * GRAIN;
+        let combine = combine;
         for (((y, &a), &b), &c) in run.iter_mut().zip(&a[start..]).zip(&b[start..]).zip(&c[start..])
         {
             y.write(combine(a, b, c));
@@ -163,7 +168,8 @@ pub fn sum_by<T: Real>(values: &[T], term: impl Fn(f64) -> f64 + Send + Copy) ->
 pub fn sum_pairs<T: Real>(a: &[T], b: &[T], term: impl Fn(T, T) -> T) -> f64 {
     const BLOCK: usize = 1024;
     let block_sum = |(a, b): (&[T], &[T])| {
-        let ((a_runs, a_rest), (b_runs, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+        let (a_runs, a_rest) = a.as_chunks::<LANES>();
+        let (b_runs, b_rest) = b.as_chunks::<LANES>();
         let mut sums = [T::zero(); LANES];
         for (a, b) in a_runs.iter().zip(b_runs) {
             (0..LANES).for_each(|lane| sums[lane] += term(a[lane], b[lane]));
@@ -228,12 +234,13 @@ pub fn sum_pool2x<T: Real>(x: &[T], width: usize, factor: T) -> Vec<T> {
 /// With r = 1/√(mean x² + ε), gives r·x; or, given the gradient u of that, r·u − r³·mean(x·u)·x.
 pub fn pixel_norm<T: Real>(x: &[T], upstream: Option<&[T]>, dims: Dims, epsilon: T) -> Vec<T> {
     let [samples, channels, height, width] = dims;
-    let (pixels, count) = (height * width, T::of(channels as f64));
+    let pixels = height * width;
+    let count = T::of(channels as f64);
     let blocks = pixels.div_ceil(NORM_BLOCK);
 
     let tasks = (0..samples * blocks).into_par_iter();
     let tasks = tasks.with_min_len(GRAIN.div_ceil(channels * pixels.min(NORM_BLOCK)));
-    let normalise = |output: &SharedOutput<T>, task: usize| {
+    let normalize = |output: &SharedOutput<T>, task: usize| {
         let run = block(task % blocks, NORM_BLOCK, pixels);
         let starts =
             (0..channels).map(|channel| (task / blocks * channels + channel) * pixels + run.start);
@@ -266,7 +273,7 @@ pub fn pixel_norm<T: Real>(x: &[T], upstream: Option<&[T]>, dims: Dims, epsilon:
         }
     };
     // SAFETY: the tasks cover every channel of every pixel.
-    unsafe { written_by(x.len(), |output| tasks.for_each(|task| normalise(output, task))) }
+    unsafe { written_by(x.len(), |output| tasks.for_each(|task| normalize(output, task))) }
 }
 
 /// Each part gives a run from each of `count` stretches: its values, the run's length and the stretch's.

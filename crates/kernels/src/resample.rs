@@ -25,7 +25,8 @@ pub fn forward<T: Real>(
     resampling: Resampling,
 ) -> Vec<T> {
     let Resampling { size: [rows, row_len], taps, .. } = resampling;
-    let (columns, factor) = (columns(resampling, width), T::of(resampling.factor()));
+    let columns = columns(resampling, width);
+    let factor = T::of(resampling.factor());
     let mut y = filled(resampling.output(input).iter().product(), T::zero());
     let planes = y.par_chunks_exact_mut(rows * row_len).zip(x.par_chunks_exact(height * width));
     planes.with_min_len(GRAIN.div_ceil(height * width)).for_each_init(
@@ -52,7 +53,8 @@ pub fn gradient<T: Real>(
     resampling: Resampling,
 ) -> Vec<T> {
     let Resampling { size: [rows, row_len], taps, .. } = resampling;
-    let (columns, factor) = (columns(resampling, width), T::of(resampling.factor()));
+    let columns = columns(resampling, width);
+    let factor = T::of(resampling.factor());
     let mut gradient = filled(input.iter().product(), T::zero());
     let planes = gradient
         .par_chunks_exact_mut(height * width)

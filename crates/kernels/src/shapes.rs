@@ -26,7 +26,8 @@ impl ConvConfig {
 
 /// Where a place beyond the ends of `0..len` lands when it is reflected, without repeating the edge.
 pub fn reflect(place: isize, len: usize) -> usize {
-    let (period, place) = ((2 * len - 2).max(1), place.unsigned_abs());
+    let period = (2 * len - 2).max(1);
+    let place = place.unsigned_abs();
     // Dividing is slow, and seldom needed.
     let place = if place < period { place } else { place % period };
     place.min(period - place)
@@ -63,6 +64,8 @@ impl Resampling {
 #[derive(Clone, Copy, Debug)]
 pub enum UnaryOp {
     Abs,
+    /// Its backward takes the output, where the others take the input.
+    Sigmoid,
     Silu,
     Square,
     Tanh,
@@ -76,27 +79,27 @@ pub enum Axis {
     Columns = 3,
 }
 
-/// `(x − centre) · scale + shift`, with a number for each plane.
+/// `(x − center) · scale + shift`, with a number for each plane.
 #[derive(Clone, Copy)]
 pub struct Affine<T> {
-    pub centre: Option<T>,
+    pub center: Option<T>,
     pub scale: Option<T>,
     pub shift: Option<T>,
 }
 
 impl<T> Affine<T> {
     pub fn scale(scale: T) -> Self {
-        Self { centre: None, scale: Some(scale), shift: None }
+        Self { center: None, scale: Some(scale), shift: None }
     }
 
     pub fn shift(shift: T) -> Self {
-        Self { centre: None, scale: None, shift: Some(shift) }
+        Self { center: None, scale: None, shift: Some(shift) }
     }
 
     pub fn map<'s, U>(&'s self, mut change: impl FnMut(&'s T) -> U) -> Affine<U> {
-        let [centre, scale, shift] =
-            [&self.centre, &self.scale, &self.shift].map(|part| part.as_ref().map(&mut change));
-        Affine { centre, scale, shift }
+        let [center, scale, shift] =
+            [&self.center, &self.scale, &self.shift].map(|part| part.as_ref().map(&mut change));
+        Affine { center, scale, shift }
     }
 }
 
@@ -104,16 +107,16 @@ impl<T> Affine<T> {
 pub struct ConvShape {
     pub input: Dims,
     pub weight: Dims,
-    pub window: ConvConfig,
+    pub config: ConvConfig,
 }
 
 impl ConvShape {
     pub fn output(self) -> Dims {
-        let ([samples, inputs, height, width], [outputs, expected, kernel, kernel_width]) =
-            (self.input, self.weight);
+        let [samples, inputs, height, width] = self.input;
+        let [outputs, expected, kernel, kernel_width] = self.weight;
         assert_eq!((inputs, kernel), (expected, kernel_width), "{self:?}");
         let output =
-            |side: usize| (side + 2 * self.window.padding - kernel) / self.window.stride + 1;
+            |side: usize| (side + 2 * self.config.padding - kernel) / self.config.stride + 1;
         [samples, outputs, output(height), output(width)]
     }
 }

@@ -1,30 +1,13 @@
-//! The keys and ranges that recipes' settings share.
+//! The ranges that recipes' settings share.
 
 use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use gantrain_config::Document;
-use serde::{Deserialize, Serialize};
 
 pub const LARGEST_COUNT: usize = 1 << 16;
 pub const LARGEST_SIDE: usize = 1 << 14;
 pub const MOST_STEPS: usize = 1_000_000_000;
-
-pub fn read_batch_size(document: &mut Document, batch_size: usize) -> Result<usize> {
-    #[derive(Serialize, Deserialize)]
-    struct RngKey {
-        batch_size: usize,
-    }
-    Ok(document.section("train", RngKey { batch_size })?.batch_size)
-}
-
-pub fn read_steps(document: &mut Document, steps: usize) -> Result<usize> {
-    #[derive(Serialize, Deserialize)]
-    struct RngKey {
-        steps: usize,
-    }
-    Ok(document.section("schedule", RngKey { steps })?.steps)
-}
 
 pub fn within(
     document: &Document,

@@ -1,6 +1,7 @@
 //! From a config file to the recipe that it names.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
 use gantrain_config::{Config, Document, Override};
@@ -10,7 +11,7 @@ use gantrain_host::random::RngKey;
 
 use crate::Recipe;
 
-type ReadRecipe = fn(&mut Document) -> Result<Box<dyn Recipe>>;
+type ReadRecipe = Arc<dyn Fn(&mut Document) -> Result<Box<dyn Recipe>> + Send + Sync>;
 
 /// The recipes that a config may name.
 #[derive(Clone, Default)]
@@ -18,8 +19,16 @@ pub struct Registry(Vec<(&'static str, ReadRecipe, usize)>);
 
 impl Registry {
     /// `sample_count` is the default of `train.sample_count`.
-    pub fn with(mut self, name: &'static str, read: ReadRecipe, sample_count: usize) -> Self {
-        self.0.push((name, read, sample_count));
+    #[track_caller]
+    pub fn with<R: Recipe + 'static>(
+        mut self,
+        name: &'static str,
+        read: fn(&mut Document) -> Result<R>,
+        sample_count: usize,
+    ) -> Self {
+        let is_taken = self.0.iter().any(|recipe| recipe.0.eq_ignore_ascii_case(name));
+        assert!(!is_taken, "there already is a recipe called `{name}`");
+        self.0.push((name, Arc::new(move |document| Ok(Box::new(read(document)?))), sample_count));
         self
     }
 }
@@ -40,7 +49,7 @@ impl Experiment {
 
     pub fn read(registry: &Registry, mut document: Document) -> Result<Self> {
         let name = Config::recipe_name(&mut document)?;
-        let Some(&(_, read, sample_count)) =
+        let Some(&(_, ref read, sample_count)) =
             registry.0.iter().find(|recipe| recipe.0.eq_ignore_ascii_case(&name))
         else {
             let names = Vec::from_iter(registry.0.iter().map(|(name, ..)| format!("\"{name}\"")))

@@ -1,137 +1,154 @@
 //! What a model provides, and the experiment that a config makes of it.
 
+mod batch;
 mod experiment;
-mod generation;
+mod sampling;
 
 use anyhow::Result;
-pub use experiment::{Experiment, Registry};
 use gantrain_config::Document;
-use gantrain_data::{BatchRequest, DatasetKind, ImageBatch, Shape};
-use gantrain_device as device;
-use gantrain_engine::{Attempt, ModelSpec};
+use gantrain_data::{BatchRequest, DatasetKind, Shape};
+use gantrain_graph::{ModelSpec, Step, Tensor};
 use gantrain_host::random::RngKey;
-pub use generation::{GeneratorInfo, Inputs, SampleOptions, SampleRequest, Seed, as_input};
+
+pub use batch::Batch;
+pub use experiment::{Experiment, Registry};
+pub use sampling::{GeneratorInfo, Inputs, SampleOptions, SampleRequest, Seed};
 
 /// Where a run stands in its schedule.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct SchedulePoint {
+    /// The samples that training has been shown.
     pub images_seen: u64,
+    /// The steps that are complete.
     pub steps_taken: u64,
     /// The samples in one pass through the data.
     pub epoch: u64,
 }
 
+#[doc(hidden)]
 impl SchedulePoint {
     pub const START: Self = Self::after(0, 1);
 
+    pub const fn new(images_seen: u64, steps_taken: u64, epoch: u64) -> Self {
+        Self { images_seen, steps_taken, epoch }
+    }
+
     pub const fn after(images_seen: u64, epoch: u64) -> Self {
-        Self { images_seen, steps_taken: 0, epoch }
+        Self::new(images_seen, 0, epoch)
     }
 }
 
+/// A family of models with its settings, as a config gives them.
 pub trait Recipe {
-    fn validate(&self, document: &Document) -> Result<()>;
-
     /// A few words for the banner.
     fn describe(&self) -> String;
 
+    /// Training ends once this many samples have been shown. An epoch has `epoch` of them.
+    fn total_images(&self, epoch: u64) -> u64;
+
+    /// The networks and losses at this point. It is called for every step, and must be quick.
+    fn stage(&self, at: SchedulePoint) -> Box<dyn Stage + '_>;
+
+    /// Checks the settings with [`Document::require`]. Unknown keys have been refused by then.
+    fn validate(&self, _document: &Document) -> Result<()> {
+        Ok(())
+    }
+
+    /// What a sample of the data is: by default, one image.
     fn dataset_kind(&self) -> DatasetKind {
         DatasetKind::Single
     }
-
-    /// Training ends once this many samples have been shown.
-    fn total_images(&self, epoch: u64) -> u64;
 
     /// The config key that sets the total, if raising it continues the same experiment.
     fn length_key(&self) -> Option<&'static str> {
         None
     }
 
-    /// The schedule is read once in this many steps.
-    fn schedule_period(&self) -> u64 {
-        1
-    }
-
-    fn stage(&self, at: SchedulePoint) -> Box<dyn Stage + '_>;
-
-    /// The images seen when each stage begins, in order.
+    /// The images seen when each stage begins, in order, for networks that grow.
     fn stage_starts(&self, _epoch: u64) -> Vec<u64> {
         vec![0]
     }
 
+    /// The schedule is read once in this many steps.
+    #[doc(hidden)]
+    fn schedule_period(&self) -> u64 {
+        1
+    }
+
     /// The largest images that any stage asks for.
+    #[doc(hidden)]
     fn largest_shape(&self) -> Shape {
-        self.stage(SchedulePoint::START).request(0).shape
+        let last_start = self.stage_starts(1).pop().unwrap_or(0);
+        self.stage(SchedulePoint::after(last_start, 1)).request().shape
     }
 
     /// The arithmetic done by this point, in any unit, for estimating the time left.
+    #[doc(hidden)]
     fn work_until(&self, images_seen: u64) -> f64 {
         images_seen as f64
     }
 }
 
-/// What a preview shows for each of its samples.
-pub struct Preview {
-    /// The images that it starts from.
-    pub request: Option<BatchRequest>,
-    /// The channels of each picture in the sample's strip.
-    pub strip: Vec<usize>,
-}
-
-pub trait ImageSink {
-    /// Takes the next value, in [−1, 1], of the pictures at a place in the strip.
-    fn set_next(&mut self, place: usize, value: f64);
-    /// Hears how much of a long sampling is done, from 0 to 1.
-    fn advance(&mut self, share: f64);
-}
-
-/// A stretch of the run with fixed shapes, as it stands at one point of the schedule.
+/// A stretch of a run in which shapes stay the same, as it stands at one point of the schedule.
+///
+/// Its methods may be called any number of times, and must describe the same thing each time.
 pub trait Stage {
-    /// Plans are recorded under this name.
-    fn name(&self) -> String;
+    /// The weights and the optimizers.
+    fn spec(&self) -> ModelSpec;
 
-    fn layout(&self) -> ModelSpec;
+    /// The batches that it trains on.
+    fn request(&self) -> BatchRequest;
 
-    /// The next batch, at the configured size.
-    fn request(&self, images_seen: u64) -> BatchRequest;
+    /// Describes one training step.
+    fn step(&self, step: &mut Step, batch: &Batch);
 
+    /// Which network makes images, and from what.
+    fn generator(&self) -> GeneratorInfo;
+
+    /// An image for each seed of the request, with values from −1 to 1.
+    fn generate(&self, request: &SampleRequest) -> Tensor;
+
+    /// Plans are recorded under this name, so it has to change whenever shapes do.
+    fn name(&self) -> String {
+        let [height, width] = self.request().shape.size;
+        format!("{width}x{height}")
+    }
+
+    /// Whether the `shrink-batch` remedy may choose this size.
     fn accepts_batch(&self, _batch_size: usize) -> bool {
         true
     }
 
-    /// Computes the losses of the layout's update called `name`. `key` belongs to this step.
-    fn update(
-        &self,
-        name: &str,
-        attempt: &mut Attempt,
-        images: &ImageBatch,
-        key: RngKey,
-    ) -> device::Result<()>;
-
-    fn preview(&self, count: usize) -> Preview;
-
-    /// How to load an image for the generator or to compare with: as previews do, or else as training does.
-    fn example(&self) -> BatchRequest {
-        self.preview(1).request.unwrap_or_else(|| self.request(0))
+    /// The data that a preview of `count` samples starts from, if the generator has inputs.
+    fn preview_request(&self, count: usize) -> Option<BatchRequest> {
+        let request = self.request().mirror(false).held_out();
+        (self.generator().inputs != Inputs::None)
+            .then_some(BatchRequest { batch_size: count, ..request })
     }
 
-    /// Draws the preview. Its pictures have the size of `images`, or else of the training images.
-    fn sample(
-        &self,
-        attempt: &mut Attempt,
-        images: Option<&ImageBatch>,
-        key: RngKey,
-        sink: &mut dyn ImageSink,
-    ) -> device::Result<()>;
+    /// The images that a preview shows side by side for each sample. `batch` is what
+    /// [`Self::preview_request`] asked for, and `key` is the same at every step. By default they
+    /// are the generator's inputs, and its images for the seeds 0 to `count`.
+    fn preview(&self, count: usize, batch: Option<&Batch>, _key: RngKey) -> Vec<Tensor> {
+        let parts = self.generator().input_parts;
+        let mut strip = Vec::from_iter(
+            batch.into_iter().flat_map(|own| parts.clone().map(|part| own.part(part))),
+        );
+        let seeds = (0..count as u64).map(Seed::new).collect();
+        strip.push(self.generate(&SampleRequest::of_tensors(seeds, strip.clone())));
+        strip
+    }
 
-    /// It fails if the recipe does not offer these choices.
-    fn generation(&self, choices: &SampleOptions) -> Result<GeneratorInfo>;
+    /// Fails if the recipe does not offer these options.
+    #[doc(hidden)]
+    fn generator_for(&self, options: &SampleOptions) -> Result<GeneratorInfo> {
+        options.check(false, false).map(|()| self.generator())
+    }
 
-    /// Paints the pictures, one after another, at place 0.
-    fn generate(
-        &self,
-        attempt: &mut Attempt,
-        sample_request: &SampleRequest,
-        sink: &mut dyn ImageSink,
-    ) -> device::Result<()>;
+    /// How to load an image for the generator or to compare with: as previews do, or else as training does.
+    #[doc(hidden)]
+    fn example(&self) -> BatchRequest {
+        self.preview_request(1).unwrap_or_else(|| self.request())
+    }
 }

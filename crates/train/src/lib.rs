@@ -1,6 +1,7 @@
 //! The training loop, and the run folder that it keeps.
 
 mod checkpoint;
+mod conformance;
 mod folder;
 mod log;
 mod run;
@@ -11,6 +12,7 @@ pub use checkpoint::store::newest_step;
 
 pub use checkpoint::export::export;
 pub use checkpoint::loaded_model::LoadedModel;
+pub use conformance::check_recipe;
 pub use folder::{CONFIG, EVENTS, FIT, METRICS, SAMPLES, SCORES};
 pub use log::grid::Grid;
 pub use log::logger::{Display, Metrics, Status, note_failure, record_scores, scores_as_json};

@@ -65,7 +65,8 @@ impl Values {
 impl WeightFile {
     /// It tells the format by the content.
     pub fn open(path: &Path) -> Result<Self> {
-        let (name, mut start) = (path.display(), Vec::new());
+        let name = path.display();
+        let mut start = Vec::new();
         File::open(path)
             .and_then(|file| file.take(9).read_to_end(&mut start))
             .map_err(|error| bad_input!("cannot read the weights {name}: {error}"))?;
@@ -129,7 +130,8 @@ impl WeightFile {
         file.seek(SeekFrom::Start(8))?;
         let header: Metadata =
             serde_json::from_reader(io::BufReader::new((&file).take(header_len)))?;
-        let (file_len, file) = (file.metadata()?.len(), std::rc::Rc::new(file));
+        let file_len = file.metadata()?.len();
+        let file = std::rc::Rc::new(file);
         ensure!(
             (header.data_len() as u64).checked_add(8 + header_len) == Some(file_len),
             "its length is not what its header says"
@@ -142,7 +144,8 @@ impl WeightFile {
                 Dtype::F64 => Some(Kind::F64),
                 _ => None,
             };
-            let (file, (start, end)) = (file.clone(), info.data_offsets);
+            let file = file.clone();
+            let (start, end) = info.data_offsets;
             let read = move || {
                 let mut bytes = vec![0; end - start];
                 (&*file).seek(SeekFrom::Start(8 + header_len + start as u64))?;

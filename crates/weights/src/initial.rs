@@ -28,7 +28,7 @@ struct Place {
 
 pub struct InitialWeights {
     files: Vec<WeightFile>,
-    layout: ModelSpec,
+    spec: ModelSpec,
     /// By network, and whether they are its average.
     places: BTreeMap<(String, bool), Place>,
 }
@@ -45,7 +45,7 @@ impl InitialWeights {
         let files = paths.iter().map(|path| WeightFile::open(path)).collect::<Result<_>>()?;
         let mut found = Self {
             files,
-            layout: recipe.stage(SchedulePoint::START).layout(),
+            spec: recipe.stage(SchedulePoint::START).spec(),
             places: BTreeMap::new(),
         };
         for file in 0..paths.len() {
@@ -83,7 +83,7 @@ impl InitialWeights {
             )
         });
         let others = self
-            .layout
+            .spec
             .networks()
             .into_iter()
             .filter(|network| !self.files.is_empty() && !self.has(&format!("{network}.")));
@@ -97,11 +97,11 @@ impl InitialWeights {
         device: &Device,
     ) -> Result<BTreeMap<String, StateEntry>> {
         let mut weights = BTreeMap::new();
-        for param in &self.layout.params {
+        for param in &self.spec.params {
             let Some((network, key)) = param.name.split_once('.') else { continue };
             let names = [(param.name.to_string(), false), (ema_name(&param.name), true)];
             for (name, is_average) in names.into_iter().filter(|(name, is_average)| {
-                wanted(name) && (!is_average || self.layout.averages(param))
+                wanted(name) && (!is_average || self.spec.has_ema(param))
             }) {
                 let place = |is_average| self.places.get(&(network.to_owned(), is_average));
                 let Some(Place { file, prefix }) = place(is_average).or(place(!is_average)) else {
@@ -109,11 +109,11 @@ impl InitialWeights {
                 };
                 let values =
                     self.files[*file].values(&format!("{prefix}{key}"), &param.shape, device)?;
-                let array = device
+                let tensor = device
                     .generate(StateEntry::dims_for(&param.shape), |_, index| values.at(index))?;
-                device.verify(&[&array])?;
+                device.verify(&[&tensor])?;
                 weights
-                    .insert(name, StateEntry { shape: param.shape.clone(), array: array.into() });
+                    .insert(name, StateEntry { shape: param.shape.clone(), tensor: tensor.into() });
             }
         }
         Ok(weights)
@@ -121,8 +121,8 @@ impl InitialWeights {
 
     /// A file holds networks under their own names, or else it is the state dict of one.
     fn contents(&self, file: usize) -> Result<Vec<((String, bool), Place)>> {
-        let (WeightFile { path, tensors, metadata }, networks) =
-            (&self.files[file], self.layout.networks());
+        let WeightFile { path, tensors, metadata } = &self.files[file];
+        let networks = self.spec.networks();
         let matches = |network: &str, prefix: &str| {
             self.keys(network)
                 .filter(|(key, _)| tensors.contains_key(&format!("{prefix}{key}")))
@@ -178,8 +178,8 @@ impl InitialWeights {
     }
 
     fn check(&self, network: &str, Place { file, prefix }: &Place) -> Result<()> {
-        let (WeightFile { path, tensors, .. }, keys) =
-            (&self.files[*file], BTreeMap::from_iter(self.keys(network)));
+        let WeightFile { path, tensors, .. } = &self.files[*file];
+        let keys = BTreeMap::from_iter(self.keys(network));
         let lacking =
             keys.iter().filter_map(|(key, param)| match tensors.get(&format!("{prefix}{key}")) {
                 None => Some(format!("`{key}` is missing")),
@@ -207,7 +207,7 @@ impl InitialWeights {
 
     /// A network's parameters, under the keys of its own state dict.
     fn keys<'s>(&'s self, network: &'s str) -> impl Iterator<Item = (&'s str, &'s Param)> {
-        self.layout.params.iter().filter_map(move |param| {
+        self.spec.params.iter().filter_map(move |param| {
             Some((param.name.strip_prefix(network)?.strip_prefix('.')?, param))
         })
     }

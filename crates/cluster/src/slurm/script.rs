@@ -87,7 +87,8 @@ impl Script<'_> {
     }
 
     fn options(&self) -> Result<Vec<(String, Option<String>)>> {
-        let (cluster, is_array) = (self.cluster, self.tasks.len() > 1);
+        let cluster = self.cluster;
+        let is_array = self.tasks.len() > 1;
         let name = self
             .name
             .replace(|letter: char| !letter.is_alphanumeric() && !"._-".contains(letter), "_");

@@ -50,7 +50,8 @@ fn the_halves_of_a_pair_share_their_crop_and_flip_however_they_are_stored() {
     {
         let images =
             load(&root.join(folder), DatasetKind::Paired { swapped, most: None }, request).unwrap();
-        let (first, second) = (corners(&images, 0), corners(&images, 1));
+        let first = corners(&images, 0);
+        let second = corners(&images, 1);
         assert!(
             first
                 .iter()
@@ -90,7 +91,8 @@ fn each_preprocessing_mode_gives_its_size() {
 #[test]
 fn pairs_that_do_not_match_are_named() {
     let root = tempfile::tempdir().unwrap();
-    let (root, whole) = (root.path(), Resize::Whole(ResizeTo::MultipleOfFour));
+    let root = root.path();
+    let whole = Resize::Whole(ResizeTo::MultipleOfFour);
     for (name, side) in [("trainA/a.png", 8), ("trainB/a.png", 12), ("trainB/b.png", 8)] {
         save(root, name, [side; 2], |_, _| [0; 3]);
     }
@@ -150,8 +152,8 @@ fn episodes_are_distinct_images_of_one_class_and_recur_in_every_epoch() {
             save(root.path(), &format!("c{class}/{image}.png"), [4; 2], |_, _| [class, image, 0])
         });
     }
-    let (request, classes) =
-        (shaped(8, 4, Resize::Nearest), |training| DatasetKind::Classes { training, shots: 3 });
+    let request = shaped(8, 4, Resize::Nearest);
+    let classes = |training| DatasetKind::Classes { training, shots: 3 };
     let episodes = |request| {
         let images = load(root.path(), classes(2), request).unwrap();
         let shots = [0, 1, 2].map(|shot| corners(&images, shot));
@@ -198,10 +200,8 @@ fn lists_give_each_batch_one_attribute_with_its_conditions_and_go_through_their_
         DatasetKind::Lists(vec![TagLists { conditions, lists: names.map(String::from).into() }])
     };
     let first = BatchRequest { order: Sampler::DroppingLast, ..shaped(2, 4, Resize::Nearest) };
-    let (mut loader, mut seen) = (
-        arranged(root, lists(2, ["a.txt", "my photos/b"]), first).unwrap(),
-        [Vec::new(), Vec::new()],
-    );
+    let mut loader = arranged(root, lists(2, ["a.txt", "my photos/b"]), first).unwrap();
+    let mut seen = [Vec::new(), Vec::new()];
     for turn in 0..40 {
         let request = BatchRequest { images_seen: 2 * turn, ..first };
         let images = loader.load(request, &device()).unwrap();

@@ -29,10 +29,9 @@ pub fn npy(
 
 fn read(bytes: &[u8], count: usize) -> anyhow::Result<Vec<u8>> {
     let folder = tempfile::tempdir().unwrap();
-    let (path, request) = (
-        folder.path().join("set.npy"),
-        BatchRequest { order: Sampler::KeepingLast { shuffled: false }, ..request(count, 3, 5, 5) },
-    );
+    let path = folder.path().join("set.npy");
+    let request =
+        BatchRequest { order: Sampler::KeepingLast { shuffled: false }, ..request(count, 3, 5, 5) };
     fs::write(&path, bytes).unwrap();
     Ok(arranged(&path, DatasetKind::Single, request)?.load(request, &device())?.pixels())
 }

@@ -5,7 +5,8 @@ use gantrain_host::testing::mangled;
 use super::*;
 
 fn try_all(name: &str, original: &[u8], count: usize, dataset_kind: &DatasetKind) {
-    let (folder, request) = (tempfile::tempdir().unwrap(), request(1, 3, 4, 4));
+    let folder = tempfile::tempdir().unwrap();
+    let request = request(1, 3, 4, 4);
     let limit = device().limit();
     let tight = device().on_reserve(move |needed| {
         if needed > 64 << 20 { Err(DeviceError::OutOfMemory { needed, limit }) } else { Ok(()) }

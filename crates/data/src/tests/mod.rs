@@ -106,8 +106,8 @@ fn an_epochs_last_batch_is_short_or_left_out() {
         batches(Sampler::KeepingLast { shuffled: false }),
         [&[0, 1, 2, 3][..], &[4, 5, 6, 7], &[8, 9], &[0, 1, 2, 3]]
     );
-    let (kept, dropped) =
-        (batches(Sampler::KeepingLast { shuffled: true }), batches(Sampler::DroppingLast));
+    let kept = batches(Sampler::KeepingLast { shuffled: true });
+    let dropped = batches(Sampler::DroppingLast);
     assert_eq!(BTreeSet::from_iter(kept[..3].concat()).len(), 10);
     assert_eq!(dropped[..3], [&kept[..2], &kept[3..]].concat());
 }
@@ -164,11 +164,11 @@ fn a_bad_idx_file_is_named_with_its_fault() {
 }
 
 #[test]
-fn a_wide_picture_is_cropped_to_its_centre_and_split_into_planes() {
+fn a_wide_picture_is_cropped_to_its_center_and_split_into_planes() {
     let folder = tempfile::tempdir().unwrap();
     fs::create_dir(folder.path().join("nested")).unwrap();
-    let centre = |x, _| if (40..120).contains(&x) { Rgb([200, 100, 50]) } else { Rgb([0; 3]) };
-    RgbImage::from_fn(160, 16, centre).save(folder.path().join("nested/wide.png")).unwrap();
+    let center = |x, _| if (40..120).contains(&x) { Rgb([200, 100, 50]) } else { Rgb([0; 3]) };
+    RgbImage::from_fn(160, 16, center).save(folder.path().join("nested/wide.png")).unwrap();
     fs::write(folder.path().join("._wide.png"), "not a picture").unwrap();
     for (channels, expected) in [(3, vec![200, 100, 50]), (1, vec![124])] {
         let request = request(1, channels, 4, 8);
@@ -257,10 +257,8 @@ fn a_small_copy_is_kept_and_changes_no_batch() {
     }
     let first = BatchRequest { mirror: true, ..request(4, 3, 4, 8) };
     let later = BatchRequest { images_seen: 40, ..first };
-    let (mut warm, expected) = (
-        loader(folder.path(), first),
-        loader(folder.path(), later).load(later, &device()).unwrap().pixels(),
-    );
+    let mut warm = loader(folder.path(), first);
+    let expected = loader(folder.path(), later).load(later, &device()).unwrap().pixels();
     warm.load(first, &device()).unwrap();
     folder.close().unwrap();
     assert_eq!(warm.load(later, &device()).unwrap().pixels(), expected);

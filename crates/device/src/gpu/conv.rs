@@ -26,11 +26,11 @@ fn options(ConvConfig { stride, padding, .. }: ConvConfig) -> ConvOptions<2> {
 
 /// Runs `convolve` in bf16 if the window says so.
 fn in_precision(
-    window: ConvConfig,
+    config: ConvConfig,
     operands: [Tensor<4>; 2],
     convolve: impl FnOnce([Tensor<4>; 2]) -> Tensor<4>,
 ) -> Tensor<4> {
-    if window.in_half {
+    if config.in_half {
         convolve(operands.map(|operand| operand.cast(DType::BF16))).cast(DType::F32)
     } else {
         convolve(operands)
@@ -39,8 +39,8 @@ fn in_precision(
 
 /// burn pads only with zeros, so a reflecting convolution is this padding and then a plain one.
 fn reflection(shape: ConvShape) -> Option<(Resampling, ConvShape)> {
-    let ([.., height, width], ConvConfig { stride, padding, reflects, .. }) =
-        (shape.input, shape.window);
+    let [.., height, width] = shape.input;
+    let ConvConfig { stride, padding, reflects, .. } = shape.config;
     let size = [height, width].map(|side| side + 2 * padding);
     let padding = Resampling { size, stride: 1, taps: 1, margin: padding };
     reflects.then(|| {
@@ -48,7 +48,7 @@ fn reflection(shape: ConvShape) -> Option<(Resampling, ConvShape)> {
             padding,
             ConvShape {
                 input: padding.output(shape.input),
-                window: ConvConfig { stride, padding: 0, reflects: false, ..shape.window },
+                config: ConvConfig { stride, padding: 0, reflects: false, ..shape.config },
                 ..shape
             },
         )
@@ -65,9 +65,9 @@ pub fn forward(
     if let Some((padding, plain)) = reflection(shape) {
         return forward(plain, resample::forward(x, padding), weight, bias, scale);
     }
-    in_precision(shape.window, [x, weight * scale], |[x, weight]| {
+    in_precision(shape.config, [x, weight * scale], |[x, weight]| {
         let bias = bias.map(|bias| bias.reshape([shape.weight[0]]).cast(x.dtype()));
-        conv2d(x, weight, bias, options(shape.window))
+        conv2d(x, weight, bias, options(shape.config))
     })
 }
 
@@ -75,11 +75,11 @@ pub fn forward(
 fn mirrored(shape: ConvShape) -> Option<ConvShape> {
     let [outputs, inputs, kernel, _] = shape.weight;
     let padding =
-        (kernel - 1).checked_sub(shape.window.padding).filter(|_| shape.window.stride == 1)?;
+        (kernel - 1).checked_sub(shape.config.padding).filter(|_| shape.config.stride == 1)?;
     Some(ConvShape {
         input: shape.output(),
         weight: [inputs, outputs, kernel, kernel],
-        window: ConvConfig { padding, ..shape.window },
+        config: ConvConfig { padding, ..shape.config },
     })
 }
 
@@ -99,11 +99,11 @@ pub fn input_gradient(
     if let Some(mirrored) = mirrored(shape) {
         return forward(mirrored, upstream, weight.flip([2, 3]).swap_dims(0, 1), None, scale);
     }
-    let ConvConfig { stride, padding, .. } = shape.window;
+    let ConvConfig { stride, padding, .. } = shape.config;
     let uncovered =
         [2, 3].map(|axis| (shape.input[axis] + 2 * padding - shape.weight[axis]) % stride);
     let options = ConvTransposeOptions::new([stride; 2], [padding; 2], uncovered, [1; 2], 1);
-    in_precision(shape.window, [upstream, weight * scale], |[upstream, weight]| {
+    in_precision(shape.config, [upstream, weight * scale], |[upstream, weight]| {
         conv_transpose2d(upstream, weight, None, options)
     })
 }
@@ -116,7 +116,7 @@ impl Gpu {
         workspace: fn(&Self, ConvShape) -> u64,
     ) -> u64 {
         // The bf16 copies of the operands and the result come on top, though the kernel's own shrink.
-        let casts = u64::from(shape.window.in_half)
+        let casts = u64::from(shape.config.in_half)
             * (self.footprint(shape.input) + self.footprint(shape.output()))
             / 2;
         casts
@@ -151,12 +151,12 @@ impl Gpu {
 
     pub(super) fn weight_gradient_workspace(&self, shape: ConvShape) -> u64 {
         let (samples, rows) = self.piece_size(shape);
-        let ([_, inputs, _, width], ConvConfig { stride, padding, .. }) =
-            (shape.input, shape.window);
+        let [_, inputs, _, width] = shape.input;
+        let ConvConfig { stride, padding, .. } = shape.config;
         let height = (rows - 1) * stride + shape.weight[2];
         let piece = ConvShape {
             input: [samples, inputs, height, width + 2 * padding],
-            window: ConvConfig::zeros(stride, 0),
+            config: ConvConfig::zeros(stride, 0),
             ..shape
         };
         let parts = (samples * rows * shape.output()[3] / ROWS_PER_PART).min(MOST_PARTS) as u64;
@@ -182,14 +182,15 @@ impl Gpu {
                 scale,
             );
         }
-        let ([batch, _, height, _], (samples, rows)) = (shape.output(), self.piece_size(shape));
+        let [batch, _, height, _] = shape.output();
+        let (samples, rows) = self.piece_size(shape);
         for samples in runs(batch, samples) {
             for rows in runs(height, rows) {
                 let (input_rows, options) = rows_read(shape, &rows);
-                let (x, upstream) =
-                    (part(&x, &samples, &input_rows), part(&upstream, &samples, &rows));
+                let x = part(&x, &samples, &input_rows);
+                let upstream = part(&upstream, &samples, &rows);
                 // The weight is passed only for its shape.
-                let piece = in_precision(shape.window, [x, upstream], |[x, upstream]| {
+                let piece = in_precision(shape.config, [x, upstream], |[x, upstream]| {
                     conv2d_weight_backward(
                         x.clone(),
                         total.clone().cast(x.dtype()),
@@ -209,7 +210,7 @@ impl Gpu {
         let row_bytes = unfolded_bytes(shape) / (samples * height) as u64;
         let rows = (self.largest_unfolded() / row_bytes).max(1) as usize;
         // A band of rows must reach past the padding.
-        let can_band = shape.window.padding < shape.weight[2].min(shape.input[2]);
+        let can_band = shape.config.padding < shape.weight[2].min(shape.input[2]);
         match rows / height {
             whole if whole >= samples => (samples, height),
             0 if can_band => (1, 1 << rows.ilog2()),
@@ -219,7 +220,8 @@ impl Gpu {
 }
 
 fn unfolded_bytes(shape: ConvShape) -> u64 {
-    let ([samples, _, height, width], [_, inputs, kernel, _]) = (shape.output(), shape.weight);
+    let [samples, _, height, width] = shape.output();
+    let [_, inputs, kernel, _] = shape.weight;
     4 * (samples * height * width) as u64
         * (inputs * kernel * kernel).next_multiple_of(CHANNEL_STEP) as u64
 }
@@ -230,12 +232,15 @@ fn runs(total: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
 
 /// The input rows that some output rows read, and the padding that they still need.
 fn rows_read(shape: ConvShape, rows: &Range<usize>) -> (Range<usize>, ConvOptions<2>) {
-    let (ConvConfig { stride, padding, .. }, height) = (shape.window, shape.input[2]);
+    let ConvConfig { stride, padding, .. } = shape.config;
+    let height = shape.input[2];
     if rows.len() == shape.output()[2] {
-        return (0..height, options(shape.window));
+        return (0..height, options(shape.config));
     }
-    let (start, end) = (rows.start * stride, (rows.end - 1) * stride + shape.weight[2]);
-    let (above, below) = (padding.saturating_sub(start), end.saturating_sub(height + padding));
+    let start = rows.start * stride;
+    let end = (rows.end - 1) * stride + shape.weight[2];
+    let above = padding.saturating_sub(start);
+    let below = end.saturating_sub(height + padding);
     let options =
         ConvOptions::new_with_padding([stride; 2], [(above, below), (padding, padding)], [1; 2], 1);
     (start + above - padding..end - below - padding, options)

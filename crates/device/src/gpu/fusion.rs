@@ -51,7 +51,8 @@ fn secure_inputs(context: &mut Context<CubeFusionHandle>) -> Vec<CubeFusionHandl
     let mut held = Vec::new();
     for tensor in context.tensors.values().filter(|tensor| tensor.shape.contains(&1)) {
         let Some(handle) = context.handles.get_handle_ref(&tensor.id) else { continue };
-        let (mut plain, mut size) = (handle.strides.clone(), 1);
+        let mut plain = handle.strides.clone();
+        let mut size = 1;
         for (stride, side) in plain.iter_mut().zip(tensor.shape.iter()).rev() {
             *stride = size;
             size *= side;

@@ -11,8 +11,8 @@ use super::{conv, resample};
 use crate::backend::{AdamStep, Backend, Centered, ConvShape, Kernels, OpCost};
 use crate::{Affine, Axis, Dims, MatmulArg, RawTensor, Resampling, UnaryOp};
 
-fn centred((x, centre): Centered) -> Tensor<4> {
-    centre.map_or_else(|| x.to_burn(), |centre| x.to_burn() - centre.to_burn())
+fn centered((x, center): Centered) -> Tensor<4> {
+    center.map_or_else(|| x.to_burn(), |center| x.to_burn() - center.to_burn())
 }
 
 impl Kernels for Gpu {
@@ -109,21 +109,21 @@ impl Kernels for Gpu {
     }
 
     fn plane_sums(&self, a: Centered, b: Option<Centered>, factor: f64) -> RawTensor {
-        let terms = b.map_or_else(|| centred(a), |b| centred(a) * centred(b));
+        let terms = b.map_or_else(|| centered(a), |b| centered(a) * centered(b));
         RawTensor::on_gpu(terms.sum_dim(2).sum_dim(3) * factor)
     }
 
     fn affine(
         &self,
         x: RawTensor,
-        Affine { centre, scale, shift }: Affine<&RawTensor>,
+        Affine { center, scale, shift }: Affine<&RawTensor>,
     ) -> RawTensor {
-        let x = scale.into_iter().fold(centred((&x, centre)), |x, scale| x * scale.to_burn());
+        let x = scale.into_iter().fold(centered((&x, center)), |x, scale| x * scale.to_burn());
         RawTensor::on_gpu(shift.into_iter().fold(x, |x, shift| x + shift.to_burn()))
     }
 
     fn add_scaled_planes(&self, total: RawTensor, x: Centered, scale: &RawTensor) -> RawTensor {
-        RawTensor::on_gpu(total.to_burn() + centred(x) * scale.to_burn())
+        RawTensor::on_gpu(total.to_burn() + centered(x) * scale.to_burn())
     }
 
     fn leaky_relu_backward(&self, x: RawTensor, gate: Option<&RawTensor>, slope: f64) -> RawTensor {
@@ -135,6 +135,7 @@ impl Kernels for Gpu {
         RawTensor::on_gpu(match unary {
             UnaryOp::Abs => x.to_burn().abs(),
             UnaryOp::Silu => x.to_burn() * activation::sigmoid(x.to_burn()),
+            UnaryOp::Sigmoid => activation::sigmoid(x.to_burn()),
             UnaryOp::Square => x.to_burn().square(),
             UnaryOp::Tanh => x.to_burn().tanh(),
         })
@@ -147,6 +148,7 @@ impl Kernels for Gpu {
                 let share = activation::sigmoid(x.to_burn());
                 share.clone() * (x.to_burn() * (-share + 1.0) + 1.0)
             }
+            UnaryOp::Sigmoid => x.to_burn() * (1.0 - x.to_burn()),
             UnaryOp::Square => x.to_burn() * 2.0,
             UnaryOp::Tanh => 1.0 - x.to_burn().tanh().square(),
         };
@@ -155,6 +157,10 @@ impl Kernels for Gpu {
 
     fn add(&self, total: RawTensor, x: &RawTensor, factor: f64) -> RawTensor {
         RawTensor::on_gpu(total.to_burn() + x.to_burn() * factor)
+    }
+
+    fn mul(&self, x: RawTensor, other: &RawTensor) -> RawTensor {
+        RawTensor::on_gpu(x.to_burn() * other.to_burn())
     }
 
     fn resample(&self, x: &RawTensor, resampling: Resampling) -> RawTensor {

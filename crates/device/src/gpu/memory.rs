@@ -14,8 +14,8 @@ use gantrain_host::size::{GIB, MIB};
 
 use super::error_hook::{self, Failure, Kind};
 use super::fusion;
-use crate::array::ByteCounter;
 use crate::backend::Backend;
+use crate::tensor::ByteCounter;
 use crate::{
     DeviceError, Dims, HostLimits, Limit, LimitSource, Memory, RawTensor, Result, process,
 };
@@ -77,10 +77,14 @@ impl Gpu {
         device: tensor::Device,
         driver: Box<dyn Driver>,
         budget: Option<Limit>,
-        largest_array: Option<u64>,
+        largest_tensor: Option<u64>,
     ) -> Self {
-        let limit =
-            Limit { bytes: 0, source: LimitSource::Assumed, memory: Memory::Device, largest_array };
+        let limit = Limit {
+            bytes: 0,
+            source: LimitSource::Assumed,
+            memory: Memory::Device,
+            largest_tensor,
+        };
         let gpu = Self {
             device,
             name,
@@ -90,7 +94,8 @@ impl Gpu {
             limit_read_at: Cell::new(Instant::now()),
             counter: ByteCounter::default(),
             unfolded_cap: Cell::new(
-                largest_array.map_or(UNFOLDED_RANGE.1, |largest| UNFOLDED_RANGE.1.min(largest / 2)),
+                largest_tensor
+                    .map_or(UNFOLDED_RANGE.1, |largest| UNFOLDED_RANGE.1.min(largest / 2)),
             ),
         };
         gpu.read_limit();
@@ -104,8 +109,8 @@ impl Gpu {
     }
 
     #[cfg(all(any(test, feature = "testing"), feature = "wgpu"))]
-    pub(super) fn forget_largest_array(&self) -> u64 {
-        self.limit.replace(Limit { largest_array: None, ..self.limit() }).largest_array.unwrap()
+    pub(super) fn forget_largest_tensor(&self) -> u64 {
+        self.limit.replace(Limit { largest_tensor: None, ..self.limit() }).largest_tensor.unwrap()
     }
 
     fn read_limit(&self) {
@@ -208,8 +213,8 @@ impl Backend for Gpu {
     }
 
     fn occupied_with(&self, more: u64) -> u64 {
-        let arrays = self.counter.total().saturating_add(more);
-        arrays.saturating_add(arrays / SLACK_SHARE + SLACK)
+        let tensors = self.counter.total().saturating_add(more);
+        tensors.saturating_add(tensors / SLACK_SHARE + SLACK)
     }
 
     fn admits(&self, occupied: u64) -> bool {
@@ -238,27 +243,27 @@ impl Backend for Gpu {
         Ok(())
     }
 
-    fn verify(&self, arrays: &[&RawTensor]) -> Result<()> {
-        self.guard(&mut || arrays.iter().for_each(|array| inspect(&array.to_burn())))?;
+    fn verify(&self, tensors: &[&RawTensor]) -> Result<()> {
+        self.guard(&mut || tensors.iter().for_each(|tensor| inspect(&tensor.to_burn())))?;
         self.wait();
         self.verdict()
     }
 
-    fn download(&self, arrays: &[&RawTensor]) -> Result<Vec<RawTensor>> {
+    fn download(&self, tensors: &[&RawTensor]) -> Result<Vec<RawTensor>> {
         let mut fetched = Vec::new();
         self.guard(&mut || {
-            let wanted = arrays
+            let wanted = tensors
                 .iter()
-                .fold(Transaction::default(), |wanted, array| wanted.register(array.to_burn()));
-            let on_host = |(data, array): (TensorData, &&RawTensor)| {
+                .fold(Transaction::default(), |wanted, tensor| wanted.register(tensor.to_burn()));
+            let on_host = |(data, tensor): (TensorData, &&RawTensor)| {
                 // burn's bytes are lazy, and the driver's pinned memory, which the meter cannot see.
                 RawTensor::from_vec(
                     bytemuck::pod_collect_to_vec::<u8, f32>(data.as_bytes()),
-                    array.dims(),
+                    tensor.dims(),
                 )
             };
             match wanted.try_execute() {
-                Ok(data) => fetched = data.into_iter().zip(arrays).map(on_host).collect(),
+                Ok(data) => fetched = data.into_iter().zip(tensors).map(on_host).collect(),
                 Err(error) => raise_error(&error),
             }
         })?;

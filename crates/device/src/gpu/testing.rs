@@ -12,9 +12,9 @@ pub fn gpu_with_budget(bytes: u64) -> Device {
 
 /// A card that does not know how large an array may be, so that the driver has to say no.
 #[cfg(feature = "wgpu")]
-pub fn gpu_without_array_limit() -> (Device, u64) {
+pub fn gpu_without_tensor_limit() -> (Device, u64) {
     let gpu = super::wgpu::open(0, None, false).unwrap();
-    let largest = gpu.forget_largest_array();
+    let largest = gpu.forget_largest_tensor();
     let host = crate::HostLimits::of_this_process(None);
     (
         Device::assemble(Precision::F32, Some(std::rc::Rc::new(gpu)), host, Default::default()),

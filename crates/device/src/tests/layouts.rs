@@ -11,6 +11,10 @@ fn pointwise(device: &Device, x: &RawTensor, weight: &RawTensor) -> Result<RawTe
     device.conv(x, weight, None, ConvConfig::zeros(1, 0), 1.0)
 }
 
+fn burns(x: Tensor<4>, weight: Tensor<4>) -> Tensor<4> {
+    conv2d(x, weight, None, ConvOptions::new([1; 2], [0; 2], [1; 2], 1))
+}
+
 #[test]
 fn a_convolutions_output_with_sides_of_one_can_be_overwritten_in_place() {
     for case in cases("in place", 1).take(1) {
@@ -22,7 +26,14 @@ fn a_convolutions_output_with_sides_of_one_can_be_overwritten_in_place() {
                 let subtract = |[y, other]: [Tensor<4>; 2]| y - other;
                 device.evaluate(&subtract, &[y, other.clone()], output)
             };
-            case.compare("difference", dims, difference, difference);
+            let expected = |cpu: &Device, inputs: &[RawTensor; 3]| {
+                cpu.evaluate(
+                    &|[x, weight, other]: [Tensor<4>; 3]| burns(x, weight) - other,
+                    inputs,
+                    output,
+                )
+            };
+            case.compare("difference", dims, expected, difference);
         }
     }
 }
@@ -30,18 +41,21 @@ fn a_convolutions_output_with_sides_of_one_can_be_overwritten_in_place() {
 /// As in HiSD's L1 loss on grey images: burn negates the target in the kernel that blends the
 /// features, so it takes on their layout.
 #[test]
-fn an_array_that_shared_a_kernel_with_a_wider_one_can_be_overwritten_in_place() {
+fn an_tensor_that_shared_a_kernel_with_a_wider_one_can_be_overwritten_in_place() {
     for case in cases("shared kernel", 1).take(1) {
         let dims = [[2, 8, 8, 8], [8, 8, 1, 1], [2, 1, 8, 8], [2, 1, 8, 8]];
         let errors = |device: &Device, [x, hidden, image, target]: &[RawTensor; 4]| {
             let [a, b] = [pointwise(device, x, hidden)?, pointwise(device, x, hidden)?];
             device.verify(&[&a, &b])?;
-            let (features, negated) =
-                (device.weighted_sum((&a, 0.5), (&b, 0.25))?, device.scale(target.clone(), -1.0)?);
+            let features = device.weighted_sum((&a, 0.5), (&b, 0.25))?;
+            let negated = device.scale(target.clone(), -1.0)?;
             device.verify(&[&features])?;
             let add = |[image, negated]: [Tensor<4>; 2]| (image + negated).abs();
             device.evaluate(&add, &[image.clone(), negated], dims[3])
         };
-        case.compare("errors", dims, errors, errors);
+        let expected = |cpu: &Device, [.., image, target]: &[RawTensor; 4]| {
+            cpu.unary(cpu.add(image.clone(), target, -1.0)?, UnaryOp::Abs)
+        };
+        case.compare("errors", dims, expected, errors);
     }
 }

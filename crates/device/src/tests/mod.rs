@@ -39,9 +39,9 @@ impl Case {
         let draw = |input: usize, sample, index| {
             f64::from(self.key.at(input).at(sample).at(index).normal() as f32)
         };
-        let arrays = (0..N)
+        let tensors = (0..N)
             .map(|input| device.generate(dims[input], |sample, index| draw(input, sample, index)));
-        Ok(arrays.collect::<Result<Vec<_>>>()?.try_into().ok().unwrap())
+        Ok(tensors.collect::<Result<Vec<_>>>()?.try_into().ok().unwrap())
     }
 
     /// `expected` runs on the CPU in f64, and `actual` on the device.
@@ -53,7 +53,8 @@ impl Case {
         expected: impl Fn(&Device, &[RawTensor; N]) -> Result<RawTensor>,
         actual: impl Fn(&Device, &[RawTensor; N]) -> Result<RawTensor>,
     ) {
-        let (cpu, device) = (Device::for_tests(Precision::F64), &self.device);
+        let cpu = Device::for_tests(Precision::F64);
+        let device = &self.device;
         let expected = cpu.to_vec(&expected(&cpu, &self.inputs(&cpu, dims).unwrap()).unwrap());
         let fetched = device.retry_autotune(|| {
             Ok(device.fetch_one(&actual(device, &self.inputs(device, dims)?)?)?)
@@ -92,7 +93,7 @@ fn convolution_and_its_gradients_match_burn() {
     for case in cases("conv", 60) {
         let kernel = case.pick("kernel", &[1, 3, 3, 4, 5]);
         let padding = case.pick("padding", &[0, kernel / 2, kernel / 2, kernel - 1]);
-        let window = ConvConfig {
+        let config = ConvConfig {
             stride: case.pick("stride", &[1, 1, 2]),
             padding,
             reflects: case.pick("reflects", &[0, 1]) == 1,
@@ -101,7 +102,7 @@ fn convolution_and_its_gradients_match_burn() {
         let side = |name| {
             case.pick(name, &[1, 2, 4, 7, 23])
                 .max(kernel.saturating_sub(2 * padding))
-                .max(usize::from(window.reflects) * (padding + 1))
+                .max(usize::from(config.reflects) * (padding + 1))
         };
         let input = [
             case.pick("samples", &[1, 2, 7]),
@@ -113,18 +114,18 @@ fn convolution_and_its_gradients_match_burn() {
             &case,
             input,
             [case.pick("outputs", &[1, 5, 18]), input[1], kernel, kernel],
-            window,
+            config,
         );
     }
 }
 
-fn check_convolution(case: &Case, input: Dims, weight: Dims, window: ConvConfig) {
-    let output = gantrain_kernels::ConvShape { input, weight, window }.output();
+fn check_convolution(case: &Case, input: Dims, weight: Dims, config: ConvConfig) {
+    let output = gantrain_kernels::ConvShape { input, weight, config }.output();
     let dims = [input, weight, [1, weight[0], 1, 1], output];
-    let options = ConvOptions::new([window.stride; 2], [0; 2], [1; 2], 1);
-    let mode = if window.reflects { PadMode::Reflect } else { PadMode::Constant(0.0) };
+    let options = ConvOptions::new([config.stride; 2], [0; 2], [1; 2], 1);
+    let mode = if config.reflects { PadMode::Reflect } else { PadMode::Constant(0.0) };
     let conv = |[x, weight, bias]: [Tensor<4>; 3]| {
-        conv2d(x.pad([(window.padding, window.padding); 2], mode), weight, None, options.clone())
+        conv2d(x.pad([(config.padding, config.padding); 2], mode), weight, None, options.clone())
             * 0.5
             + bias
     };
@@ -134,22 +135,22 @@ fn check_convolution(case: &Case, input: Dims, weight: Dims, window: ConvConfig)
         }
     };
     case.compare(
-        &format!("convolution by {window:?}"),
+        &format!("convolution by {config:?}"),
         dims,
         |cpu, [x, weight, bias, _]| {
             cpu.evaluate(&conv, &[x, weight, bias].map(RawTensor::clone), output)
         },
-        |device, [x, weight, bias, _]| device.conv(x, weight, Some(bias), window, 0.5),
+        |device, [x, weight, bias, _]| device.conv(x, weight, Some(bias), config, 0.5),
     );
     case.compare("input gradient", dims, gradient_of(0), |device, [_, weight, _, upstream]| {
-        device.conv_input_gradient(input, weight, upstream, window, 0.5)
+        device.conv_input_gradient(input, weight, upstream, config, 0.5)
     });
     case.compare(
         "weight gradient",
         dims,
         |cpu, inputs| cpu.weighted_sum((&gradient_of(1)(cpu, inputs)?, 1.0), (&inputs[1], 1.0)),
         |device, [x, weight, _, upstream]| {
-            device.add_conv_weight_gradient(weight.clone(), x, upstream, window, 0.5)
+            device.add_conv_weight_gradient(weight.clone(), x, upstream, config, 0.5)
         },
     );
     case.compare("bias gradient", dims, gradient_of(2), |device, [.., upstream]| {
@@ -171,11 +172,11 @@ fn wide_convolutions_match_burn() {
         ([3, 32, 40, 40], 64, 4, ConvConfig::reflecting(2, 1)),
     ];
     for case in cases("wide", 1).filter(|case| !case.device.is_on_gpu()) {
-        for (input, outputs, kernel, window) in layers {
+        for (input, outputs, kernel, config) in layers {
             let weight = [outputs, input[1], kernel, kernel];
-            let shape = gantrain_kernels::ConvShape { input, weight, window };
+            let shape = gantrain_kernels::ConvShape { input, weight, config };
             assert!(gantrain_kernels::tile_side(shape).is_some(), "{shape:?}");
-            check_convolution(&case, input, weight, window);
+            check_convolution(&case, input, weight, config);
         }
     }
 }
@@ -255,11 +256,11 @@ fn pointwise_operations_and_their_gradients_match_burn() {
             &|device, x| device.sum_pool2x(x, 0.25),
             &|device, _, upstream| device.upsample2x(upstream, 0.25),
         );
-        let normalise = |[x]: [Tensor<4>; 1]| x.clone() / (x.square().mean_dim(1) + 0.125).sqrt();
+        let normalize = |[x]: [Tensor<4>; 1]| x.clone() / (x.square().mean_dim(1) + 0.125).sqrt();
         check(
             "pixel norm",
             dims,
-            &normalise,
+            &normalize,
             &|device, x| device.pixel_norm(x, 0.125),
             &|device, x, upstream| device.pixel_norm_gradient(x, upstream, 0.125),
         );
@@ -385,7 +386,8 @@ fn operations_on_planes_match_burn() {
             case.pick("height", &[1, 9, 80]),
             case.pick("width", &[2, 33]),
         ];
-        let (planes, shared) = ([dims[0], dims[1], 1, 1], [1, dims[1], 1, 1]);
+        let planes = [dims[0], dims[1], 1, 1];
+        let shared = [1, dims[1], 1, 1];
         let inputs = [dims, dims, planes, shared];
         let check =
             |name,
@@ -406,7 +408,7 @@ fn operations_on_planes_match_burn() {
             &|device, [x, _, own, shared]| {
                 device.affine(
                     x.clone(),
-                    Affine { centre: Some(shared), scale: Some(own), shift: Some(shared) },
+                    Affine { center: Some(shared), scale: Some(own), shift: Some(shared) },
                 )
             },
         );

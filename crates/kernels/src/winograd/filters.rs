@@ -69,8 +69,10 @@ impl<const R: usize> Filters<R> {
         adjoint: bool,
         slab: &mut Slab<T>,
     ) {
-        let (taps, phases) = (self.taps(), self.stride * self.stride);
-        let (depth, point_stride) = (slab.depth, slab.point_stride);
+        let taps = self.taps();
+        let phases = self.stride * self.stride;
+        let depth = slab.depth;
+        let point_stride = slab.point_stride;
         let output = SharedOutput::new(&mut slab.values);
         let tasks = if adjoint { self.outputs } else { self.inputs }.div_ceil(LANES);
         let scratch = || [[Lanes::zero(); LANES * MOST_TAPS]; 2];
@@ -175,7 +177,8 @@ impl<const R: usize> Filters<R> {
 
     /// Where two groups meet in the weight's matrix: the start, the rows and the columns.
     fn part(self, outputs: usize, inputs: usize) -> (usize, usize, usize) {
-        let (output, input) = (outputs * LANES, inputs * LANES);
+        let output = outputs * LANES;
+        let input = inputs * LANES;
         (
             (output * self.inputs + input) * self.taps(),
             LANES.min(self.outputs - output),

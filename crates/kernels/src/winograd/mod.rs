@@ -52,7 +52,7 @@ pub(crate) use with_convolution;
 pub fn tile_side(shape: ConvShape) -> Option<usize> {
     let ConvShape {
         weight: [outputs, inputs, kernel, _],
-        window: ConvConfig { stride, padding, .. },
+        config: ConvConfig { stride, padding, .. },
         ..
     } = shape;
     let [samples, _, height, width] = shape.output();
@@ -65,12 +65,11 @@ pub fn tile_side(shape: ConvShape) -> Option<usize> {
         [inputs.next_multiple_of(LANES) * stride * stride, outputs.next_multiple_of(LANES)]
             .map(|count| count as f64);
     // In the time of one multiplication, with the costs of moving the data as measured.
-    let (on_points, on_pixels) = (
-        tiles * (POINTS as f64 * deep * wide + 600.0 * (deep + wide)) + 900.0 * deep * wide + 2e6,
-        (samples * height * width) as f64
-            * (kernel * kernel * inputs) as f64
-            * (outputs + 16) as f64,
-    );
+    let on_points =
+        tiles * (POINTS as f64 * deep * wide + 600.0 * (deep + wide)) + 900.0 * deep * wide + 2e6;
+    let on_pixels = (samples * height * width) as f64
+        * (kernel * kernel * inputs) as f64
+        * (outputs + 16) as f64;
     (on_points < on_pixels).then_some(side)
 }
 
@@ -84,9 +83,9 @@ pub struct Winograd<const M: usize, const R: usize> {
 
 impl<const M: usize, const R: usize> Winograd<M, R> {
     pub fn new(shape: ConvShape) -> Self {
-        let ConvShape { input: [samples, inputs, height, width], window, .. } = shape;
-        let ([_, outputs, size @ ..], ConvConfig { stride, padding, reflects, .. }) =
-            (shape.output(), window);
+        let ConvShape { input: [samples, inputs, height, width], config, .. } = shape;
+        let [_, outputs, size @ ..] = shape.output();
+        let ConvConfig { stride, padding, reflects, .. } = config;
         let transform = PhantomData;
         Self {
             grid: Grid { samples, rows: size[0].div_ceil(M), columns: size[1].div_ceil(M) },
@@ -133,8 +132,10 @@ impl<const M: usize, const R: usize> Winograd<M, R> {
     }
 
     pub fn add_weight_gradient<T: Real>(&self, total: &mut [T], x: &[T], upstream: &[T], scale: T) {
-        let (Self { input, output, .. }, plan) = (self, self.sums());
-        let (deep, len) = (plan.inputs * input.phases(), total.len());
+        let Self { input, output, .. } = self;
+        let plan = self.sums();
+        let deep = plan.inputs * input.phases();
+        let len = total.len();
         let mut partials = filled((plan.shares - 1) * len, T::zero());
         let totals = Vec::from_iter(
             [&mut *total].into_iter().chain(partials.chunks_exact_mut(len)).map(SharedOutput::new),
@@ -152,7 +153,8 @@ impl<const M: usize, const R: usize> Winograd<M, R> {
         };
         share(plan.tasks(), scratch, |(stage, [of_x, of_upstream, sums]), task| {
             let (inputs, outputs, part) = plan.task(task);
-            let (deep, wide) = (inputs.len() * input.phases(), outputs.len());
+            let deep = inputs.len() * input.phases();
+            let wide = outputs.len();
             for (index, block) in plan.blocks_of(part).enumerate() {
                 input.load(x, &block, inputs.clone(), stage, of_x);
                 output.load(upstream, &block, outputs.clone(), stage, of_upstream);
@@ -184,8 +186,10 @@ impl<const M: usize, const R: usize> Winograd<M, R> {
     }
 
     pub fn weight_gradient_workspace(&self) -> usize {
-        let (plan, Filters { inputs, outputs, stride }) = (self.sums(), self.filters);
-        let (tiles, deep) = (plan.blocks.tiles(), plan.inputs * self.input.phases());
+        let plan = self.sums();
+        let Filters { inputs, outputs, stride } = self.filters;
+        let tiles = plan.blocks.tiles();
+        let deep = plan.inputs * self.input.phases();
         let each = self.input.stage_len(plan.blocks.size())
             + spectra_len(tiles, deep)
             + spectra_len(tiles, plan.outputs)
@@ -220,19 +224,16 @@ impl<const M: usize, const R: usize> Winograd<M, R> {
             for turn in 0..plan.turns {
                 spaces.share(plan.bands_in(turn) * parts, |(stage, [source, product]), task| {
                     let part = block(task % parts, plan.width, groups.len());
-                    let (first, wide) = (part.start * to.phases(), part.len() * to.phases());
+                    let first = part.start * to.phases();
+                    let wide = part.len() * to.phases();
                     for block in plan.band(turn, task / parts) {
                         for depth in runs(0..from.groups(), plan.depth) {
                             from.load(values, &block, depth.clone(), stage, source);
-                            let (depth, tiles) = (
-                                depth.start * from.phases()..depth.end * from.phases(),
-                                block.tiles(),
-                            );
+                            let depth = depth.start * from.phases()..depth.end * from.phases();
+                            let tiles = block.tiles();
                             for point in 0..POINTS {
-                                let (mut product, scale) = (
-                                    product.target(point, tiles, wide),
-                                    scale * T::of(share_of(point)),
-                                );
+                                let mut product = product.target(point, tiles, wide);
+                                let scale = scale * T::of(share_of(point));
                                 for panel in runs(0..wide, PANEL_VECTORS) {
                                     multiply_in_place(
                                         product

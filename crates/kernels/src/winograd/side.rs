@@ -63,15 +63,16 @@ impl<T: Real> Spectra<T> {
     /// One vector's value at each point.
     #[inline(always)]
     pub fn reader(&self, row: usize, vector: usize) -> impl Fn(usize) -> Lanes<T> {
-        let (values, stride) = (&self.values[row * self.row_stride + vector..], self.point_stride);
+        let values = &self.values[row * self.row_stride + vector..];
+        let stride = self.point_stride;
         #[inline(always)]
         move |point| values[point * stride]
     }
 
     #[inline(always)]
     fn writer(&mut self, row: usize, vector: usize) -> impl FnMut(usize, Lanes<T>) {
-        let (values, stride) =
-            (&mut self.values[row * self.row_stride + vector..], self.point_stride);
+        let values = &mut self.values[row * self.row_stride + vector..];
+        let stride = self.point_stride;
         #[inline(always)]
         move |point, value| values[point * stride] = value
     }
@@ -198,7 +199,8 @@ impl<F: Transform> Side<F> {
         output: &SharedOutput<T>,
     ) {
         let [down, across] = &self.spans(block);
-        let (stage, overlaps) = (&mut stage[..down.len * across.len], F::LEN == SIDE);
+        let stage = &mut stage[..down.len * across.len];
+        let overlaps = F::LEN == SIDE;
         self.for_each_group(block, groups, |first_tile, first_vector, channels, start| {
             let first_channel = start / self.pixels() % self.channels;
             let bias =

@@ -89,7 +89,8 @@ pub struct Sweep {
 
 impl Sweep {
     pub fn new<F: Transform, G: Transform>(grid: Grid, from: &Side<F>, to: &Side<G>) -> Self {
-        let (threads, overlaps) = (rayon::current_num_threads(), G::LEN == SIDE);
+        let threads = rayon::current_num_threads();
+        let overlaps = G::LEN == SIDE;
         let takes_turns = overlaps && !grid.samples.is_multiple_of(threads);
         let blocks = Blocks::new(grid, MOST_TILES, if takes_turns { 2 * threads } else { threads });
         let turns = if overlaps && blocks.bands_in_an_image() > 1 { 2 } else { 1 };
@@ -129,10 +130,11 @@ pub struct Sums {
 
 impl Sums {
     pub fn new<F: Transform, G: Transform>(grid: Grid, input: &Side<F>, output: &Side<G>) -> Self {
-        let (threads, groups) = (rayon::current_num_threads(), [input.groups(), output.groups()]);
+        let threads = rayon::current_num_threads();
+        let groups = [input.groups(), output.groups()];
         let evenly = |len: usize, most: usize| len.div_ceil(len.div_ceil(most));
-        let (inputs, outputs) =
-            (evenly(groups[0], DEPTH / input.phases()), evenly(groups[1], DEPTH));
+        let inputs = evenly(groups[0], DEPTH / input.phases());
+        let outputs = evenly(groups[1], DEPTH);
         let parts = groups[0].div_ceil(inputs) * groups[1].div_ceil(outputs);
         let is_even = |shares: &usize| {
             (parts * shares).is_multiple_of(threads) || parts * shares >= 4 * threads
@@ -148,7 +150,8 @@ impl Sums {
 
     /// Its groups of inputs and of outputs, and its share.
     pub fn task(&self, task: usize) -> (Range<usize>, Range<usize>, usize) {
-        let (part, across) = (task / self.shares, self.groups[1].div_ceil(self.outputs));
+        let part = task / self.shares;
+        let across = self.groups[1].div_ceil(self.outputs);
         (
             block(part / across, self.inputs, self.groups[0]),
             block(part % across, self.outputs, self.groups[1]),

@@ -79,7 +79,8 @@ impl<T: Real> Mul<f64> for Lanes<T> {
 
 /// What interpolation divides the product at a point by. The matrix products apply it for free.
 pub fn share_of(point: usize) -> f64 {
-    let (at_a, at_b) = (2.0 * A * A * (A * A - B * B), 2.0 * B * B * (B * B - A * A));
+    let at_a = 2.0 * A * A * (A * A - B * B);
+    let at_b = 2.0 * B * B * (B * B - A * A);
     let divisors = [A * A * B * B, at_a, at_a, at_b, at_b, 1.0];
     (divisors[point / SIDE] * divisors[point % SIDE]).recip()
 }
@@ -99,7 +100,8 @@ impl<const N: usize> Transform for Evaluate<N> {
 
     #[inline(always)]
     fn apply<T: Real>(c: [Lanes<T>; SIDE]) -> [Lanes<T>; SIDE] {
-        let (mut even, mut odd) = ([c[0]; 2], [c[1] * A, c[1] * B]);
+        let mut even = [c[0]; 2];
+        let mut odd = [c[1] * A, c[1] * B];
         if N > 2 {
             even = [even[0] + c[2] * (A * A), even[1] + c[2] * (B * B)];
         }
@@ -114,7 +116,8 @@ impl<const N: usize> Transform for Evaluate<N> {
 
     #[inline(always)]
     fn adjoint<T: Real>(v: [Lanes<T>; SIDE]) -> [Lanes<T>; SIDE] {
-        let (even, odd) = ([v[1] + v[2], v[3] + v[4]], [v[1] - v[2], v[3] - v[4]]);
+        let even = [v[1] + v[2], v[3] + v[4]];
+        let odd = [v[1] - v[2], v[3] - v[4]];
         let mut c = [
             v[0] + even[0] + even[1],
             odd[0] * A + odd[1] * B,
@@ -137,8 +140,10 @@ impl Transform for Correlate {
 
     #[inline(always)]
     fn apply<T: Real>(d: [Lanes<T>; SIDE]) -> [Lanes<T>; SIDE] {
-        let (even_a, odd_a) = (d[4] - d[2] * (B * B), (d[3] - d[1] * (B * B)) * A);
-        let (even_b, odd_b) = (d[4] - d[2] * (A * A), (d[3] - d[1] * (A * A)) * B);
+        let even_a = d[4] - d[2] * (B * B);
+        let odd_a = (d[3] - d[1] * (B * B)) * A;
+        let even_b = d[4] - d[2] * (A * A);
+        let odd_b = (d[3] - d[1] * (A * A)) * B;
         [
             d[0] * (A * A * B * B) - d[2] * (A * A + B * B) + d[4],
             even_a + odd_a,
@@ -151,8 +156,10 @@ impl Transform for Correlate {
 
     #[inline(always)]
     fn adjoint<T: Real>(v: [Lanes<T>; SIDE]) -> [Lanes<T>; SIDE] {
-        let (even_a, odd_a) = (v[1] + v[2], (v[1] - v[2]) * A);
-        let (even_b, odd_b) = (v[3] + v[4], (v[3] - v[4]) * B);
+        let even_a = v[1] + v[2];
+        let odd_a = (v[1] - v[2]) * A;
+        let even_b = v[3] + v[4];
+        let odd_b = (v[3] - v[4]) * B;
         [
             v[0] * (A * A * B * B),
             v[5] * (A * A * B * B) - odd_a * (B * B) - odd_b * (A * A),

@@ -2,18 +2,18 @@
 
 #[cfg(test)]
 pub(super) mod golden;
-mod pool;
 mod stage;
 
 use anyhow::Result;
 use gantrain_config::Document;
 use gantrain_data::DatasetKind;
-use gantrain_engine::nn::NormKind;
+
 use serde::{Deserialize, Serialize};
 use stage::Networks;
 
-use super::translation::{Architecture, GanMode, Settings};
-use super::{Recipe, SchedulePoint, Stage, checks};
+use crate::checks;
+use crate::translation::{Architecture, GanMode, NormKind, Settings};
+use gantrain_recipe::{Recipe, SchedulePoint, Stage};
 
 const LARGEST_POOL: usize = 4096;
 
@@ -27,17 +27,13 @@ struct Loss {
     pool_size: usize,
 }
 
-struct CycleGan {
+pub struct CycleGan {
     settings: Settings,
     loss: Loss,
 }
 
-pub fn read(document: &mut Document) -> Result<Box<dyn Recipe>> {
-    Ok(Box::new(CycleGan::read(document)?))
-}
-
 impl CycleGan {
-    fn read(document: &mut Document) -> Result<Self> {
+    pub fn read(document: &mut Document) -> Result<Self> {
         let settings = Settings::read(
             document,
             Architecture::Resnet { blocks: 9 },

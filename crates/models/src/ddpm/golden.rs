@@ -1,14 +1,14 @@
 //! A golden case in DDPM's terms.
 
 use anyhow::{Result, bail, ensure};
-use gantrain_engine::{Attempt, ModelSpec, RunMode, SAMPLE};
+use gantrain_graph::{ModelSpec, Step, Tensor};
 use gantrain_host::random::RngKey;
+use gantrain_recipe::Stage;
 use serde_json::Value;
 
-use super::stage::{Denoiser, Draws};
-use super::{DENOISER, Ddpm};
-use crate::golden::{Case, Computed, Input, Subject, renamed};
-use crate::{Planes, Stage};
+use super::Ddpm;
+use super::stage::{Denoiser, reverse};
+use crate::golden::{Case, Computed, Subject, renamed};
 
 const OPTIONS: [(&str, &str); 17] = [
     ("dim", "model.width"),
@@ -33,7 +33,7 @@ const OPTIONS: [(&str, &str); 17] = [
 struct Golden {
     recipe: Ddpm,
     /// The images, the noise and the first state of sampling.
-    inputs: [Input; 3],
+    inputs: [Tensor; 3],
     timesteps: Vec<usize>,
     implicit: Vec<usize>,
     ancestral: Vec<usize>,
@@ -47,10 +47,8 @@ pub fn subject(case: &Case) -> Result<Box<dyn Subject>> {
         "height" | "width" | "min_snr_loss_weight" | "min_snr_gamma" => Some(Vec::new()),
         _ => renamed(&OPTIONS, key, value),
     };
-    let (recipe, inputs) = (
-        case.settings(translate, Ddpm::read)?,
-        [case.input("image")?, case.input("noise")?, case.input("x_T")?],
-    );
+    let recipe = case.settings(translate, Ddpm::read)?;
+    let inputs = [case.input("image")?, case.input("noise")?, case.input("x_T")?];
     Ok(Box::new(Golden {
         recipe,
         inputs,
@@ -61,71 +59,48 @@ pub fn subject(case: &Case) -> Result<Box<dyn Subject>> {
 }
 
 impl Subject for Golden {
-    fn layout(&self) -> ModelSpec {
-        Denoiser::new(&self.recipe, 0).layout()
+    fn spec(&self) -> ModelSpec {
+        Denoiser::new(&self.recipe, 0).spec()
     }
 
-    fn role(&self, _: &str) -> RunMode {
-        RunMode::Sampling
+    fn step(&self, step: &mut Step, _: u64) {
+        let [images, noise, _] = &self.inputs;
+        let images = images * 2.0 - 1.0;
+        Denoiser::new(&self.recipe, 0).losses(
+            step,
+            &images,
+            noise,
+            self.timesteps.clone(),
+            RngKey::new(0),
+        )
     }
 
-    fn run(&self, phase: &str, attempt: &mut Attempt, _: Option<u64>) -> Result<()> {
-        let (Ddpm { settings, process }, denoiser) = (&self.recipe, Denoiser::new(&self.recipe, 0));
-        let (dims, [images, noise, start]) =
-            (self.inputs[0].dims(), self.inputs.each_ref().map(Input::elements));
-        let steps = match phase {
-            DENOISER => {
-                let images =
-                    Planes { dims, values: &|sample, index| 2.0 * images(sample, index) - 1.0 };
-                return Ok(denoiser.losses(
-                    attempt,
-                    Draws {
-                        images,
-                        noise: &noise,
-                        timestep: &|sample| self.timesteps[sample],
-                        dropout: RngKey::new(0),
-                    },
-                )?);
+    fn sample(&self, phase: &str) -> Result<Vec<Tensor>> {
+        let Ddpm { settings, schedule } = &self.recipe;
+        let [_, noise, start] = &self.inputs;
+        let unet = Denoiser::new(&self.recipe, 0).unet;
+        match phase {
+            "schedule" => Ok(Vec::new()),
+            "ddim" => {
+                let steps =
+                    schedule.way_back(settings.sample.timesteps.unwrap_or(1), settings.sample.eta);
+                let timesteps = steps.iter().map(|step| &step.timestep);
+                ensure!(timesteps.eq(&self.implicit), "DDIM takes other timesteps");
+                let last = (1..).zip(steps).fold(start.clone(), |x, (taken, step)| {
+                    reverse(&unet, &x, step, noise).named(format!("state_{taken}").leak())
+                });
+                Ok(vec![((last + 1.0) * 0.5).named("sample")])
             }
-            "schedule" => return Ok(()),
-            "ddim" => process.way_back(settings.sample.timesteps.unwrap_or(1), settings.sample.eta),
-            "ancestral" => self.ancestral.iter().map(|&t| process.ancestral(t)).collect(),
+            "ancestral" => Ok(Vec::from_iter(self.ancestral.iter().map(|&t| {
+                let next = reverse(&unet, start, schedule.ancestral(t), noise);
+                next.named(format!("step_from_{t}").leak())
+            }))),
             _ => bail!("there is no such phase"),
-        };
-        ensure!(
-            phase != "ddim" || steps.iter().map(|step| &step.timestep).eq(&self.implicit),
-            "DDIM takes other timesteps"
-        );
-        Ok(attempt.pass(SAMPLE, |pass| {
-            pass.each_chunk(true, |pass| {
-                let mut state = pass.input(dims, &start)?;
-                for (taken, &step) in (1..).zip(&steps) {
-                    let next = denoiser.reverse(pass, state.clone(), step, &noise)?;
-                    let name = if phase == "ddim" {
-                        format!("state_{taken}")
-                    } else {
-                        format!("step_from_{}", step.timestep)
-                    };
-                    pass.observe(name.leak(), &next);
-                    state = if phase == "ddim" { next } else { state };
-                }
-                pass.observe("sample", &state);
-                Ok(())
-            })
-        })?)
+        }
     }
 
-    fn translate(&self, Computed { outputs, losses, .. }: &mut Computed) {
-        // What the network shows of itself comes in another order when sampling is split.
-        if losses.is_empty() {
-            outputs.retain(|name, _| name.starts_with("st") || name == "sample");
-        }
-        outputs
-            .get_mut("sample")
-            .into_iter()
-            .flatten()
-            .for_each(|value| *value = (*value + 1.0) / 2.0);
-        let process = &self.recipe.process;
+    fn translate(&self, Computed { outputs, .. }: &mut Computed) {
+        let process = &self.recipe.schedule;
         let table =
             |entry: &dyn Fn(usize) -> f64| Vec::from_iter((0..process.betas.len()).map(entry));
         let tables = [

@@ -12,27 +12,23 @@ mod unet;
 
 use anyhow::Result;
 use gantrain_config::Document;
-use process::Process;
+use process::NoiseSchedule;
 use settings::Settings;
 use stage::Denoiser;
 
-use super::{Recipe, SchedulePoint, Stage};
+use gantrain_recipe::{Recipe, SchedulePoint, Stage};
 
-pub(super) const DENOISER: &str = "denoiser";
+pub(crate) const DENOISER: &str = "denoiser";
 
-struct Ddpm {
+pub struct Ddpm {
     settings: Settings,
-    process: Process,
-}
-
-pub fn read(document: &mut Document) -> Result<Box<dyn Recipe>> {
-    Ok(Box::new(Ddpm::read(document)?))
+    schedule: NoiseSchedule,
 }
 
 impl Ddpm {
-    fn read(document: &mut Document) -> Result<Self> {
+    pub fn read(document: &mut Document) -> Result<Self> {
         let settings = Settings::read(document)?;
-        Ok(Self { process: Process::new(&settings.diffusion), settings })
+        Ok(Self { schedule: NoiseSchedule::new(&settings.diffusion), settings })
     }
 }
 

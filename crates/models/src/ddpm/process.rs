@@ -6,7 +6,7 @@ use super::settings::{Diffusion, Objective, Schedule};
 
 const LARGEST_BETA: f64 = 0.999;
 
-pub struct Process {
+pub struct NoiseSchedule {
     objective: Objective,
     largest_snr: f64,
     pub betas: Vec<f64>,
@@ -16,14 +16,16 @@ pub struct Process {
 
 /// The next state is `estimate · x̂₀ + state · x + noise · z`.
 #[derive(Clone, Copy)]
-pub struct Reversal {
+pub struct ReverseStep {
     pub timestep: usize,
+    /// The weights of the state and of the network's output in x̂₀.
+    pub estimate_from: [f64; 2],
     pub estimate: f64,
     pub state: f64,
     pub noise: f64,
 }
 
-impl Process {
+impl NoiseSchedule {
     pub fn new(diffusion: &Diffusion) -> Self {
         let count = diffusion.timesteps as f64;
         let logistic = |x: f64| 1.0 / (1.0 + (-x).exp());
@@ -86,7 +88,7 @@ impl Process {
     }
 
     /// Ancestral with every timestep, and DDIM with fewer.
-    pub fn way_back(&self, steps: usize, eta: f64) -> Vec<Reversal> {
+    pub fn way_back(&self, steps: usize, eta: f64) -> Vec<ReverseStep> {
         let all = self.betas.len();
         let timestep = |step: usize| (step * all / steps).checked_sub(1);
         let reversal = |step: usize| {
@@ -99,11 +101,13 @@ impl Process {
         (1..=steps).rev().map(reversal).collect()
     }
 
-    pub fn ancestral(&self, t: usize) -> Reversal {
-        let (beta, before, noisy) =
-            (self.betas[t], t.checked_sub(1).map_or(1.0, |t| self.kept[t]), 1.0 - self.kept[t]);
-        Reversal {
+    pub fn ancestral(&self, t: usize) -> ReverseStep {
+        let beta = self.betas[t];
+        let before = t.checked_sub(1).map_or(1.0, |t| self.kept[t]);
+        let noisy = 1.0 - self.kept[t];
+        ReverseStep {
             timestep: t,
+            estimate_from: self.estimate(t),
             estimate: beta * before.sqrt() / noisy,
             state: (1.0 - before) * (1.0 - beta).sqrt() / noisy,
             noise: (beta * (1.0 - before) / noisy).sqrt(),
@@ -111,12 +115,19 @@ impl Process {
     }
 
     /// The noise that it keeps is worked out from the clamped estimate.
-    fn implicit(&self, t: usize, next: Option<usize>, eta: f64) -> Reversal {
-        let ([image, noise], now, next) =
-            (self.mixture(t), self.kept[t], next.map_or(1.0, |t| self.kept[t]));
+    fn implicit(&self, t: usize, next: Option<usize>, eta: f64) -> ReverseStep {
+        let [image, noise] = self.mixture(t);
+        let now = self.kept[t];
+        let next = next.map_or(1.0, |t| self.kept[t]);
         let fresh = eta * ((1.0 - now / next) * (1.0 - next) / (1.0 - now)).sqrt();
         let state = (1.0 - next - fresh * fresh).max(0.0).sqrt() / noise;
-        Reversal { timestep: t, estimate: next.sqrt() - state * image, state, noise: fresh }
+        ReverseStep {
+            timestep: t,
+            estimate_from: self.estimate(t),
+            estimate: next.sqrt() - state * image,
+            state,
+            noise: fresh,
+        }
     }
 }
 
@@ -127,7 +138,7 @@ fn schedules_have_the_references_values_and_each_objective_recovers_the_image() 
         (Schedule::Cosine, Objective::Noise, [4.12842e-5, 0.493844, 2.42877e-9]),
         (Schedule::Sigmoid, Objective::Velocity, [3.00279e-4, 0.5, 3.00279e-7]),
     ] {
-        let process = Process::new(&Diffusion {
+        let process = NoiseSchedule::new(&Diffusion {
             timesteps: 1000,
             schedule,
             objective,
@@ -145,7 +156,8 @@ fn schedules_have_the_references_values_and_each_objective_recovers_the_image() 
             [process.mixture(700), process.target(700)].map(|weights| mix(weights, [0.3, -1.1]));
         assert!((mix(process.estimate(700), seen) - 0.3).abs() < 1e-12);
         // With all its noise, DDIM is the ancestral step.
-        let (implicit, ancestral) = (process.implicit(700, Some(699), 1.0), process.ancestral(700));
+        let implicit = process.implicit(700, Some(699), 1.0);
+        let ancestral = process.ancestral(700);
         assert!(
             (implicit.estimate - ancestral.estimate).abs()
                 + (implicit.state - ancestral.state).abs()

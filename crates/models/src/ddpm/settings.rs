@@ -137,8 +137,8 @@ impl Settings {
                 Sample { timesteps: document.has_synthetic_data().then_some(2), eta: 0.0 },
             )?,
             data: document.section("data", Data { mirror: true, crop: false })?,
-            batch_size: checks::read_batch_size(document, 16)?,
-            steps: checks::read_steps(document, 100_000)?,
+            batch_size: document.get("train.batch_size", 16)?,
+            steps: document.get("schedule.steps", 100_000)?,
         })
     }
 

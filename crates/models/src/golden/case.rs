@@ -1,5 +1,6 @@
 //! The format of a golden case. `tests/golden/README.md` describes it.
 
+use gantrain_graph::Tensor;
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -69,11 +70,20 @@ impl Case {
         })
     }
 
-    pub fn input(&self, name: &str) -> Result<Input> {
-        let tensor =
-            self.tensors.iter().find(|tensor| tensor.name.strip_prefix("input.") == Some(name));
+    pub fn input_values(&self, name: &str) -> Result<(&[usize], Vec<f64>)> {
+        let tensor = self.tensors.iter().find(|own| own.name.strip_prefix("input.") == Some(name));
         let tensor = tensor.with_context(|| format!("the case has no input `{name}`"))?;
-        Ok(Input { shape: tensor.shape.clone(), values: tensor.values() })
+        Ok((&tensor.shape, tensor.values()))
+    }
+
+    /// Any dimensions between the batch and the last three count as channels.
+    pub fn input(&self, name: &str) -> Result<Tensor> {
+        let (shape, values) = self.input_values(name)?;
+        let len = values.len() / shape[0];
+        let [height, width] =
+            if shape.len() > 3 { [2, 1].map(|back| shape[shape.len() - back]) } else { [1; 2] };
+        let shape = [len / (height * width), height, width];
+        Ok(Tensor::from_fn(shape, move |sample, index| values[sample * len + index]))
     }
 
     /// Reads settings from the case's options. `translate` gives the `KEY=VALUE`s for each, or
@@ -101,21 +111,6 @@ impl Case {
         let mut document = Document::parse(Path::new("the case"), "", &changes)?;
         let settings = read(&mut document)?;
         document.reject_unknown_keys().map(|()| settings)
-    }
-}
-
-pub struct Input {
-    pub shape: Vec<usize>,
-    pub values: Vec<f64>,
-}
-
-impl Input {
-    pub fn elements(&self) -> impl Fn(usize, usize) -> f64 {
-        |sample, index| self.values[sample * (self.values.len() / self.shape[0]) + index]
-    }
-
-    pub fn dims(&self) -> [usize; 3] {
-        [self.shape[1], self.shape[2], self.shape[3]]
     }
 }
 

@@ -9,12 +9,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-pub use case::{Case, Input, renamed};
+pub use case::{Case, TensorSpec, renamed};
 use case::{Phase, Summary, norm};
 pub use subject::Subject;
 
 use gantrain_device::{Device, Precision};
-use gantrain_engine::{Offload, PENALTY, Plan, Plans, SAMPLE};
+use gantrain_engine::{Offload, PENALTY, Plan, Plans};
+
+const SAMPLE: &str = "sample";
 
 /// What a phase gave, under the case's own names and layouts.
 #[derive(Default)]
@@ -92,17 +94,30 @@ fn tolerance(device: &Device) -> Tolerance {
     }
 }
 
-/// PGGAN has none, since its weights need translating.
-fn subject(case: &Case) -> Result<Option<Box<dyn Subject>>> {
-    Ok(Some(match case.model.as_str() {
-        "pggan" => return Ok(None),
-        "lofgan" => super::lofgan::golden::subject(case)?,
-        "pix2pix" => super::pix2pix::golden::subject(case)?,
-        "cyclegan" => super::cyclegan::golden::subject(case)?,
-        "hisd" => super::hisd::golden::subject(case)?,
-        "ddpm" => super::ddpm::golden::subject(case)?,
-        other => bail!("there is no recipe called `{other}`"),
-    }))
+type ReadSubject = fn(&Case) -> Result<Box<dyn Subject>>;
+
+/// Each recipe's cases are a test of their own, named for the recipe.
+macro_rules! recipes {
+    ($($recipe:ident),*) => {
+        const SUBJECTS: &[(&str, ReadSubject)] =
+            &[$((stringify!($recipe), crate::$recipe::golden::subject)),*];
+
+        mod golden_cases {$(
+            #[test]
+            fn $recipe() {
+                super::check_cases(|model| model == stringify!($recipe));
+            }
+        )*}
+    };
+}
+
+recipes!(pggan, lofgan, pix2pix, cyclegan, hisd, ddpm);
+
+fn subject(case: &Case) -> Result<Box<dyn Subject>> {
+    match SUBJECTS.iter().find(|(name, _)| *name == case.model) {
+        Some((_, read)) => read(case),
+        None => bail!("there is no recipe called `{}`", case.model),
+    }
 }
 
 /// Pairs of plans: the penalty's, and every other pass's. The first is unsplit.
@@ -208,27 +223,20 @@ fn check_against_unsplit(computed: &Computed, unsplit: &Computed) -> Result<()> 
 fn check_case(text: &str) -> Result<()> {
     let case: Case = serde_json::from_str(text)?;
     ensure!(!case.phases.is_empty(), "the case has no phases");
-    let (subject, all_plans) = (subject(&case)?, plans(case.batch_size()?));
-    ensure!(
-        subject.is_some() || case.trajectory.is_empty(),
-        "trajectories are not checked for this model"
-    );
+    let subject = subject(&case)?;
+    let all_plans = plans(case.batch_size()?);
     for device in Device::all_for_tests() {
-        let (precision, tolerance, mut unsplit) =
-            (device.precision(), tolerance(&device), BTreeMap::new());
+        let precision = device.precision();
+        let tolerance = tolerance(&device);
+        let mut unsplit = BTreeMap::new();
         for &(penalty, others) in all_plans.iter().take(plan_count()) {
             let plan_for = |pass: &str| if pass == PENALTY { penalty } else { others };
             let context =
                 |part: &str| format!("{part} in {precision:?} with {others} (penalty: {penalty})");
             for phase in &case.phases {
                 let mut check = || {
-                    let computed = device.retry_autotune(|| match &subject {
-                        Some(subject) => {
-                            subject::compute(&**subject, &case, &phase.name, &device, &plan_for)
-                        }
-                        None => {
-                            super::pggan::golden::compute(&case, &phase.name, &device, &plan_for)
-                        }
+                    let computed = device.retry_autotune(|| {
+                        subject::compute(&*subject, &case, &phase.name, &device, &plan_for)
                     })?;
                     check_against_file(&computed, phase, &tolerance)?;
                     if let Some(unsplit) =
@@ -241,9 +249,9 @@ fn check_case(text: &str) -> Result<()> {
                 };
                 check().with_context(|| context(&phase.name))?;
             }
-            let Some(subject) = &subject else { continue };
+
             let trajectory = device
-                .retry_autotune(|| subject::trajectory(&**subject, &case, &device, &plan_for))?;
+                .retry_autotune(|| subject::trajectory(&*subject, &case, &device, &plan_for))?;
             for (iteration, (actual, expected)) in
                 trajectory.iter().zip(&case.trajectory).enumerate()
             {
@@ -264,7 +272,12 @@ fn own_folder() -> PathBuf {
 }
 
 #[test]
-fn golden_cases_match_under_every_plan() {
+fn golden_folder_holds_no_other_cases() {
+    check_cases(|model| SUBJECTS.iter().all(|(name, _)| *name != model));
+}
+
+/// A file that cannot be read has the model "".
+fn check_cases(is_wanted: fn(&str) -> bool) {
     let folder = std::env::var_os("GANTRAIN_GOLDEN_DIR").map_or_else(own_folder, PathBuf::from);
     let entries =
         fs::read_dir(&folder).unwrap_or_else(|error| panic!("{}: {error}", folder.display()));
@@ -278,6 +291,12 @@ fn golden_cases_match_under_every_plan() {
     });
     files.sort();
     assert!(!files.is_empty(), "{} holds no cases", folder.display());
+    files.retain(|file| {
+        let case: Option<serde_json::Value> =
+            fs::read(file).ok().and_then(|text| serde_json::from_slice(&text).ok());
+        is_wanted(case.as_ref().and_then(|case| case["model"].as_str()).unwrap_or_default())
+    });
+
     let check = |file: &PathBuf| {
         let result =
             fs::read_to_string(file).map_err(Into::into).and_then(|text| check_case(&text));

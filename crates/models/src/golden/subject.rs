@@ -1,27 +1,44 @@
-//! Runs a case of a recipe whose weights have the reference's names and layouts.
+//! Runs a case's phases and trajectory through a recipe.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use gantrain_device::Device;
-use gantrain_engine::{Attempt, Commit, ModelSpec, POOL_PREFIX, RunMode, State, StateEntry};
+use gantrain_engine::{Attempt, Commit, Offload, RunMode, State, StateEntry, ema_name};
+use gantrain_graph::{ModelSpec, PENALTY, POOL_PREFIX, Param, Step, Tensor};
 use gantrain_host::random::RngKey;
 
-use super::{Case, Computed, PlanFor, plans_of};
+use super::{Case, Computed, PlanFor, SAMPLE, TensorSpec, plans_of};
+use crate::DISCRIMINATOR;
 
 pub trait Subject {
-    fn layout(&self) -> ModelSpec;
+    fn spec(&self) -> ModelSpec;
 
-    /// For a phase that is not an update.
-    fn role(&self, phase: &str) -> RunMode;
+    /// `iteration` counts the steps of a trajectory.
+    fn step(&self, step: &mut Step, iteration: u64);
 
-    /// `iteration` counts the steps of a trajectory, which runs each update as a phase.
-    fn run(&self, phase: &str, attempt: &mut Attempt, iteration: Option<u64>) -> Result<()>;
+    /// For a phase that trains nothing. It gives the tensors to compute, of which the named are compared.
+    fn sample(&self, _phase: &str) -> Result<Vec<Tensor>> {
+        bail!("there is no such phase")
+    }
+
+    /// Our weight for a tensor of the case, and its values in our layout.
+    fn weight<'p>(
+        &self,
+        tensor: &TensorSpec,
+        params: &'p [Param],
+    ) -> Result<(&'p Param, Vec<f64>)> {
+        let param = params.iter().find(|param| *param.name == tensor.name);
+        let param = param.with_context(|| format!("`{}` is not used", tensor.name))?;
+        ensure!(tensor.shape == param.shape, "`{}` should be {:?}", tensor.name, param.shape);
+        Ok((param, tensor.values()))
+    }
 
     /// From our names to the case's.
     fn translate(&self, computed: &mut Computed);
 }
 
+/// Each phase starts from the case's weights.
 pub fn compute(
     subject: &dyn Subject,
     case: &Case,
@@ -29,31 +46,33 @@ pub fn compute(
     device: &Device,
     plan_for: PlanFor,
 ) -> Result<Computed> {
-    let (layout, plans) = (subject.layout(), plans_of(plan_for));
-    let update = layout.updates.iter().find(|update| update.name == phase);
-    let role = update.map_or_else(
-        || subject.role(phase),
-        |update| RunMode::Training { network: update.network },
-    );
-    let state = state(case, &layout, device)?;
-    state.arrange(device, gantrain_engine::Offload::offloads_state(&plans))?;
-    let run = |observe: bool| {
-        let attempt = Attempt::new(device, &state, &plans, role, case.batch_size()?);
-        let mut attempt = if observe { attempt.observing() } else { attempt };
-        subject.run(phase, &mut attempt, None)?;
+    let spec = subject.spec();
+    let plans = plans_of(plan_for);
+    let name = if phase == PENALTY { DISCRIMINATOR } else { phase };
+    let update = spec.updates.iter().find(|update| update.name == name);
+    let mode =
+        update.map_or(RunMode::Sampling, |update| RunMode::Training { network: update.network });
+    let state = state(subject, case, &spec, device)?;
+    state.arrange(device, Offload::offloads_state(&plans))?;
+    let run = |observes: bool| {
+        let attempt = Attempt::new(device, &state, &plans, mode, case.batch_size()?);
+        let mut attempt = attempt.isolated(phase == PENALTY).observing(observes);
+        match update {
+            Some(update) => {
+                attempt.train(&spec.updates, update.name, &|step| subject.step(step, 0))?
+            }
+            None => attempt.infer(SAMPLE, &subject.sample(phase)?, &mut |_, _| (), &drop)?,
+        }
         anyhow::Ok(attempt.finish()?)
     };
-    // Observing keeps arrays alive, which changes what a card fuses. So the rest comes from a run without.
-    let (mut outputs, outcome) = (run(true)?.observed(device), run(false)?);
-    outputs.extend(
-        layout
-            .params
-            .iter()
-            .filter(|param| param.is_buffer && !param.name.starts_with(POOL_PREFIX))
-            .map(|buffer| {
-                (buffer.name.to_string(), state.weights[&*buffer.name].array.to_vec(device))
-            }),
-    );
+    // Observing reads tensors, which changes what a GPU fuses. So the rest comes from a run without.
+    let mut outputs = run(true)?.observed();
+    let outcome = run(false)?;
+    for buffer in
+        spec.params.iter().filter(|own| own.is_buffer && !own.name.starts_with(POOL_PREFIX))
+    {
+        outputs.insert(buffer.name.to_string(), state.weights[&*buffer.name].tensor.to_vec(device));
+    }
     outputs.extend(outcome.staged_values(device));
     let losses = outcome.losses.iter().map(|(name, &value)| (name.to_string(), value)).collect();
     let mut computed = Computed { losses, outputs, grads: outcome.gradient_values(device) };
@@ -68,24 +87,19 @@ pub fn trajectory(
     device: &Device,
     plan_for: PlanFor,
 ) -> Result<Vec<BTreeMap<String, f64>>> {
-    let (layout, plans) = (subject.layout(), plans_of(plan_for));
-    let mut state = state(case, &layout, device)?;
-    state.arrange(device, gantrain_engine::Offload::offloads_state(&plans))?;
+    let spec = subject.spec();
+    let plans = plans_of(plan_for);
+    let mut state = state(subject, case, &spec, device)?;
+    state.arrange(device, Offload::offloads_state(&plans))?;
     let iterate = |iteration| {
         let mut computed = Computed::default();
-        for update in &layout.updates {
-            let mut attempt = Attempt::new(
-                device,
-                &state,
-                &plans,
-                RunMode::Training { network: update.network },
-                case.batch_size()?,
-            );
-            subject.run(update.name, &mut attempt, Some(iteration))?;
+        for update in &spec.updates {
+            let mode = RunMode::Training { network: update.network };
+            let mut attempt = Attempt::new(device, &state, &plans, mode, case.batch_size()?);
+            attempt.train(&spec.updates, update.name, &|step| subject.step(step, iteration))?;
             let outcome = attempt.finish()?;
-            computed
-                .losses
-                .extend(outcome.losses.iter().map(|(name, &value)| (name.to_string(), value)));
+            let losses = outcome.losses.iter().map(|(name, &value)| (name.to_string(), value));
+            computed.losses.extend(losses);
             computed.losses.insert("grad_norm".to_owned(), outcome.gradient_norm);
             Commit::new(*update, outcome, &state).apply(device, &mut state)?;
         }
@@ -96,32 +110,21 @@ pub fn trajectory(
     (0..case.trajectory.len() as u64).map(iterate).collect()
 }
 
-fn state(case: &Case, layout: &ModelSpec, device: &Device) -> Result<State> {
+fn state(subject: &dyn Subject, case: &Case, spec: &ModelSpec, device: &Device) -> Result<State> {
     let mut state = State::default();
     for tensor in case.tensors.iter().filter(|tensor| !tensor.name.starts_with("input.")) {
-        let param = layout
-            .params
-            .iter()
-            .find(|param| *param.name == tensor.name)
-            .with_context(|| format!("`{}` is not used", tensor.name))?;
-        ensure!(tensor.shape == param.shape, "`{}` should be {:?}", tensor.name, param.shape);
-        let values = tensor.values();
-        let array =
-            device.generate(StateEntry::dims_for(&param.shape), |_, index| values[index])?.into();
-        state.weights.insert(tensor.name.clone(), StateEntry { shape: param.shape.clone(), array });
+        let (param, values) = subject.weight(tensor, &spec.params)?;
+        let tensor =
+            device.generate(StateEntry::dims_for(&param.shape), |_, index| values[index])?;
+        let entry = StateEntry { shape: param.shape.clone(), tensor: tensor.into() };
+        // An EMA starts as a copy of the case's weight.
+        state.weights.extend(spec.has_ema(param).then(|| (ema_name(&param.name), entry.clone())));
+        state.weights.insert(param.name.to_string(), entry);
     }
-    if let Some(missing) = layout.params.iter().find(|param| {
-        !param.name.starts_with(POOL_PREFIX) && !state.weights.contains_key(&*param.name)
-    }) {
+    let mut needed = spec.params.iter().filter(|param| !param.name.starts_with(POOL_PREFIX));
+    if let Some(missing) = needed.find(|param| !state.weights.contains_key(&*param.name)) {
         bail!("the case has no tensor for `{}`", missing.name);
     }
-    // Averages start as copies of the case's weights.
-    let copies = Vec::from_iter(
-        state.weights.iter().map(|(name, weight)| (format!("ema.{name}"), weight.clone())),
-    );
-    state.prepare(device, layout, RngKey::new(0))?;
-    for (name, weight) in copies {
-        state.weights.entry(name).and_modify(|average| *average = weight);
-    }
+    state.prepare(device, spec, RngKey::new(0))?;
     Ok(state)
 }

@@ -2,18 +2,13 @@
 
 use std::f64::consts::FRAC_1_SQRT_2;
 
-use gantrain_device::{ConvConfig, Result};
-use gantrain_engine::nn::{self, Conv, Initializer};
-use gantrain_engine::{DualTensor, Init, Param, Tape, Variable};
+use gantrain_graph::nn::{Conv2d, Module, VarBuilder, adain, conv2d};
+use gantrain_graph::{Init, Tensor};
 
 const SLOPE: f64 = 0.2;
-const FIRST_BIAS: Init = Init::Constant(0.01);
 
-/// Makes layers as the reference starts them, and lists their parameters.
-pub struct Builder {
-    pub init: Initializer,
-    pub params: Vec<Param>,
-}
+/// A scale and a shift for each of a block's two convolutions.
+pub type Styles = [[Tensor; 2]; 2];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Resizing {
@@ -23,190 +18,76 @@ pub enum Resizing {
 }
 
 pub struct Block {
-    convs: [Conv; 2],
-    shortcut: Conv,
+    convs: [Conv2d; 2],
+    shortcut: Conv2d,
     resizing: Resizing,
-    /// A scale and a shift before each convolution.
-    norms: Option<[[Param; 2]; 2]>,
+    norms: Option<Styles>,
     /// What each convolution takes.
     pub widths: [usize; 2],
 }
 
-impl Builder {
-    pub fn pointwise(&mut self, name: &str, widths: [usize; 2]) -> Conv {
-        self.add(Conv::new(name, widths, 1, ConvConfig::zeros(1, 0), self.init))
-    }
-
-    pub fn linear(&mut self, name: &str, widths: [usize; 2]) -> Conv {
-        self.add(Conv::linear(name, widths, self.init))
-    }
-
-    /// A block for each pair of neighbouring widths, numbered from `first`.
-    pub fn blocks(
-        &mut self,
-        (prefix, first): (&str, usize),
-        widths: &[usize],
-        resizing: Resizing,
-        has_norms: bool,
-    ) -> Vec<Block> {
-        (first..)
-            .zip(widths.windows(2))
-            .map(|(index, pair)| {
-                self.block(&format!("{prefix}.{index}"), [pair[0], pair[1]], resizing, has_norms)
-            })
-            .collect()
-    }
-
-    fn block(
-        &mut self,
-        name: &str,
-        [inputs, outputs]: [usize; 2],
-        resizing: Resizing,
-        has_norms: bool,
-    ) -> Block {
-        let middle = if resizing == Resizing::Halves { inputs } else { outputs };
-        let norm = |(place, width): (usize, usize)| {
-            [("weight", 1.0), ("bias", 0.0)].map(|(part, value)| Param {
-                shape: vec![1, width, 1],
-                ..Param::per_channel(
-                    format!("{name}.in{place}.{part}"),
-                    width,
-                    Init::Constant(value),
-                )
-            })
+/// A block for each pair of neighbouring widths, numbered from `first`.
+pub fn blocks(
+    widths: &[usize],
+    resizing: Resizing,
+    has_norms: bool,
+    vb: &VarBuilder,
+    first: usize,
+) -> Vec<Block> {
+    let block = |(index, pair): (usize, &[usize])| {
+        let vb = vb.pp(index);
+        let middle = if resizing == Resizing::Halves { pair[0] } else { pair[1] };
+        let conv = |name, inputs, outputs| conv2d(inputs, outputs, 3).padding(1).build(vb.pp(name));
+        let norm = |name, width| {
+            [("weight", 1.0), ("bias", 0.0)]
+                .map(|(part, value)| vb.pp(name).get(&[1, width, 1], part, Init::Constant(value)))
         };
-        let norms = has_norms.then(|| [(1, inputs), (2, middle)].map(norm));
-        self.params.extend(norms.iter().flatten().flatten().cloned());
         Block {
-            convs: [(1, [inputs, middle]), (2, [middle, outputs])].map(|(place, widths)| {
-                self.add(Conv::new(
-                    &format!("{name}.conv{place}"),
-                    widths,
-                    3,
-                    ConvConfig::zeros(1, 1),
-                    self.init,
-                ))
-            }),
-            shortcut: self.add(
-                Conv::new(
-                    &format!("{name}.sc"),
-                    [inputs, outputs],
-                    1,
-                    ConvConfig::zeros(1, 0),
-                    self.init,
-                )
-                .with_bias(false),
-            ),
+            convs: [conv("conv1", pair[0], middle), conv("conv2", middle, pair[1])],
+            shortcut: conv2d(pair[0], pair[1], 1).bias(false).build(vb.pp("sc")),
             resizing,
-            norms,
-            widths: [inputs, middle],
+            norms: has_norms.then(|| [norm("in1", pair[0]), norm("in2", middle)]),
+            widths: [pair[0], middle],
         }
-    }
-
-    fn add(&mut self, conv: Conv) -> Conv {
-        let conv = conv.with_bias_init(FIRST_BIAS);
-        self.params.extend(conv.params());
-        conv
-    }
+    };
+    (first..).zip(widths.windows(2)).map(block).collect()
 }
 
 impl Block {
-    /// `styles` has a scale and a shift for each convolution, in place of the block's own.
-    pub fn forward<'a>(
-        &'a self,
-        tape: &mut Tape<'a>,
-        input: DualTensor,
-        styles: Option<[[Variable; 2]; 2]>,
-    ) -> Result<DualTensor> {
-        let mut x = input.clone();
-        for place in 0..2 {
-            [x] = match styles.as_ref().map(|styles| styles[place].clone()) {
-                None => {
-                    tape.region([x], move |tape, [x]| Ok([self.layer(tape, place, x, None)?]))?
-                }
-                Some([scale, shift]) => {
-                    tape.region([x, scale.into(), shift.into()], move |tape, [x, scale, shift]| {
-                        Ok([self.layer(tape, place, x, Some([scale.primal, shift.primal]))?])
-                    })?
-                }
-            };
-        }
-        // The reference pools after this 1×1 convolution, which comes to the same.
-        let shortcut =
-            if self.resizing == Resizing::Halves { nn::downsample(tape, input)? } else { input };
-        let shortcut = self.shortcut.forward(tape, shortcut)?;
-        let shortcut = if self.resizing == Resizing::Doubles {
-            nn::upsample(tape, shortcut)?
-        } else {
-            shortcut
+    pub fn forward_with(&self, input: &Tensor, styles: Option<&Styles>) -> Tensor {
+        let activate = |x: &Tensor, place: usize| match styles {
+            Some(styles) => adain(x, &styles[place][0], &styles[place][1]).leaky_relu(SLOPE),
+            None => x.leaky_relu(SLOPE),
         };
-        x.zip_linear(shortcut, |main, shortcut| {
-            tape.weighted_sum((main, FRAC_1_SQRT_2), (shortcut, FRAC_1_SQRT_2))
-        })
-    }
+        let grow = |x: Tensor| if self.resizing == Resizing::Doubles { x.upsample2x() } else { x };
+        let shrink = |x: Tensor| if self.resizing == Resizing::Halves { x.avg_pool2x() } else { x };
 
-    fn layer(
-        &self,
-        tape: &mut Tape,
-        place: usize,
-        mut x: DualTensor,
-        style: Option<[Variable; 2]>,
-    ) -> Result<DualTensor> {
-        let own = self
-            .norms
-            .as_ref()
-            .map(|norms| Ok([tape.param(&norms[place][0])?, tape.param(&norms[place][1])?]))
-            .transpose()?;
-        if let Some([scale, shift]) = style.or(own) {
-            x = nn::restyle(tape, x, scale, shift)?;
-        }
-        x = nn::leaky_relu(tape, x, SLOPE)?;
-        if (place, self.resizing) == (0, Resizing::Doubles) {
-            x = nn::upsample(tape, x)?;
-        }
-        x = self.convs[place].forward(tape, x)?;
-        if (place, self.resizing) == (0, Resizing::Halves) {
-            nn::downsample(tape, x)
-        } else {
-            Ok(x)
-        }
+        let x = shrink(grow(activate(input, 0)).apply(&self.convs[0]));
+        let x = activate(&x, 1).apply(&self.convs[1]);
+        // The reference pools after this 1×1 convolution, which comes to the same.
+        let shortcut = grow(shrink(input.clone()).apply(&self.shortcut));
+        (x + shortcut) * FRAC_1_SQRT_2
     }
 }
 
-pub fn in_a_row<'a>(tape: &mut Tape<'a>, blocks: &'a [Block], x: DualTensor) -> Result<DualTensor> {
-    blocks.iter().try_fold(x, |x, block| {
-        tape.region([x], move |tape, [x]| Ok([block.forward(tape, x, None)?])).map(|[x]| x)
-    })
+impl Module for Block {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        self.forward_with(x, self.norms.as_ref())
+    }
 }
 
 /// From an image to ever smaller maps: the encoder, and the trunks of the extractor and the discriminator.
-pub struct Descent {
-    first: Conv,
-    blocks: Vec<Block>,
+pub struct Encoder(Conv2d, Vec<Block>);
+
+impl Encoder {
+    pub fn new(channels: usize, widths: &[usize], has_norms: bool, vb: VarBuilder) -> Self {
+        let first = conv2d(channels, widths[0], 1).build(vb.pp(0));
+        Self(first, blocks(widths, Resizing::Halves, has_norms, &vb, 1))
+    }
 }
 
-impl Descent {
-    pub fn new(
-        builder: &mut Builder,
-        prefix: &str,
-        channels: usize,
-        widths: &[usize],
-        has_norms: bool,
-    ) -> Self {
-        Self {
-            first: builder.pointwise(&format!("{prefix}.0"), [channels, widths[0]]),
-            blocks: builder.blocks((prefix, 1), widths, Resizing::Halves, has_norms),
-        }
-    }
-
-    pub fn forward<'a>(&'a self, tape: &mut Tape<'a>, images: DualTensor) -> Result<DualTensor> {
-        let x = self.first.forward(tape, images)?;
-        in_a_row(tape, &self.blocks, x)
-    }
-
-    /// One vector for each image.
-    pub fn summary<'a>(&'a self, tape: &mut Tape<'a>, images: DualTensor) -> Result<DualTensor> {
-        let maps = self.forward(tape, images)?;
-        nn::global_mean(tape, maps)
+impl Module for Encoder {
+    fn forward(&self, images: &Tensor) -> Tensor {
+        images.apply(&self.0).apply(&self.1)
     }
 }

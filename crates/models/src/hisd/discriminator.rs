@@ -1,70 +1,39 @@
-//! One trunk, and for each tag a head with two scores for each attribute.
+//! One trunk, and for each tag a head with two scores for each attribute: one for translated
+//! images, and one for cycled ones.
 
-use gantrain_device::{Axis, Result};
-use gantrain_engine::nn::{self, Conv};
-use gantrain_engine::{DualTensor, Tape};
+use gantrain_graph::Tensor;
+use gantrain_graph::nn::{Conv2d, VarBuilder, conv2d};
 
-use super::blocks::{Builder, Descent};
+use super::blocks::Encoder;
 use super::settings::Settings;
 
-pub const DIS: &str = "dis.";
-
-/// Which images a score judges.
-#[derive(Clone, Copy)]
-pub enum Branch {
-    Translated,
-    Cycled,
-}
-
 pub struct Discriminator {
-    pub trunk: Descent,
-    pub heads: Vec<Head>,
-}
-
-pub struct Head {
-    conv: Conv,
-    attributes: usize,
-    /// Of the style and the conditions together.
-    context_size: usize,
+    trunk: Encoder,
+    heads: Vec<Conv2d>,
 }
 
 impl Discriminator {
-    pub fn new(builder: &mut Builder, Settings { model, data, .. }: &Settings) -> Self {
+    pub fn new(Settings { model, data, .. }: &Settings, vb: VarBuilder) -> Self {
+        let features = model.discriminator[model.discriminator.len() - 1];
         let heads = data.tags.iter().enumerate().map(|(index, tag)| {
-            let (attributes, context_size) =
-                (tag.attributes.len(), model.style_size + tag.conditions);
-            let conv = builder.pointwise(
-                &format!("dis.fcs.{index}.0"),
-                [model.discriminator[model.discriminator.len() - 1] + context_size, 2 * attributes],
-            );
-            Head { conv, attributes, context_size }
+            conv2d(features + model.style_size + tag.conditions, 2 * tag.attributes.len(), 1)
+                .build(vb.pp("fcs").pp(index).pp(0))
         });
-        Self {
-            heads: heads.collect(),
-            trunk: Descent::new(builder, "dis.conv", model.channels, &model.discriminator, false),
-        }
+        let trunk = Encoder::new(model.channels, &model.discriminator, false, vb.pp("conv"));
+        Self { trunk, heads: heads.collect() }
     }
-}
 
-impl Head {
-    /// Without a context, the score is right up to a term that does not depend on the image.
-    pub fn score(
+    /// Both scores, as two channels. `context` is a style, and then any conditions.
+    pub fn scores(
         &self,
-        tape: &mut Tape,
-        summary: DualTensor,
-        context: Option<DualTensor>,
-        branch: Branch,
+        images: &Tensor,
+        context: &[&Tensor],
+        tag: usize,
         attribute: usize,
-    ) -> Result<DualTensor> {
-        let inputs = match context {
-            Some(context) => nn::concat_channels(tape, summary, context)?,
-            None => {
-                let zeros = tape.draw([summary.dims()[0], self.context_size, 1, 1], |_, _| 0.0)?;
-                summary.map_linear(|summary| tape.cat(Axis::Channels, summary, zeros.clone()))?
-            }
-        };
-        let (scores, place) =
-            (self.conv.forward(tape, inputs)?, branch as usize * self.attributes + attribute);
-        nn::channels(tape, scores, place..place + 1)
+    ) -> Tensor {
+        let features = images.apply(&self.trunk).spatial_mean();
+        let all = Tensor::cat(&[&[&features], context].concat(), 1).apply(&self.heads[tag]);
+        let by_attribute = all.reshape([2, all.shape()[0] / 2, 1]);
+        by_attribute.narrow(2, attribute..attribute + 1)
     }
 }

@@ -1,12 +1,10 @@
 //! Edits an image to order: it is encoded once, translated tag by tag, and decoded once.
 
-use gantrain_device::Result;
-use gantrain_engine::{Attempt, nn};
+use gantrain_graph::Tensor;
 use gantrain_host::error::bad_input;
+use gantrain_recipe::{GeneratorInfo, SampleOptions, SampleRequest, Stage};
 
-use super::generator::GEN;
-use super::losses::Networks;
-use crate::{GeneratorInfo, ImageSink, Inputs, SampleOptions, SampleRequest, as_input};
+use super::stage::Networks;
 
 impl Networks<'_> {
     pub fn check_edits(&self, choices: &SampleOptions) -> anyhow::Result<GeneratorInfo> {
@@ -36,57 +34,41 @@ impl Networks<'_> {
             };
             [false, true].map(|is_target| lists(is_target).map(|(label, _)| label).collect())
         });
-        let (channels, is_open) =
-            (self.settings.model.channels, targets.is_empty() && choices.references.is_empty());
+        let is_open = targets.is_empty() && choices.references.is_empty();
         Ok(GeneratorInfo {
-            inputs: Inputs::Image(channels),
             has_latent: !targets.is_empty(),
             variations: if is_open { self.lists().count() } else { 1 },
-            input_parts: 0..1,
             labels,
-            ..GeneratorInfo::from_noise(GEN, channels)
+            ..self.generator()
         })
     }
 
     /// If nothing was chosen, the seeds take the attributes in turn.
-    pub fn edit(
-        &self,
-        attempt: &mut Attempt,
-        sample_request: &SampleRequest,
-        sink: &mut dyn ImageSink,
-    ) -> Result<()> {
-        let (SampleOptions { attributes, references, .. }, seed) =
-            (sample_request.choices, sample_request.seeds[0]);
+    pub fn edit(&self, request: &SampleRequest) -> Tensor {
+        let SampleRequest { attributes, references, .. } = request;
         let mut targets =
             Vec::from_iter(attributes.iter().filter_map(|pair| self.list_called(pair)));
         if targets.is_empty() && references.is_empty() {
-            targets
-                .extend(self.lists().nth((seed.number() % self.lists().count() as u64) as usize));
+            let turn = request.seeds()[0] % self.lists().count() as u64;
+            targets.extend(self.lists().nth(turn as usize));
         }
-        let (model, generator, image) =
-            (&self.settings.model, &self.generator, &sample_request.inputs[0]);
-        let size = image.size();
-        let padded = size.map(|side| side.next_multiple_of(1 << (model.encoder.len() - 1)));
-        attempt.pass(sample_request.pass, |pass| {
-            let image = pass
-                .map(&as_input(pass, image)?, move |tape, x| nn::resize_canvas(tape, x, padded))?;
-            let mut encoded = generator.encode(pass, &image)?;
-            for &(tag, attribute) in &targets {
-                let noise =
-                    pass.input([model.noise_size, 1, 1], |_, index| seed.normal(tag, index))?;
-                let style = generator.invent(pass, &noise, tag, attribute)?;
-                encoded = generator.translate(pass, &encoded, tag, &style)?;
-            }
-            for (tag, reference) in
-                references.iter().filter_map(|(tag, image)| Some((self.tag_called(tag)?, image)))
-            {
-                let style = generator.extract(pass, &as_input(pass, reference)?, tag)?;
-                encoded = generator.translate(pass, &encoded, tag, &style)?;
-            }
-            let picture = generator.decode(pass, &encoded)?;
-            let picture = pass.map(&picture, move |tape, x| nn::resize_canvas(tape, x, size))?;
-            pass.show(&picture, |value| sink.set_next(0, value))
-        })
+        let generator = &self.generator;
+        let invented = targets.into_iter().map(|(tag, attribute)| {
+            (tag, generator.mappers[tag].style(&request.noise(self.noise_shape(), tag), attribute))
+        });
+        let extracted = references.iter().filter_map(|(tag, image)| {
+            self.tag_called(tag).map(|tag| (tag, generator.extract(image, tag)))
+        });
+
+        let image = &request.inputs()[0];
+        let [_, size @ ..] = image.shape();
+        let grain = 1 << (self.settings.model.encoder.len() - 1);
+        let padded = image.crop_or_pad(size.map(|side| side.next_multiple_of(grain)));
+        let edited =
+            invented.chain(extracted).fold(padded.apply(&generator.encoder), |x, (tag, style)| {
+                generator.translators[tag].translate(&x, &style)
+            });
+        generator.decode(&edited).crop_or_pad(size)
     }
 
     /// The tag and the attribute of each list.

@@ -1,14 +1,13 @@
 //! A golden case in HiSD's terms.
 
-use anyhow::{Context, Result, bail};
-use gantrain_engine::{Attempt, ModelSpec, RunMode};
+use anyhow::{Context, Result};
+use gantrain_graph::{ModelSpec, Step, Tensor};
+use gantrain_recipe::Stage;
 use serde_json::Value;
 
-use super::discriminator::DIS;
-use super::losses::{Draws, Networks};
 use super::settings::{Attribute, Settings, Tag};
-use crate::golden::{Case, Computed, Input, Subject, renamed};
-use crate::{Planes, Stage};
+use super::stage::{Networks, StepInputs};
+use crate::golden::{Case, Computed, Subject, renamed};
 
 const OPTIONS: [(&str, &str); 14] = [
     ("batch_size", "train.batch_size"),
@@ -29,11 +28,7 @@ const OPTIONS: [(&str, &str); 14] = [
 
 struct Golden {
     settings: Settings,
-    images: Input,
-    noise: Input,
-    conditions: Vec<Vec<f64>>,
-    /// The tag, and the source and target attributes.
-    choices: [usize; 3],
+    inputs: StepInputs,
 }
 
 pub fn subject(case: &Case) -> Result<Box<dyn Subject>> {
@@ -66,45 +61,28 @@ pub fn subject(case: &Case) -> Result<Box<dyn Subject>> {
         .map(tag)
         .collect::<Option<_>>()
         .context("a tag is incomplete")?;
-    let choices =
-        [case.draw("tag")?, case.draw("source_attribute")?, case.draw("target_attribute")?];
-    Ok(Box::new(Golden {
-        settings,
-        images: case.input("images")?,
+    let tag: usize = case.draw("tag")?;
+    let count = settings.data.tags[tag].conditions;
+    let conditions: Vec<Vec<f64>> = case.draw("conditions")?;
+    let conditions = Tensor::from_fn([count, 1, 1], move |sample, index| conditions[sample][index]);
+    let inputs = StepInputs {
+        x: case.input("images")?,
+        conditions: (count > 0).then_some(conditions),
         noise: case.input("z")?,
-        conditions: case.draw("conditions")?,
-        choices,
-    }))
+        tag,
+        source: case.draw("source_attribute")?,
+        target: case.draw("target_attribute")?,
+    };
+    Ok(Box::new(Golden { settings, inputs }))
 }
 
 impl Subject for Golden {
-    fn layout(&self) -> ModelSpec {
-        Networks::new(&self.settings).layout()
+    fn spec(&self) -> ModelSpec {
+        Networks::new(&self.settings).spec()
     }
 
-    fn role(&self, _: &str) -> RunMode {
-        RunMode::Training { network: DIS }
-    }
-
-    fn run(&self, phase: &str, attempt: &mut Attempt, _: Option<u64>) -> Result<()> {
-        let (networks, [tag, source, target]) = (Networks::new(&self.settings), self.choices);
-        let images = Planes { dims: self.images.dims(), values: &self.images.elements() };
-        let draws = Draws {
-            images,
-            conditions: &|sample, index| self.conditions[sample][index],
-            noise: &self.noise.elements(),
-            tag,
-            source,
-            target,
-        };
-        Ok(match phase {
-            "generator" => networks.update_generator(attempt, draws),
-            "discriminator" => networks
-                .carry_cycle(attempt, draws, false)
-                .and_then(|()| networks.update_discriminator(attempt, draws)),
-            "penalty" => networks.penalise(attempt, draws),
-            _ => bail!("there is no such phase"),
-        }?)
+    fn step(&self, step: &mut Step, _: u64) {
+        Networks::new(&self.settings).losses(step, &self.inputs)
     }
 
     fn translate(&self, computed: &mut Computed) {

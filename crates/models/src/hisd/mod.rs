@@ -7,7 +7,6 @@ mod editing;
 mod generator;
 #[cfg(test)]
 pub(super) mod golden;
-mod losses;
 mod settings;
 mod stage;
 mod translator;
@@ -15,14 +14,10 @@ mod translator;
 use anyhow::Result;
 use gantrain_config::Document;
 use gantrain_data::{DatasetKind, TagLists};
-use losses::Networks;
-use settings::Settings;
+pub use settings::Settings;
+use stage::Networks;
 
-use super::{Recipe, SchedulePoint, Stage};
-
-pub fn read(document: &mut Document) -> Result<Box<dyn Recipe>> {
-    Ok(Box::new(Settings::read(document)?))
-}
+use gantrain_recipe::{Recipe, SchedulePoint, Stage};
 
 impl Recipe for Settings {
     fn validate(&self, document: &Document) -> Result<()> {

@@ -1,8 +1,8 @@
 //! HiSD's config keys. The defaults are the reference's, for CelebA-HQ at 128 px.
 
+use crate::init::InitName;
 use anyhow::Result;
 use gantrain_config::Document;
-use gantrain_engine::nn::InitName;
 use serde::{Deserialize, Serialize};
 
 use crate::checks::{self, LARGEST_SIDE, MOST_STEPS};
@@ -129,8 +129,8 @@ impl Settings {
                 },
             )?,
             optimizer: document.section("optimizer", optimizer)?,
-            batch_size: checks::read_batch_size(document, 8)?,
-            steps: checks::read_steps(document, 200_000)?,
+            batch_size: document.get("train.batch_size", 8)?,
+            steps: document.get("schedule.steps", 200_000)?,
         })
     }
 

@@ -1,132 +1,88 @@
 //! What each tag has to itself: a mapper from noise to styles, and a translator that applies one.
 
-use gantrain_device::burn_tensor::activation::sigmoid;
-use gantrain_device::{Affine, Result};
-use gantrain_engine::nn::{self, Conv};
-use gantrain_engine::{DualTensor, Tape, Variable};
+use gantrain_graph::Tensor;
+use gantrain_graph::nn::{Conv2d, VarBuilder, conv2d, linear};
 
-use super::blocks::{Block, Builder, Resizing};
+use super::blocks::{Block, Resizing, blocks};
 use super::settings::Model;
 
-pub const MAPPERS: &str = "gen.mappers.";
-
 pub struct Mapper {
-    first: Conv,
-    shared: Vec<Conv>,
+    first: Conv2d,
+    shared: Vec<Conv2d>,
     /// For each attribute.
-    own: Vec<(Vec<Conv>, Conv)>,
+    own: Vec<(Vec<Conv2d>, Conv2d)>,
 }
 
 impl Mapper {
-    pub fn new(builder: &mut Builder, model: &Model, tag: usize, attributes: usize) -> Self {
-        let row = |builder: &mut Builder, prefix: &str, first: usize, widths: &[usize]| {
-            Vec::from_iter((first..).zip(widths.windows(2)).map(|(index, pair)| {
-                builder.linear(&format!("{prefix}.{index}.linear"), [pair[0], pair[1]])
-            }))
+    pub fn new(model: &Model, attributes: usize, vb: VarBuilder) -> Self {
+        let row = |widths: &[usize], vb: &VarBuilder, first: usize| {
+            let pairs = (first..).zip(widths.windows(2));
+            Vec::from_iter(
+                pairs.map(|(i, pair)| linear(pair[0], pair[1]).build(vb.pp(i).pp("linear"))),
+            )
         };
-        let (prefix, last) = (format!("{MAPPERS}{tag}.pre_model"), model.mapper_own.len() - 1);
+        let own = |attribute| {
+            let vb = vb.pp("post_models").pp(attribute);
+            let last = model.mapper_own.len() - 1;
+            let to_style = linear(model.mapper_own[last], model.style_size).build(vb.pp(last));
+            (row(&model.mapper_own, &vb, 0), to_style)
+        };
         Self {
-            first: builder
-                .linear(&format!("{prefix}.0"), [model.noise_size, model.mapper_shared[0]]),
-            shared: row(builder, &prefix, 1, &model.mapper_shared),
-            own: Vec::from_iter((0..attributes).map(|attribute| {
-                let prefix = format!("{MAPPERS}{tag}.post_models.{attribute}");
-                (
-                    row(builder, &prefix, 0, &model.mapper_own),
-                    builder.linear(
-                        &format!("{prefix}.{last}"),
-                        [model.mapper_own[last], model.style_size],
-                    ),
-                )
-            })),
+            first: linear(model.noise_size, model.mapper_shared[0]).build(vb.pp("pre_model.0")),
+            shared: row(&model.mapper_shared, &vb.pp("pre_model"), 1),
+            own: (0..attributes).map(own).collect(),
         }
     }
 
-    pub fn forward(
-        &self,
-        tape: &mut Tape,
-        noise: DualTensor,
-        attribute: usize,
-    ) -> Result<DualTensor> {
-        let ((own, last), mut x) = (&self.own[attribute], self.first.forward(tape, noise)?);
-        for layer in self.shared.iter().chain(own) {
-            x = nn::leaky_relu(tape, x, 0.0)?;
-            x = layer.forward(tape, x)?;
-        }
-        last.forward(tape, x)
+    /// A random style of one attribute.
+    pub fn style(&self, noise: &Tensor, attribute: usize) -> Tensor {
+        let (own, last) = &self.own[attribute];
+        noise.apply(&|noise: &Tensor| {
+            let layers = self.shared.iter().chain(own);
+            layers.fold(noise.apply(&self.first), |x, layer| x.relu().apply(layer)).apply(last)
+        })
     }
 }
 
 pub struct Translator {
-    first: Conv,
+    first: Conv2d,
     blocks: Vec<Block>,
-    styles: Conv,
-    features: Conv,
-    masks: Conv,
+    styles: Conv2d,
+    features: Conv2d,
+    masks: Conv2d,
 }
 
 impl Translator {
-    pub fn new(builder: &mut Builder, model: &Model, tag: usize) -> Self {
-        let (prefix, widths, encoded) =
-            (format!("gen.translators.{tag}"), &model.translator, model.decoder[0]);
-        let blocks =
-            builder.blocks((&format!("{prefix}.model"), 1), widths, Resizing::Keeps, false);
+    pub fn new(model: &Model, vb: VarBuilder) -> Self {
+        let widths = &model.translator;
+        let blocks = blocks(widths, Resizing::Keeps, false, &vb.pp("model"), 1);
         let numbers = 2 * blocks.iter().flat_map(|block| block.widths).sum::<usize>();
-        let [features, masks] = ["features", "masks"].map(|head| {
-            builder.pointwise(&format!("{prefix}.{head}.0"), [widths[widths.len() - 1], encoded])
-        });
+        let head = |name| conv2d(widths[widths.len() - 1], model.decoder[0], 1).build(vb.pp(name));
         Self {
-            first: builder.pointwise(&format!("{prefix}.model.0"), [encoded, widths[0]]),
+            first: conv2d(model.decoder[0], widths[0], 1).build(vb.pp("model.0")),
             blocks,
-            styles: builder
-                .linear(&format!("{prefix}.style_to_params"), [model.style_size, numbers]),
-            features,
-            masks,
+            styles: linear(model.style_size, numbers).build(vb.pp("style_to_params")),
+            features: head("features.0"),
+            masks: head("masks.0"),
         }
     }
 
-    pub fn forward<'a>(
-        &'a self,
-        tape: &mut Tape<'a>,
-        encoded: DualTensor,
-        style: DualTensor,
-    ) -> Result<DualTensor> {
-        let (numbers, mut x, mut used) =
-            (self.styles.forward(tape, style)?, self.first.forward(tape, encoded.clone())?, 0);
-        for block in &self.blocks {
-            let [first, second] = block.widths;
-            [x] = tape.region([x, numbers.clone()], move |tape, [x, numbers]| {
-                let styles = [
-                    scale_and_shift(tape, &numbers, used, first)?,
-                    scale_and_shift(tape, &numbers, used + 2 * first, second)?,
-                ];
-                Ok([block.forward(tape, x, Some(styles))?])
-            })?;
-            used += 2 * (first + second);
-        }
-        let inputs = [
-            self.features.forward(tape, x.clone())?.primal,
-            self.masks.forward(tape, x)?.primal,
-            encoded.primal.clone(),
-        ];
-        Ok(tape
-            .custom_op(inputs, encoded.dims(), |[features, masks, encoded]| {
-                (features - encoded.clone()) * sigmoid(masks) + encoded
-            })?
-            .into())
+    pub fn translate(&self, encoded: &Tensor, style: &Tensor) -> Tensor {
+        encoded.apply(&|encoded: &Tensor| {
+            let numbers = style.apply(&self.styles);
+            let mut used = 0;
+            let mut x = encoded.apply(&self.first);
+            for block in &self.blocks {
+                // The shifts come first, and the scales are counted from 1.
+                let styles = block.widths.map(|width| {
+                    let [shift, scale] =
+                        [used, used + width].map(|at| numbers.narrow(1, at..at + width));
+                    used += 2 * width;
+                    [scale + 1.0, shift]
+                });
+                x = x.apply(&|x: &Tensor| block.forward_with(x, Some(&styles)));
+            }
+            (x.apply(&self.features) - encoded) * x.apply(&self.masks).sigmoid() + encoded
+        })
     }
-}
-
-/// The shifts come first, and the scales are counted from 1.
-fn scale_and_shift(
-    tape: &mut Tape,
-    numbers: &DualTensor,
-    start: usize,
-    width: usize,
-) -> Result<[Variable; 2]> {
-    let (shift, scale) = (
-        nn::channels(tape, numbers.clone(), start..start + width)?,
-        nn::channels(tape, numbers.clone(), start + width..start + 2 * width)?,
-    );
-    Ok([tape.affine(scale.primal, Affine::shift(tape.draw([1; 4], |_, _| 1.0)?))?, shift.primal])
 }

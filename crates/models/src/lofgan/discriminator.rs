@@ -1,109 +1,66 @@
 //! Residual blocks under spectral norm, with a score and class logits for each image.
 
-use gantrain_device::{ConvConfig, Result};
-use gantrain_engine::nn::{self, Conv, SpectralNorms, Spectrum};
-use gantrain_engine::{DualTensor, Param, Tape};
+use gantrain_graph::Tensor;
+use gantrain_graph::nn::{Conv2d, Module, VarBuilder, conv2d};
 
 use super::SLOPE;
 use super::settings::Model;
 
-pub const DIS: &str = "dis.";
 const WIDEST: usize = 1024;
 
 struct Block {
-    convs: [Conv; 2],
+    convs: [Conv2d; 2],
     /// Only between different widths.
-    shortcut: Option<Conv>,
+    shortcut: Option<Conv2d>,
     pools: bool,
 }
 
 pub struct Discriminator {
-    first: Conv,
+    first: Conv2d,
     blocks: Vec<Block>,
-    pub score: Conv,
-    pub classes: Conv,
-    pub norms: SpectralNorms,
+    pub score: Conv2d,
+    pub classes: Conv2d,
 }
 
 impl Discriminator {
-    pub fn new(model: &Model) -> Self {
-        let conv = |name: &str, widths, kernel: usize| {
-            Conv::new(
-                &format!("{DIS}{name}.conv"),
-                widths,
-                kernel,
-                ConvConfig::reflecting(1, kernel / 2),
-                model.init.into(),
-            )
-        };
-        let (mut norms, last) = (SpectralNorms::default(), model.discriminator_blocks);
-        let width = |block: usize| (model.discriminator_width << block).min(WIDEST);
-        let first = norms.adopt(conv("cnn_f.0", [model.channels, width(0)], 5));
-        let block = |index: usize| {
-            let (name, inputs, outputs) =
-                (format!("cnn_f.{}", 1 + 3 * index), width(index), width(index + 1));
+    pub fn new(model: &Model, vb: VarBuilder) -> Self {
+        let last = model.discriminator_blocks;
+        let width = |i: usize| (model.discriminator_width << i).min(WIDEST);
+        let block = |i: usize| {
+            let vb = vb.pp("cnn_f").pp(1 + 3 * i);
+            let conv =
+                |inputs| conv2d(inputs, width(i + 1), 3).reflection_padding(1).spectral_norm();
+            let shortcut = conv2d(width(i), width(i + 1), 1).bias(false);
             Block {
-                convs: [(0, inputs), (1, outputs)].map(|(place, inputs)| {
-                    norms.adopt(conv(&format!("{name}.conv_{place}"), [inputs, outputs], 3))
-                }),
-                shortcut: (inputs != outputs).then(|| {
-                    conv(&format!("{name}.conv_s"), [inputs, outputs], 1).with_bias(false)
-                }),
-                pools: index < last,
+                convs: [
+                    conv(width(i)).build(vb.pp("conv_0.conv")),
+                    conv(width(i + 1)).build(vb.pp("conv_1.conv")),
+                ],
+                shortcut: (width(i) != width(i + 1)).then(|| shortcut.build(vb.pp("conv_s.conv"))),
+                pools: i < last,
             }
         };
-        let blocks = (0..=last).map(block).collect();
+        let first = conv2d(model.channels, width(0), 5).reflection_padding(2).spectral_norm();
         Self {
-            first,
-            blocks,
-            score: conv("cnn_adv.1", [width(last + 1), 1], 1),
-            classes: conv("cnn_c.1", [width(last + 1), model.classes], 1),
-            norms,
+            first: first.build(vb.pp("cnn_f.0.conv")),
+            blocks: (0..=last).map(block).collect(),
+            score: conv2d(width(last + 1), 1, 1).build(vb.pp("cnn_adv.1.conv")),
+            classes: conv2d(width(last + 1), model.classes, 1).build(vb.pp("cnn_c.1.conv")),
         }
-    }
-
-    pub fn params(&self) -> impl Iterator<Item = Param> {
-        let blocks = self.blocks.iter().flat_map(|block| block.convs.iter().chain(&block.shortcut));
-        blocks
-            .chain([&self.first, &self.score, &self.classes])
-            .flat_map(Conv::params)
-            .chain(self.norms.params())
-    }
-
-    /// What both heads take.
-    pub fn features<'a>(
-        &'a self,
-        tape: &mut Tape<'a>,
-        spectrum: &'a Spectrum,
-        images: DualTensor,
-    ) -> Result<DualTensor> {
-        let mut x = spectrum.forward(&self.first, tape, images)?;
-        for block in &self.blocks {
-            [x] = tape.region([x], move |tape, [x]| Ok([block.forward(tape, spectrum, x)?]))?;
-        }
-        nn::global_mean(tape, x)
     }
 }
 
-impl Block {
-    fn forward<'a>(
-        &'a self,
-        tape: &mut Tape<'a>,
-        spectrum: &'a Spectrum,
-        input: DualTensor,
-    ) -> Result<DualTensor> {
-        let mut x = input.clone();
-        for conv in &self.convs {
-            [x] = tape.region([x], move |tape, [x]| {
-                let x = nn::leaky_relu(tape, x, SLOPE)?;
-                Ok([spectrum.forward(conv, tape, x)?])
-            })?;
-        }
-        let shortcut = match &self.shortcut {
-            Some(conv) => conv.forward(tape, input)?,
-            None => input,
-        };
-        let sum = nn::add(tape, x, shortcut)?;
-        if self.pools { nn::smooth_downsample(tape, sum) } else { Ok(sum) }
+/// The features that both heads take.
+impl Module for Discriminator {
+    fn forward(&self, images: &Tensor) -> Tensor {
+        images.apply(&self.first).apply(&self.blocks).spatial_mean()
+    }
+}
+
+impl Module for Block {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        let residual = self.convs.iter().fold(x.clone(), |x, conv| x.leaky_relu(SLOPE).apply(conv));
+        let sum = residual + x.apply(&self.shortcut);
+        if self.pools { sum.avg_pool2d(3, 2, 1) } else { sum }
     }
 }

@@ -1,110 +1,65 @@
 //! An encoder to a grid of cells, and a decoder from the fused grid.
 
-use gantrain_device::{ConvConfig, Result};
-use gantrain_engine::nn::{self, Chain, Conv, Norm, NormKind, SamplingStatistics};
-use gantrain_engine::{ChunkedTensor, Init, Param, Pass};
+use gantrain_graph::Tensor;
+use gantrain_graph::nn::{BatchNorm, Conv2d, Module, VarBuilder, batch_norm, conv2d};
 
 use super::SLOPE;
 use super::settings::Model;
 
-pub const GEN: &str = "gen.";
 /// In pixels of the image.
 pub const CELL_SIDE: usize = 16;
 
-struct Layer {
-    conv: Conv,
-    norm: Norm,
-}
+struct Layer(Conv2d, BatchNorm);
 
 pub struct Generator {
-    encoder: [Layer; 5],
-    decoder: [Layer; 4],
-    last: Conv,
-    /// The reference saves this layer and never runs it.
-    unused: Layer,
+    encoder: Vec<Layer>,
+    decoder: Vec<Layer>,
+    last: Conv2d,
 }
 
 impl Generator {
-    pub fn new(model: &Model) -> Self {
-        let conv = |name: &str, widths, kernel: usize, stride| {
-            Conv::new(
-                &format!("{GEN}{name}"),
-                widths,
-                kernel,
-                ConvConfig::reflecting(stride, kernel / 2),
-                model.init.into(),
-            )
-        };
-        let norm = |name: &str, width| {
-            Norm::new(
-                NormKind::Batch,
-                &format!("{GEN}{name}"),
-                width,
-                Init::Constant(1.0),
-                SamplingStatistics::Running,
-            )
-        };
-        let layer = |name: String, widths: [usize; 2], kernel, stride| Layer {
-            conv: conv(&format!("{name}.conv"), widths, kernel, stride),
-            norm: norm(&format!("{name}.norm"), widths[1]),
-        };
+    pub fn new(model: &Model, vb: VarBuilder) -> Self {
         let [narrow, middle, wide] = [1, 2, 4].map(|times| times * model.generator_width);
-        let (down, up) = (
-            [model.channels, narrow, middle, wide, wide, wide],
-            [wide, wide, wide, middle, narrow],
-        );
+        let conv = |inputs, outputs, kernel| {
+            conv2d(inputs, outputs, kernel).reflection_padding(kernel / 2)
+        };
+        let layer = |vb: VarBuilder, widths: &[usize], kernel, stride| {
+            let conv = conv(widths[0], widths[1], kernel).stride(stride);
+            Layer(conv.build(vb.pp("conv")), batch_norm(widths[1], vb.pp("norm")))
+        };
+        // The reference saves these two layers and never runs them.
+        conv(wide, wide, 1).bias(false).build(vb.pp("fusion.W.0"));
+        batch_norm(wide, vb.pp("fusion.W.1"));
+
+        let down = [model.channels, narrow, middle, wide, wide, wide];
+        let up = [wide, wide, wide, middle, narrow];
+        let encoder = (0..5).map(|i| {
+            let (kernel, stride) = if i == 0 { (5, 1) } else { (3, 2) };
+            layer(vb.pp("encoder.model").pp(i), &down[i..], kernel, stride)
+        });
+        let decoder = (0..4).map(|i| layer(vb.pp("decoder.model").pp(2 * i + 1), &up[i..], 3, 1));
         Self {
-            encoder: std::array::from_fn(|index| {
-                let (kernel, stride) = if index == 0 { (5, 1) } else { (3, 2) };
-                layer(
-                    format!("encoder.model.{index}"),
-                    [down[index], down[index + 1]],
-                    kernel,
-                    stride,
-                )
-            }),
-            decoder: std::array::from_fn(|index| {
-                layer(format!("decoder.model.{}", 2 * index + 1), [up[index], up[index + 1]], 3, 1)
-            }),
-            last: conv("decoder.model.8.conv", [narrow, model.channels], 5, 1),
-            unused: Layer {
-                conv: conv("fusion.W.0", [wide; 2], 1, 1).with_bias(false),
-                norm: norm("fusion.W.1", wide),
-            },
+            encoder: encoder.collect(),
+            decoder: decoder.collect(),
+            last: conv(narrow, model.channels, 5).build(vb.pp("decoder.model.8.conv")),
         }
     }
 
-    pub fn params(&self) -> impl Iterator<Item = Param> {
-        let layers = self.encoder.iter().chain(&self.decoder).chain([&self.unused]);
-        layers
-            .flat_map(|layer| layer.conv.params().chain(layer.norm.params()))
-            .chain(self.last.params())
+    /// Every image of every episode, normalized together.
+    pub fn encode(&self, images: &Tensor) -> Tensor {
+        images.apply(&self.encoder).named("encoded")
     }
 
-    /// Every image of every episode, normalised together.
-    pub fn encode<'a>(
-        &'a self,
-        pass: &mut Pass<'a>,
-        images: ChunkedTensor,
-    ) -> Result<ChunkedTensor> {
-        self.encoder.iter().try_fold(images.into(), |x, layer| layer.forward(pass, x))?.run(pass)
-    }
-
-    pub fn decode<'a>(
-        &'a self,
-        pass: &mut Pass<'a>,
-        fused: ChunkedTensor,
-    ) -> Result<ChunkedTensor> {
-        let x = self
-            .decoder
-            .iter()
-            .try_fold(Chain::from(fused), |x, layer| layer.forward(pass, x.then(nn::upsample)))?;
-        x.conv(&self.last).then(nn::tanh).run(pass)
+    pub fn decode(&self, fused: &Tensor) -> Tensor {
+        fused.apply(&|x: &Tensor| {
+            let x = self.decoder.iter().fold(x.clone(), |x, layer| x.upsample2x().apply(layer));
+            x.apply(&self.last).tanh()
+        })
     }
 }
 
-impl Layer {
-    fn forward<'a>(&'a self, pass: &mut Pass<'a>, x: Chain<'a>) -> Result<Chain<'a>> {
-        Ok(x.conv(&self.conv).norm(pass, &self.norm)?.leaky_relu(SLOPE))
+impl Module for Layer {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        x.apply(&self.0).apply(&self.1).leaky_relu(SLOPE)
     }
 }

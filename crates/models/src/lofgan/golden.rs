@@ -1,15 +1,14 @@
 //! A golden case in LoFGAN's terms.
 
-use anyhow::{Result, bail, ensure};
-use gantrain_engine::{Attempt, ModelSpec, RunMode};
+use anyhow::{Result, ensure};
+use gantrain_graph::{ModelSpec, Step, Tensor};
+use gantrain_recipe::Stage;
 
-use super::discriminator::DIS;
 use super::fusion::{Episode, Fusion};
 use super::generator::CELL_SIDE;
 use super::settings::Settings;
-use super::stage::{Draws, Networks};
-use crate::Stage;
-use crate::golden::{Case, Computed, Input, Subject, renamed};
+use super::stage::Networks;
+use crate::golden::{Case, Computed, Subject, renamed};
 
 const OPTIONS: [(&str, &str); 12] = [
     ("image_size", "model.resolution"),
@@ -28,7 +27,7 @@ const OPTIONS: [(&str, &str); 12] = [
 
 struct Golden {
     settings: Settings,
-    images: Input,
+    images: Tensor,
     labels: Vec<usize>,
     fusion: Fusion,
 }
@@ -52,13 +51,14 @@ pub fn subject(case: &Case) -> Result<Box<dyn Subject>> {
         case.option::<usize>("recon_size")? == side,
         "the reconstruction's grid is always the features'"
     );
-    let (mix, positions) = (case.input("mix")?, case.draw::<Vec<Vec<usize>>>("positions")?);
+    let mix = case.input_values("mix")?.1;
+    let positions = case.draw::<Vec<Vec<usize>>>("positions")?;
     let episode = |(weights, cells): (&[f64], Vec<usize>)| {
         Episode::new(weights.to_vec(), (0..side * side).map(|cell| cells.contains(&cell)).collect())
     };
     let fusion = Fusion {
         base: case.draw("base_index")?,
-        episodes: mix.values.chunks(settings.shots).zip(positions).map(episode).collect(),
+        episodes: mix.chunks(settings.shots).zip(positions).map(episode).collect(),
     };
     Ok(Box::new(Golden {
         settings,
@@ -69,26 +69,18 @@ pub fn subject(case: &Case) -> Result<Box<dyn Subject>> {
 }
 
 impl Subject for Golden {
-    fn layout(&self) -> ModelSpec {
-        Networks::new(&self.settings, 1.0).layout()
+    fn spec(&self) -> ModelSpec {
+        Networks::new(&self.settings, 1.0).spec()
     }
 
-    fn role(&self, _: &str) -> RunMode {
-        RunMode::Training { network: DIS }
-    }
-
-    fn run(&self, phase: &str, attempt: &mut Attempt, _: Option<u64>) -> Result<()> {
-        let networks = Networks::new(&self.settings, 1.0);
-        let draws =
-            Draws { images: &self.images.elements(), labels: &self.labels, fusion: &self.fusion };
-        Ok(match phase {
-            "discriminator" => networks.update_discriminator(attempt, draws),
-            "generator" => networks.update_generator(attempt, draws),
-            "penalty" => networks.in_one_forward(attempt, |attempt, spectrum| {
-                networks.penalise(attempt, spectrum, draws)
-            }),
-            _ => bail!("there is no such phase"),
-        }?)
+    fn step(&self, step: &mut Step, _: u64) {
+        let real = self.images.channels_to_batch(self.settings.shots);
+        Networks::new(&self.settings, 1.0).losses(
+            step,
+            &real,
+            self.labels.clone(),
+            [&self.fusion; 2],
+        )
     }
 
     fn translate(&self, computed: &mut Computed) {

@@ -12,16 +12,12 @@ mod stage;
 use anyhow::Result;
 use gantrain_config::Document;
 use gantrain_data::DatasetKind;
-use settings::Settings;
+pub use settings::Settings;
 use stage::Networks;
 
-use super::{Recipe, SchedulePoint, Stage};
+use gantrain_recipe::{Recipe, SchedulePoint, Stage};
 
 const SLOPE: f64 = 0.2;
-
-pub fn read(document: &mut Document) -> Result<Box<dyn Recipe>> {
-    Ok(Box::new(Settings::read(document)?))
-}
 
 impl Recipe for Settings {
     fn validate(&self, document: &Document) -> Result<()> {

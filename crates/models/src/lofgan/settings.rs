@@ -1,8 +1,8 @@
 //! LoFGAN's config keys. The defaults are the reference's, for Flowers.
 
+use crate::init::InitName;
 use anyhow::Result;
 use gantrain_config::Document;
-use gantrain_engine::nn::InitName;
 use serde::{Deserialize, Serialize};
 
 use super::generator::CELL_SIDE;
@@ -46,11 +46,6 @@ pub struct Sample {
     pub variations: usize,
 }
 
-#[derive(Serialize, Deserialize)]
-struct ShotsKey {
-    shots: usize,
-}
-
 pub struct Settings {
     pub model: Model,
     pub loss: Loss,
@@ -92,9 +87,9 @@ impl Settings {
             loss: document.section("loss", loss)?,
             optimizer: document.section("optimizer", optimizer)?,
             sample: document.section("sample", Sample { variations: 10 })?,
-            batch_size: checks::read_batch_size(document, 8)?,
-            shots: document.section("data", ShotsKey { shots: 3 })?.shots,
-            steps: checks::read_steps(document, 100_000)?,
+            batch_size: document.get("train.batch_size", 8)?,
+            shots: document.get("data.shots", 3)?,
+            steps: document.get("schedule.steps", 100_000)?,
         })
     }
 

@@ -2,104 +2,114 @@
 
 use std::f64::consts::SQRT_2;
 
-use gantrain_device::Result;
-use gantrain_engine::nn::{self, Conv};
-use gantrain_engine::{DualTensor, Param, Tape};
+use gantrain_graph::nn::{Conv2d, Module, VarBuilder, conv2d, linear, pixel_norm};
+use gantrain_graph::{Init, Tensor};
 
-use super::settings::{Settings, Variant};
+use super::settings::{Model, Settings, Variant};
 
-pub const GEN: &str = "gen.";
+const EPSILON: f64 = 1e-8;
 
 pub struct Generator<'s> {
-    settings: &'s Settings,
-    /// Two layers for each resolution, from 4×4 up.
-    blocks: Vec<[Conv; 2]>,
-    to_rgb: Conv,
+    model: &'s Model,
+    /// From 4×4 up.
+    blocks: Vec<Block<'s>>,
     /// The previous resolution's output layer, and the weight of the new one.
-    fade: Option<(Conv, f64)>,
+    fade: Option<(ToRgb<'s>, f64)>,
 }
 
+struct Block<'s> {
+    model: &'s Model,
+    entry: Entry,
+    convs: [Conv2d; 2],
+    /// Only the last block has one.
+    to_rgb: Option<ToRgb<'s>>,
+}
+
+/// How a block's first layer reaches its size.
+enum Entry {
+    Upsample,
+    /// A padded convolution makes 4×4 pixels of the latent.
+    Pad,
+    /// A dense layer does, with this bias for each channel.
+    Reshape(Tensor),
+}
+
+struct ToRgb<'s>(&'s Model, Conv2d);
+
 impl<'s> Generator<'s> {
-    pub fn new(settings: &'s Settings, resolution: usize, fade: Option<f64>) -> Self {
+    pub fn new(
+        settings: &'s Settings,
+        resolution: usize,
+        fade: Option<f64>,
+        vb: VarBuilder,
+    ) -> Self {
+        let model = &settings.model;
         let width = |side| settings.generator_width(side);
-        let name = |side: usize, layer| format!("{GEN}{side}x{side}.{layer}");
-        let conv = |side, layer, inputs| {
-            Conv::same(&name(side, layer), [inputs, width(side)], 3, settings.scaling(SQRT_2))
+        let at = |side: usize, name| vb.pp(format!("{side}x{side}.{name}"));
+        let conv = |side, name, inputs| {
+            settings.layer(conv2d(inputs, width(side), 3).padding(1), SQRT_2, at(side, name))
         };
         let to_rgb = |side| {
-            Conv::same(
-                &name(side, "ToRGB"),
-                [width(side), settings.model.channels],
-                1,
-                settings.scaling(1.0),
+            ToRgb(
+                model,
+                settings.layer(conv2d(width(side), model.channels, 1), 1.0, at(side, "ToRGB")),
             )
         };
-
-        let (first, widths) = (name(4, "Dense"), [settings.model.latent_size, width(4)]);
-        let first = match settings.variant {
-            Variant::Wgangp => {
-                Conv::dense_to_image(&first, widths, 4, settings.scaling(SQRT_2 / 4.0))
-            }
-            Variant::Lsgan => Conv::scaled(&first, widths, 4, 3, settings.scaling(1.0)),
+        let block = |side: usize| {
+            let (entry, first) = match (side, settings.variant) {
+                (4, Variant::Wgangp) => {
+                    let bias = at(4, "Dense").get(&[width(4)], "bias", Init::Constant(0.0));
+                    let dense = linear(model.latent_size, 16 * width(4)).bias(false);
+                    (Entry::Reshape(bias), settings.layer(dense, SQRT_2 / 4.0, at(4, "Dense")))
+                }
+                (4, Variant::Lsgan) => {
+                    let padded = conv2d(model.latent_size, width(4), 4).padding(3);
+                    (Entry::Pad, settings.layer(padded, 1.0, at(4, "Dense")))
+                }
+                _ => (Entry::Upsample, conv(side, "Conv0", width(side / 2))),
+            };
+            let second = conv(side, if side == 4 { "Conv" } else { "Conv1" }, width(side));
+            let to_rgb = (side == resolution).then(|| to_rgb(side));
+            Block { model, entry, convs: [first, second], to_rgb }
         };
-        let mut blocks = vec![[first, conv(4, "Conv", width(4))]];
-        for side in (3..=resolution.ilog2()).map(|power| 1 << power) {
-            blocks.push([conv(side, "Conv0", width(side / 2)), conv(side, "Conv1", width(side))]);
-        }
         Self {
-            settings,
-            blocks,
-            to_rgb: to_rgb(resolution),
+            model,
+            blocks: (2..=resolution.ilog2()).map(|power| block(1 << power)).collect(),
             fade: fade.map(|alpha| (to_rgb(resolution / 2), alpha)),
         }
     }
+}
 
-    pub fn params(&self) -> impl Iterator<Item = Param> {
-        let old = self.fade.as_ref().map(|(layer, _)| layer);
-        self.blocks.iter().flatten().chain([&self.to_rgb]).chain(old).flat_map(Conv::params)
-    }
-
-    pub fn forward<'a>(&'a self, tape: &mut Tape<'a>, latents: DualTensor) -> Result<DualTensor> {
-        let mut x = if self.settings.model.normalize_latents {
-            nn::pixel_norm(tape, latents)?
-        } else {
-            latents
-        };
-        let last = self.blocks.len() - 1;
-        for index in 0..last {
-            [x] = tape.region([x], move |tape, [x]| Ok([self.block(tape, index, x)?]))?;
+impl Module for Generator<'_> {
+    fn forward(&self, z: &Tensor) -> Tensor {
+        let z = if self.model.normalize_latents { pixel_norm(z, EPSILON) } else { z.clone() };
+        let (last, earlier) = self.blocks.split_last().expect("there is a 4×4 block");
+        let x = earlier.iter().fold(z, |x, block| x.apply(block));
+        match &self.fade {
+            Some((to_rgb, alpha)) => x.apply(to_rgb).upsample2x().lerp(&x.apply(last), *alpha),
+            None => x.apply(last),
         }
-        let old = match &self.fade {
-            Some((to_rgb, alpha)) => Some((self.image(tape, to_rgb, x.clone())?, *alpha)),
-            None => None,
+    }
+}
+
+impl Module for Block<'_> {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        let activate = |x: Tensor| {
+            let x = x.leaky_relu(self.model.leaky_slope);
+            if self.model.pixel_norm { pixel_norm(&x, EPSILON) } else { x }
         };
-        let [new] = tape.region([x], move |tape, [x]| {
-            let x = self.block(tape, last, x)?;
-            Ok([self.image(tape, &self.to_rgb, x)?])
-        })?;
-        let Some((old, alpha)) = old else { return Ok(new) };
-        let old = nn::upsample(tape, old)?;
-        nn::fade(tape, old, new, alpha)
+        let x = match &self.entry {
+            Entry::Upsample => x.upsample2x().apply(&self.convs[0]),
+            Entry::Pad => x.apply(&self.convs[0]),
+            Entry::Reshape(bias) => x.apply(&self.convs[0]).reshape([bias.shape()[0], 4, 4]) + bias,
+        };
+        activate(activate(x).apply(&self.convs[1])).apply(&self.to_rgb)
     }
+}
 
-    fn block<'a>(&'a self, tape: &mut Tape<'a>, index: usize, x: DualTensor) -> Result<DualTensor> {
-        let [first, second] = &self.blocks[index];
-        let [x] = tape.region([x], move |tape, [x]| {
-            let x = if index > 0 { nn::upsample(tape, x)? } else { x };
-            Ok([self.layer(tape, first, x)?])
-        })?;
-        let [x] = tape.region([x], move |tape, [x]| Ok([self.layer(tape, second, x)?]))?;
-        Ok(x)
-    }
-
-    fn layer(&self, tape: &mut Tape, conv: &Conv, x: DualTensor) -> Result<DualTensor> {
-        let x = conv.forward(tape, x)?;
-        let x = nn::leaky_relu(tape, x, self.settings.model.leaky_slope)?;
-        if self.settings.model.pixel_norm { nn::pixel_norm(tape, x) } else { Ok(x) }
-    }
-
-    fn image(&self, tape: &mut Tape, to_rgb: &Conv, x: DualTensor) -> Result<DualTensor> {
-        let x = to_rgb.forward(tape, x)?;
-        if self.settings.model.tanh_output { nn::tanh(tape, x) } else { Ok(x) }
+impl Module for ToRgb<'_> {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        let Self(model, conv) = self;
+        if model.tanh_output { x.apply(conv).tanh() } else { x.apply(conv) }
     }
 }

@@ -2,69 +2,82 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, bail, ensure};
-use gantrain_device::Device;
-use gantrain_engine::{Attempt, Outcome, RunMode, State, StateEntry};
+use anyhow::{Context, Result, ensure};
+use gantrain_graph::{ModelSpec, Param, Step, Tensor};
+use gantrain_recipe::Stage;
 use serde_json::Value;
 
-use super::discriminator::DIS;
-use super::generator::GEN;
 use super::schedule::Growth;
-use super::settings::{Loss, Settings, Variant};
-use super::stage::{Draws, GrowthStage};
-use crate::golden::{Case, Computed, PlanFor, plans_of};
+use super::settings::{LeastSquares, Loss, Settings, Variant};
+use super::stage::{GrowthStage, StepInputs};
+use crate::golden::{Case, Computed, Subject, TensorSpec};
 
-pub fn compute(case: &Case, phase: &str, device: &Device, plan_for: PlanFor) -> Result<Computed> {
-    let settings = settings(case)?;
+struct Golden {
+    settings: Settings,
+    growth: Growth,
+    inputs: StepInputs,
+    /// By the case's name for a weight: ours, and the case's shape.
+    weights: BTreeMap<String, (String, Vec<usize>)>,
+}
+
+pub fn subject(case: &Case) -> Result<Box<dyn Subject>> {
+    let mut settings = settings(case)?;
     let growth = growth(case, &settings)?;
-    let stage = GrowthStage::new(&settings, growth);
-    let names = our_names(case, &settings)?;
-    let state = state(case, &names, &stage, device)?;
-
     let batch_size = settings.batch_size.at(growth.resolution);
-    let input = |name: &str| {
-        let values = case
-            .tensors
-            .iter()
-            .find(|tensor| tensor.name == name)
-            .map(|tensor| tensor.values())
-            .unwrap_or_default();
-        move |sample: usize, index: usize| values[sample * values.len() / batch_size + index]
-    };
-    let draws = Draws {
-        images: &input("input.images"),
-        latents: &input("input.z"),
-        mix: &input("input.mix"),
-        noise: &input("input.noise"),
-        noise_strength: case.draws.get("noise_strength").and_then(Value::as_f64).unwrap_or(0.0),
-        blur: growth
-            .generator_fade
-            .filter(|_| settings.variant == Variant::Wgangp)
-            .map(|alpha| 1.0 - alpha),
-    };
-
-    let plans = plans_of(plan_for);
-    let run = |observe: bool| {
-        let start = |network| {
-            Attempt::new(device, &state, &plans, RunMode::Training { network }, batch_size)
-        };
-        let attempt = start(if phase == "generator" { GEN } else { DIS });
-        let mut attempt = if observe { attempt.observing() } else { attempt };
-        match (phase, &settings.loss) {
-            ("discriminator", _) => drop(stage.discriminator_losses(&mut attempt, &draws)?),
-            ("generator", _) => stage.networks.fool(&mut attempt, draws.latents)?,
-            ("penalty", Loss::Wasserstein(loss)) => {
-                let real = stage.networks.reals(&mut attempt, draws.images, draws.blur)?;
-                let (fake, _) = stage.networks.judge_fakes(&mut start(DIS), draws.latents)?;
-                stage.networks.penalise(&mut attempt, loss, real, fake, draws.mix)?;
-            }
-            _ => bail!("there is no such phase"),
+    ensure!(settings.stddev().accepts(batch_size), "the batch does not fall into whole groups");
+    let mut real = case.input("images")?;
+    let mut mix = Tensor::from_fn([1; 3], |_, _| 0.0);
+    if settings.variant == Variant::Wgangp {
+        real = GrowthStage::new(&settings, growth).faded(real);
+        mix = case.input("mix")?;
+    } else {
+        // The case gives the noise's strength, in place of the running mean that sets it.
+        settings.loss = Loss::LeastSquares(LeastSquares { noise_on_reals: false });
+        if let Some(strength) = case.draw::<Option<f64>>("noise_strength")?.filter(|&own| own > 0.0)
+        {
+            real = real + case.input("noise")? * strength;
         }
-        Ok(attempt.finish()?)
-    };
-    // Observing keeps arrays alive, which changes what a card fuses. So the rest comes from a run without.
-    let outputs = run(true)?.observed(device);
-    Ok(in_their_terms(&run(false)?, outputs, case, &names, device))
+    }
+    let inputs = StepInputs { real, latents: [case.input("z")?, case.input("z")?], mix };
+    let mut names = our_names(case, &settings)?;
+    let weights = case.tensors.iter().filter_map(|tensor| {
+        Some((tensor.name.clone(), (names.remove(&tensor.name)?, tensor.shape.clone())))
+    });
+    Ok(Box::new(Golden { settings, growth, inputs, weights: weights.collect() }))
+}
+
+impl Subject for Golden {
+    fn spec(&self) -> ModelSpec {
+        GrowthStage::new(&self.settings, self.growth).spec()
+    }
+
+    fn step(&self, step: &mut Step, _: u64) {
+        GrowthStage::new(&self.settings, self.growth).losses(step, &self.inputs)
+    }
+
+    fn weight<'p>(
+        &self,
+        tensor: &TensorSpec,
+        params: &'p [Param],
+    ) -> Result<(&'p Param, Vec<f64>)> {
+        let name = &tensor.name;
+        let param = params.iter().find(|param| *param.name == self.weights[name].0);
+        let param = param.with_context(|| format!("`{name}` is not used"))?;
+        let values = tensor.values();
+        let len: usize = param.shape.iter().product();
+        ensure!(values.len() == len, "`{name}` should be {:?}", param.shape);
+        Ok((param, swap_fused_layout(name, values, [param.dims[1], param.dims[0]])))
+    }
+
+    fn translate(&self, computed: &mut Computed) {
+        let mut ours = std::mem::take(&mut computed.grads);
+        computed.grads.extend(self.weights.iter().filter_map(|(name, (own, shape))| {
+            let rows_and_columns = [*shape.get(1).unwrap_or(&1), shape[0]];
+            Some((name.clone(), swap_fused_layout(name, ours.remove(own)?, rows_and_columns)))
+        }));
+        computed.drop_prefixes();
+        computed.add_input_gradient_norms(self.settings.batch_size.at(self.growth.resolution));
+    }
 }
 
 fn settings(case: &Case) -> Result<Settings> {
@@ -117,8 +130,8 @@ fn growth(case: &Case, settings: &Settings) -> Result<Growth> {
     };
     Ok(Growth {
         resolution: settings.model.resolution,
-        generator_fade: fade(GEN, "alpha_gen")?,
-        discriminator_fade: fade(DIS, "alpha_dis")?,
+        generator_fade: fade("gen.", "alpha_gen")?,
+        discriminator_fade: fade("dis.", "alpha_dis")?,
     })
 }
 
@@ -139,7 +152,8 @@ fn our_names(case: &Case, settings: &Settings) -> Result<BTreeMap<String, String
         let (block, number) = numbered_layer(name)?;
         // Options shift a layer's number in its block, but never the layers' order.
         let place = layers.iter().filter(|layer| layer.0 == block && layer.1 < number).count();
-        let (network, kind) = (name.get(..4)?, name.rsplit('.').next()?);
+        let network = name.get(..4)?;
+        let kind = name.rsplit('.').next()?;
         let (side, layer) = variant_layer(block, place, settings.model.resolution)?;
         Some(format!("{network}{side}x{side}.{layer}.{kind}"))
     };
@@ -185,61 +199,4 @@ fn swap_fused_layout(name: &str, values: Vec<f64>, [rows, columns]: [usize; 2]) 
     let source =
         |index: usize| values[(index / 9 % rows * columns + index / 9 / rows) * 9 + 8 - index % 9];
     (0..values.len()).map(source).collect()
-}
-
-fn state(
-    case: &Case,
-    names: &BTreeMap<String, String>,
-    stage: &GrowthStage,
-    device: &Device,
-) -> Result<State> {
-    let (mut state, params) = (State::default(), stage.networks.params());
-    for tensor in case.tensors.iter().filter(|tensor| names.contains_key(&tensor.name)) {
-        let ours = &names[&tensor.name];
-        let param = params
-            .iter()
-            .find(|param| *param.name == **ours)
-            .with_context(|| format!("`{}` is not used", tensor.name))?;
-        let values =
-            swap_fused_layout(&tensor.name, tensor.values(), [param.dims[1], param.dims[0]]);
-        ensure!(
-            values.len() == param.shape.iter().product::<usize>(),
-            "`{}` should be {:?}",
-            tensor.name,
-            param.shape
-        );
-        let array =
-            device.generate(StateEntry::dims_for(&param.shape), |_, index| values[index])?.into();
-        state.weights.insert(ours.clone(), StateEntry { shape: param.shape.clone(), array });
-    }
-    match params.iter().find(|param| !state.weights.contains_key(&*param.name)) {
-        Some(missing) => bail!("the case has no tensor for `{}`", missing.name),
-        None => Ok(state),
-    }
-}
-
-fn in_their_terms(
-    outcome: &Outcome,
-    outputs: BTreeMap<String, Vec<f64>>,
-    case: &Case,
-    names: &BTreeMap<String, String>,
-    device: &Device,
-) -> Computed {
-    let losses = outcome.losses.iter().map(|(name, &value)| (name.to_string(), value)).collect();
-    let mut gradients = outcome.gradient_values(device);
-    let grads = case.tensors.iter().filter_map(|tensor| {
-        let values = gradients.remove(names.get(&tensor.name)?)?;
-        Some((
-            tensor.name.clone(),
-            swap_fused_layout(
-                &tensor.name,
-                values,
-                [*tensor.shape.get(1).unwrap_or(&1), tensor.shape[0]],
-            ),
-        ))
-    });
-    let mut computed = Computed { losses, outputs, grads: grads.collect() };
-    computed.drop_prefixes();
-    computed.add_input_gradient_norms(case.batch_size().unwrap());
-    computed
 }

@@ -4,7 +4,6 @@ mod discriminator;
 mod generator;
 #[cfg(test)]
 pub(super) mod golden;
-mod losses;
 mod schedule;
 mod settings;
 mod stage;
@@ -14,23 +13,21 @@ mod tests;
 use anyhow::Result;
 use gantrain_config::Document;
 use gantrain_data::{Resize, Shape};
-use gantrain_engine::nn::Scaling;
-use settings::{Settings, Variant};
+use gantrain_graph::Init;
+use gantrain_graph::nn::{Conv2d, Conv2dConfig, VarBuilder};
+pub use settings::Settings;
+use settings::Variant;
 use stage::GrowthStage;
 
-use super::{Recipe, SchedulePoint, Stage};
-
-pub fn read(document: &mut Document) -> Result<Box<dyn Recipe>> {
-    Ok(Box::new(Settings::read(document)?))
-}
+use gantrain_recipe::{Recipe, SchedulePoint, Stage};
 
 impl Settings {
-    /// The variant has a gain of 1 wherever the paper has `gain`.
-    fn scaling(&self, gain: f64) -> Scaling {
-        Scaling {
-            gain: if self.variant == Variant::Wgangp { gain } else { 1.0 },
-            on_use: self.model.equalized_lr,
-        }
+    /// A layer whose weights act with a deviation of `gain / √fan_in`. The variant's gain is always 1.
+    fn layer(&self, layer: Conv2dConfig, gain: f64, vb: VarBuilder) -> Conv2d {
+        let gain = if self.variant == Variant::Wgangp { gain } else { 1.0 };
+        let init = Init::Normal(0.0, gain / (layer.fan_in() as f64).sqrt());
+        let layer = if self.model.equalized_lr { layer.equalized_lr(gain) } else { layer };
+        layer.build(vb.with_init(init, Init::Constant(0.0)))
     }
 
     fn shape(&self, side: usize) -> Shape {
@@ -73,9 +70,11 @@ impl Recipe for Settings {
 
     fn stage_starts(&self, epoch: u64) -> Vec<u64> {
         // Stages never come back, so bisection finds where each one ends.
-        let (total, name) = (self.total_images(epoch), |images| self.growth(images).name());
+        let total = self.total_images(epoch);
+        let name = |images| self.growth(images).name();
         let next = |&start: &u64| {
-            let (mut within, mut beyond) = (start, total);
+            let mut within = start;
+            let mut beyond = total;
             while within + 1 < beyond {
                 let middle = within.midpoint(beyond);
                 *if name(middle) == name(start) { &mut within } else { &mut beyond } = middle;
@@ -92,8 +91,8 @@ impl Recipe for Settings {
     /// A block costs its multiplications for every image shown since it was added.
     fn work_until(&self, images_seen: u64) -> f64 {
         let block = |side: usize| {
-            let (width, below) =
-                (self.generator_width(side) as f64, self.generator_width(side / 2) as f64);
+            let width = self.generator_width(side) as f64;
+            let below = self.generator_width(side / 2) as f64;
             let shown =
                 images_seen.saturating_sub(self.start_of(side.max(self.schedule.start_resolution)));
             (side * side) as f64 * width * (width + below) * shown as f64

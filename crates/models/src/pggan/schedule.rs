@@ -38,7 +38,8 @@ impl Settings {
         if resolution == self.schedule.start_resolution {
             return Growth::steady(resolution);
         }
-        let (fade, steady) = (images(self.schedule.fade_kimg), images(self.schedule.steady_kimg));
+        let fade = images(self.schedule.fade_kimg);
+        let steady = images(self.schedule.steady_kimg);
         let faded = |elapsed: u64| (elapsed < fade).then(|| elapsed as f64 / fade as f64);
         let elapsed = images_seen - self.start_of(resolution);
         let (generator_fade, discriminator_fade) = match self.variant {
@@ -53,7 +54,8 @@ impl Settings {
 
     /// The first count of images at which the networks have this resolution.
     pub fn start_of(&self, resolution: usize) -> u64 {
-        let (fade, steady) = (images(self.schedule.fade_kimg), images(self.schedule.steady_kimg));
+        let fade = images(self.schedule.fade_kimg);
+        let steady = images(self.schedule.steady_kimg);
         match (self.doublings_to(resolution), self.variant) {
             (0, _) => 0,
             (doublings, Variant::Wgangp) => {
@@ -67,7 +69,7 @@ impl Settings {
         (resolution / self.schedule.start_resolution).ilog2().into()
     }
 
-    /// The paper resets its optimisers at both ends of a fade, the variant only at the start.
+    /// The paper resets its optimizers at both ends of a fade, the variant only at the start.
     pub fn optimizer_resets(&self, growth: Growth) -> u64 {
         let fading = self.variant == Variant::Wgangp && growth.generator_fade.is_some();
         let era = 2 * self.doublings_to(growth.resolution) - u64::from(fading);

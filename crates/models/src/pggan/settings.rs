@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use gantrain_config::{Document, PerResolution};
-use gantrain_engine::nn::MinibatchStddev;
+use gantrain_graph::nn::MinibatchStddev;
 use serde::{Deserialize, Serialize};
 
 use crate::checks::{self, LARGEST_COUNT};
@@ -18,11 +18,6 @@ pub enum Variant {
     Wgangp,
     /// Least squares, as in nashory/pggan-pytorch.
     Lsgan,
-}
-
-#[derive(Serialize, Deserialize)]
-struct VariantKey {
-    variant: Variant,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -82,16 +77,6 @@ pub struct Schedule {
     pub read_every: u64,
 }
 
-#[derive(Serialize, Deserialize)]
-struct BatchKey {
-    batch_size: PerResolution<usize>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct MirrorKey {
-    mirror: bool,
-}
-
 pub struct Settings {
     pub variant: Variant,
     pub model: Model,
@@ -104,7 +89,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn read(document: &mut Document) -> Result<Self> {
-        let variant = document.section("model", VariantKey { variant: Variant::Wgangp })?.variant;
+        let variant = document.get("model.variant", Variant::Wgangp)?;
         let paper = variant == Variant::Wgangp;
         let model = Model {
             resolution: if paper { 1024 } else { 256 },
@@ -165,16 +150,13 @@ impl Settings {
                 "schedule",
                 Schedule { start_resolution: 4, fade_kimg, steady_kimg, total_kimg, read_every },
             )?,
-            batch_size: document.section("train", BatchKey { batch_size })?.batch_size,
-            mirror: document.section("data", MirrorKey { mirror: false })?.mirror,
+            batch_size: document.get("train.batch_size", batch_size)?,
+            mirror: document.get("data.mirror", false)?,
         })
     }
 
     pub fn stddev(&self) -> MinibatchStddev {
-        MinibatchStddev {
-            group_size: self.model.mbstd_group_size,
-            per_pixel: self.variant == Variant::Lsgan,
-        }
+        MinibatchStddev::new(self.model.mbstd_group_size).per_pixel(self.variant == Variant::Lsgan)
     }
 
     pub fn generator_width(&self, resolution: usize) -> usize {
@@ -214,8 +196,8 @@ impl Settings {
             format!("from 1 to {LARGEST_COUNT}"),
         )?;
         for resolution in (start.ilog2()..=last.ilog2()).map(|power| 1 << power) {
-            let (size, group) =
-                (self.batch_size.at(resolution), self.model.mbstd_group_size.unwrap_or(1));
+            let size = self.batch_size.at(resolution);
+            let group = self.model.mbstd_group_size.unwrap_or(1);
             let requirement = format!(
                 "a multiple of `model.mbstd_group_size` ({group}), or smaller than it, but is {size} at {resolution} px"
             );
@@ -225,7 +207,8 @@ impl Settings {
     }
 
     fn validate_model(&self, document: &Document) -> Result<()> {
-        let (model, side) = (&self.model, self.model.resolution);
+        let model = &self.model;
+        let side = self.model.resolution;
         document.require(
             "model.resolution",
             side.is_power_of_two() && (4..=LARGEST_RESOLUTION).contains(&side),

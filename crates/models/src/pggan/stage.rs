@@ -1,105 +1,104 @@
 //! One iteration: the discriminator's update, then the generator's.
 
-use gantrain_data::{BatchRequest, ImageBatch, Sampler};
-use gantrain_device::{RawTensor, Result};
-use gantrain_engine::{
-    Adam, Attempt, Ema, EpsilonPlacement, Init, ModelSpec, Param, SAMPLE, Update,
-};
+use gantrain_data::{BatchRequest, Sampler};
+use gantrain_graph::nn::{GanLoss, VarBuilder, gradient_penalty};
+use gantrain_graph::{Adam, Init, ModelSpec, Step, Tensor, Update};
 use gantrain_host::random::RngKey;
+use gantrain_recipe::{Batch, GeneratorInfo, SampleRequest, Stage};
 
-use super::discriminator::DIS;
-use super::generator::GEN;
-use super::losses::Networks;
+use super::discriminator::Discriminator;
+use super::generator::Generator;
 use super::schedule::Growth;
 use super::settings::{Loss, Settings, Variant};
-use crate::{
-    DISCRIMINATOR, Elements, GENERATOR, GeneratorInfo, ImageSink, Preview, SampleOptions,
-    SampleRequest, Stage, normal,
-};
+use crate::{DISCRIMINATOR, GENERATOR};
 
-/// What the discriminator's update is computed from.
-pub struct Draws<'e> {
-    pub images: Elements<'e>,
-    pub latents: Elements<'e>,
-    pub mix: Elements<'e>,
-    pub noise: Elements<'e>,
-    pub noise_strength: f64,
-    /// The weight of the real images' half-resolution copy.
-    pub blur: Option<f64>,
+/// What a step is computed from.
+pub struct StepInputs {
+    pub real: Tensor,
+    /// For each update.
+    pub latents: [Tensor; 2],
+    /// How far each point of the penalty is from its real image to its fake.
+    pub mix: Tensor,
 }
 
 pub struct GrowthStage<'s> {
     settings: &'s Settings,
     growth: Growth,
-    pub networks: Networks<'s>,
-}
-
-/// The least-squares variant's running mean of the fakes' score, which sets the noise on reals.
-fn fake_score() -> Param {
-    Param::per_channel("noise.fake_score".into(), 1, Init::Constant(0.0)).into_buffer()
+    vb: VarBuilder,
+    generator: Generator<'s>,
+    discriminator: Discriminator<'s>,
+    /// The least-squares variant's running mean of the fakes' score, which sets the noise on reals.
+    fake_score: Option<Tensor>,
 }
 
 impl<'s> GrowthStage<'s> {
     pub fn new(settings: &'s Settings, growth: Growth) -> Self {
-        Self { settings, growth, networks: Networks::new(settings, growth) }
-    }
-
-    /// Returns the fakes' mean score.
-    pub fn discriminator_losses(&self, attempt: &mut Attempt, draws: &Draws) -> Result<RawTensor> {
-        let real = match self.settings.variant {
-            Variant::Wgangp => self.networks.reals(attempt, draws.images, draws.blur)?,
-            Variant::Lsgan => self.networks.reals(
-                attempt,
-                &|sample, index| self.noisy_real(draws, sample, index),
-                None,
-            )?,
-        };
-        self.networks.judge_reals(attempt, real.clone())?;
-        let (fake, mean_score) = self.networks.judge_fakes(attempt, draws.latents)?;
-        if let Loss::Wasserstein(loss) = &self.settings.loss
-            && loss.penalty_weight > 0.0
-        {
-            self.networks.penalise(attempt, loss, real, fake, draws.mix)?;
+        let vb = VarBuilder::new();
+        let Growth { resolution, generator_fade, discriminator_fade } = growth;
+        let adds_noise = matches!(&settings.loss, Loss::LeastSquares(loss) if loss.noise_on_reals);
+        Self {
+            settings,
+            growth,
+            generator: Generator::new(settings, resolution, generator_fade, vb.pp("gen")),
+            discriminator: Discriminator::new(
+                settings,
+                resolution,
+                discriminator_fade,
+                vb.pp("dis"),
+            ),
+            fake_score: adds_noise
+                .then(|| vb.buffer(&[1], "noise.fake_score", Init::Constant(0.0))),
+            vb,
         }
-        Ok(mean_score)
     }
 
-    /// The variant blurs by nearest neighbour, which takes the last pixel of each 2×2 square.
-    fn noisy_real(&self, draws: &Draws, sample: usize, index: usize) -> f64 {
-        let (sharp, coarse) = (
-            (draws.images)(sample, index),
-            (draws.images)(sample, index | 1 | self.growth.resolution),
-        );
-        let noise = if draws.noise_strength > 0.0 {
-            draws.noise_strength * (draws.noise)(sample, index)
-        } else {
-            0.0
+    pub fn losses(&self, step: &mut Step, StepInputs { real, latents, mix }: &StepInputs) {
+        let scores = |images: &Tensor, name| images.apply(&self.discriminator).named(name);
+        let real_scores = scores(&real.clone().named("real"), "d_real");
+        let fake = latents[0].apply(&self.generator).named("fake").detach();
+        let fake_scores = scores(&fake, "d_fake");
+        let gan = match &self.settings.loss {
+            Loss::Wasserstein(loss) => {
+                step.minimize("d_adv", &fake_scores - &real_scores);
+                step.minimize("drift", real_scores.square() * loss.drift_weight);
+                if loss.penalty_weight > 0.0 {
+                    let mixed = (real + (fake - real) * mix).named("mixed");
+                    let target = loss.penalty_target;
+                    let penalty = gradient_penalty(&scores(&mixed, "d_mixed"), &mixed, target);
+                    step.minimize("penalty", penalty * (loss.penalty_weight / (target * target)));
+                }
+                GanLoss::Wasserstein
+            }
+            Loss::LeastSquares(_) => {
+                step.minimize("d_adv_real", GanLoss::LeastSquares.d_real(&real_scores));
+                step.minimize("d_adv_fake", GanLoss::LeastSquares.d_fake(&fake_scores));
+                GanLoss::LeastSquares
+            }
         };
-        sharp + draws.blur.unwrap_or(0.0) * (coarse - sharp) + noise
+        if let Some(fake_score) = &self.fake_score {
+            step.update_running_mean(fake_score, &fake_scores, 0.9);
+        }
+        step.optimize(DISCRIMINATOR);
+
+        let fake = latents[1].apply(&self.generator).named("fake");
+        step.minimize("g_adv", gan.g(&scores(&fake, "d_fake")));
+        step.optimize(GENERATOR);
     }
 
-    fn adds_noise(&self) -> bool {
-        matches!(&self.settings.loss, Loss::LeastSquares(loss) if loss.noise_on_reals)
-    }
-
-    fn update_discriminator(
-        &self,
-        attempt: &mut Attempt,
-        images: &ImageBatch,
-        key: RngKey,
-    ) -> Result<()> {
-        let score = self.adds_noise().then(|| attempt.scalar(&fake_score())).transpose()?;
-        let mix = key.named("mix");
-        let draws = Draws {
-            images: &|sample, index| images.value(sample, 0, index),
-            latents: &normal(key.named("latents")),
-            mix: &|sample, _| mix.at(sample).uniform(),
-            noise: &normal(key.named("noise")),
-            noise_strength: score.map_or(0.0, |score| 0.2 * (score - 0.5).max(0.0).powi(2)),
-            blur: self.growth.generator_fade.map(|alpha| 1.0 - alpha),
+    /// While the generator fades in, real images are mixed with their half-resolution copy.
+    pub fn faded(&self, real: Tensor) -> Tensor {
+        let Some(alpha) = self.growth.generator_fade else { return real };
+        let side = self.growth.resolution;
+        let coarse = match self.settings.variant {
+            Variant::Wgangp => real.avg_pool2x(),
+            // The variant's nearest neighbour is the last pixel of each 2×2 square.
+            Variant::Lsgan => real.narrow(2, 1..side).narrow(3, 1..side).subsample(2),
         };
-        let latest = self.discriminator_losses(attempt, &draws)?;
-        score.map_or(Ok(()), |_| attempt.stage_running_mean(&fake_score(), &latest, 0.9))
+        real.lerp(&coarse.upsample2x(), 1.0 - alpha)
+    }
+
+    fn latent_shape(&self) -> [usize; 3] {
+        [self.settings.model.latent_size, 1, 1]
     }
 }
 
@@ -108,100 +107,57 @@ impl Stage for GrowthStage<'_> {
         self.growth.name()
     }
 
-    fn layout(&self) -> ModelSpec {
-        let optimizer = &self.settings.optimizer;
-        let adam = Adam {
-            rate: self.settings.learning_rate(self.growth.resolution),
-            beta1: optimizer.beta1,
-            beta2: optimizer.beta2,
-            epsilon: optimizer.epsilon,
-            weight_decay: 0.0,
-            placement: match self.settings.variant {
-                Variant::Wgangp => EpsilonPlacement::BeforeBiasCorrection,
-                Variant::Lsgan => EpsilonPlacement::AfterBiasCorrection,
-            },
-        };
-        // As in the reference, the generator's average moves with the discriminator's update.
-        let average =
-            (optimizer.ema_decay > 0.0).then_some(Ema { network: GEN, decay: optimizer.ema_decay });
-        ModelSpec {
-            params: self
-                .networks
-                .params()
-                .into_iter()
-                .chain(self.adds_noise().then(fake_score))
-                .collect(),
-            updates: vec![
-                Update { average, ..Update::new(DISCRIMINATOR, DIS, adam) },
-                Update::new(GENERATOR, GEN, adam),
-            ],
-            optimizer_resets: self.settings.optimizer_resets(self.growth),
-        }
+    fn spec(&self) -> ModelSpec {
+        let Self { settings, growth, .. } = *self;
+        let optimizer = &settings.optimizer;
+        let adam =
+            Adam::new(settings.learning_rate(growth.resolution), optimizer.beta1, optimizer.beta2)
+                .eps(optimizer.epsilon);
+        let adam = if settings.variant == Variant::Wgangp { adam.like_tensorflow() } else { adam };
+        // As in the reference, the generator's EMA moves with the discriminator's update.
+        let discriminator = Update::new(DISCRIMINATOR, "dis.", adam)
+            .ema("gen.", Some(optimizer.ema_decay).filter(|&decay| decay > 0.0));
+        ModelSpec::new(&self.vb, &[discriminator, Update::new(GENERATOR, "gen.", adam)])
+            .optimizer_resets(settings.optimizer_resets(growth))
     }
 
-    fn request(&self, images_seen: u64) -> BatchRequest {
-        let order = if self.settings.variant == Variant::Wgangp {
-            Sampler::Epochs
-        } else {
-            Sampler::Subsets
-        };
-        let (settings, side) = (self.settings, self.growth.resolution);
-        BatchRequest {
-            images_seen,
-            mirror: settings.mirror,
-            ..BatchRequest::new(settings.batch_size.at(side), settings.shape(side), order)
-        }
+    fn request(&self) -> BatchRequest {
+        let Self { settings, growth: Growth { resolution, .. }, .. } = *self;
+        let order =
+            if settings.variant == Variant::Wgangp { Sampler::Epochs } else { Sampler::Subsets };
+        BatchRequest::new(settings.batch_size.at(resolution), settings.shape(resolution), order)
+            .mirror(settings.mirror)
     }
 
     fn accepts_batch(&self, batch_size: usize) -> bool {
         self.settings.stddev().accepts(batch_size)
     }
 
-    fn update(
-        &self,
-        name: &str,
-        attempt: &mut Attempt,
-        images: &ImageBatch,
-        key: RngKey,
-    ) -> Result<()> {
-        match (name, self.settings.variant) {
-            (DISCRIMINATOR, _) => self.update_discriminator(attempt, images, key),
-            (_, Variant::Wgangp) => self.networks.fool(attempt, &normal(key.named("new latents"))),
-            // The same latents through the same generator make the same fakes again.
-            (_, Variant::Lsgan) => self.networks.fool(attempt, &normal(key.named("latents"))),
+    fn step(&self, step: &mut Step, batch: &Batch) {
+        let mut real = self.faded(batch.images());
+        if let Some(score) = &self.fake_score {
+            let strength = (score - 0.5).relu().square() * 0.2;
+            real = &real + Tensor::randn(real.shape(), batch.rng("noise")) * strength;
         }
+        // The variant makes the same fakes for both updates.
+        let second =
+            if self.settings.variant == Variant::Wgangp { "new latents" } else { "latents" };
+        let latents =
+            ["latents", second].map(|key| Tensor::randn(self.latent_shape(), batch.rng(key)));
+        let key = batch.rng("mix");
+        let mix = Tensor::from_fn([1; 3], move |sample, _| key.at(sample).uniform());
+        self.losses(step, &StepInputs { real, latents, mix })
     }
 
-    fn preview(&self, _count: usize) -> Preview {
-        Preview { request: None, strip: vec![self.settings.model.channels] }
+    fn generator(&self) -> GeneratorInfo {
+        GeneratorInfo::from_noise("gen.", self.settings.model.channels)
     }
 
-    fn generation(&self, choices: &SampleOptions) -> anyhow::Result<GeneratorInfo> {
-        choices.check(false, false)?;
-        Ok(GeneratorInfo::from_noise(GEN, self.settings.model.channels))
+    fn generate(&self, request: &SampleRequest) -> Tensor {
+        request.noise(self.latent_shape(), 0).apply(&self.generator)
     }
 
-    fn generate(
-        &self,
-        attempt: &mut Attempt,
-        sample_request: &SampleRequest,
-        sink: &mut dyn ImageSink,
-    ) -> Result<()> {
-        self.networks.sample(
-            attempt,
-            sample_request.pass,
-            &|sample, index| sample_request.seeds[sample].normal(0, index),
-            sink,
-        )
-    }
-
-    fn sample(
-        &self,
-        attempt: &mut Attempt,
-        _: Option<&ImageBatch>,
-        key: RngKey,
-        sink: &mut dyn ImageSink,
-    ) -> Result<()> {
-        self.networks.sample(attempt, SAMPLE, &normal(key), sink)
+    fn preview(&self, _: usize, _: Option<&Batch>, key: RngKey) -> Vec<Tensor> {
+        vec![Tensor::randn(self.latent_shape(), key).apply(&self.generator)]
     }
 }

@@ -1,6 +1,5 @@
 use std::path::Path;
 
-use super::losses::Networks;
 use super::schedule::Growth;
 use super::*;
 
@@ -19,7 +18,7 @@ fn variant() -> Settings {
 #[test]
 fn parameter_counts_match_the_references() {
     let counts = |settings: &Settings, resolution| {
-        let params = Networks::new(settings, Growth::steady(resolution)).params();
+        let params = GrowthStage::new(settings, Growth::steady(resolution)).spec().params;
         ["gen.", "dis."].map(|network| {
             let own = params.iter().filter(|param| param.name.starts_with(network));
             own.map(|param| param.shape.iter().product::<usize>()).sum::<usize>()
@@ -42,10 +41,11 @@ fn the_paper_fades_both_networks_and_resets_adam_at_both_ends() {
         (12_600_000, "1024x1024-fade", Some(0.75), 15, 3),
         (18_999_999, "1024x1024", None, 16, 3),
     ] {
-        let (growth, stage) = (paper.growth(images), paper.stage(SchedulePoint::after(images, 1)));
+        let growth = paper.growth(images);
+        let stage = paper.stage(SchedulePoint::after(images, 1));
         assert_eq!((growth.generator_fade, growth.discriminator_fade), (alpha, alpha), "{images}");
         assert_eq!(
-            (stage.name().as_str(), stage.layout().optimizer_resets, stage.request(0).batch_size),
+            (stage.name().as_str(), stage.spec().optimizer_resets, stage.request().batch_size),
             (name, era, batch_size)
         );
     }
@@ -73,7 +73,7 @@ fn the_variant_fades_one_network_after_the_other_and_lowers_its_rate() {
         variant.optimizer_resets(variant.growth(1_100_000))
     );
     assert!(
-        (variant.stage(SchedulePoint::after(1_200_000, 1)).layout().updates[1].adam.rate
+        (variant.stage(SchedulePoint::after(1_200_000, 1)).spec().updates[1].adam.rate
             - 0.001 * 0.87 * 0.87)
             .abs()
             < 1e-15

@@ -1,20 +1,21 @@
 //! A golden case in pix2pix's terms.
 
-use anyhow::{Result, bail};
-use gantrain_engine::nn::SamplingStatistics;
-use gantrain_engine::{Attempt, ModelSpec, RunMode, SAMPLE};
+use anyhow::{Result, ensure};
+use gantrain_graph::{ModelSpec, Step, Tensor};
 use gantrain_host::random::RngKey;
+use gantrain_recipe::Stage;
 
 use super::Pix2pix;
-use super::stage::{Draws, Networks};
-use crate::golden::{Case, Computed, Input, Subject};
+use super::stage::Networks;
+use crate::golden::{Case, Computed, Subject};
+use crate::translation::SamplingStatistics;
 use crate::translation::golden::translate;
-use crate::{Planes, Stage};
 
 struct Golden {
     recipe: Pix2pix,
-    inputs: [Input; 2],
-    mix: Vec<f64>,
+    reals: [Tensor; 2],
+    mix: Tensor,
+    batch_size: usize,
 }
 
 pub fn subject(case: &Case) -> Result<Box<dyn Subject>> {
@@ -23,46 +24,34 @@ pub fn subject(case: &Case) -> Result<Box<dyn Subject>> {
     let mut recipe = case.settings(|key, value| translate(&own, key, value), Pix2pix::read)?;
     recipe.loss.penalty_weight = case.option::<Option<f64>>("lambda_gp")?.unwrap_or(0.0);
     recipe.settings.sample.statistics = SamplingStatistics::Running;
+    let mix: Vec<f64> = case.draw::<Option<_>>("gp_alpha")?.unwrap_or_default();
     Ok(Box::new(Golden {
         recipe,
-        inputs: [case.input("real_A")?, case.input("real_B")?],
-        mix: case.draw::<Option<_>>("gp_alpha")?.unwrap_or_default(),
+        reals: [case.input("real_A")?, case.input("real_B")?],
+        mix: Tensor::from_fn([1; 3], move |sample, _| mix[sample]),
+        batch_size: case.batch_size()?,
     }))
 }
 
 impl Subject for Golden {
-    fn layout(&self) -> ModelSpec {
-        Networks::new(&self.recipe, 0).layout()
+    fn spec(&self) -> ModelSpec {
+        Networks::new(&self.recipe, 0).spec()
     }
 
-    fn role(&self, phase: &str) -> RunMode {
-        if phase == "eval" { RunMode::Sampling } else { RunMode::Training { network: "D." } }
+    fn step(&self, step: &mut Step, _: u64) {
+        Networks::new(&self.recipe, 0).losses(step, &self.reals, &self.mix, RngKey::new(0))
     }
 
-    fn run(&self, phase: &str, attempt: &mut Attempt, _: Option<u64>) -> Result<()> {
-        let (networks, values) =
-            (Networks::new(&self.recipe, 0), self.inputs.each_ref().map(Input::elements));
-        let [condition, target] =
-            [0, 1].map(|side| Planes { dims: self.inputs[side].dims(), values: &values[side] });
-        let draws =
-            Draws { condition, target, dropout: RngKey::new(0), mix: &|sample| self.mix[sample] };
-        Ok(match phase {
-            "discriminator" => networks.update_discriminator(attempt, draws),
-            "generator" => networks.update_generator(attempt, draws),
-            "penalty" => networks
-                .fakes(attempt, draws)
-                .and_then(|fake| networks.penalise(attempt, draws, fake)),
-            "eval" => attempt.pass(SAMPLE, |pass| networks.translate(pass, draws).map(drop)),
-            _ => bail!("there is no such phase"),
-        }?)
+    fn sample(&self, phase: &str) -> Result<Vec<Tensor>> {
+        ensure!(phase == "eval", "there is no such phase");
+        let generator = Networks::new(&self.recipe, 0).generator;
+        Ok(vec![generator.translate(&self.reals[0], RngKey::new(0)).named("fake_B")])
     }
 
     fn translate(&self, computed: &mut Computed) {
         computed.total("D_gp", &[("penalty", 1.0)]);
         computed.total("D", &[("D_fake", 0.5), ("D_real", 0.5), ("D_gp", 1.0)]);
         computed.total("G", &[("G_GAN", 1.0), ("G_L1", 1.0)]);
-        let mixed = computed.outputs.remove("d_mixed");
-        computed.outputs.extend(mixed.map(|scores| ("pred_mixed".to_owned(), scores)));
-        computed.add_input_gradient_norms(self.inputs[0].shape[0]);
+        computed.add_input_gradient_norms(self.batch_size);
     }
 }

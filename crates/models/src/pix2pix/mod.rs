@@ -7,17 +7,13 @@ mod stage;
 use anyhow::Result;
 use gantrain_config::Document;
 use gantrain_data::DatasetKind;
-use gantrain_engine::nn::NormKind;
+
 use serde::{Deserialize, Serialize};
 use stage::Networks;
 
-use super::translation::{Architecture, GanMode, Settings};
-use super::{Recipe, SchedulePoint, Stage, checks};
-
-#[derive(Serialize, Deserialize)]
-struct ModeKey {
-    gan_mode: GanMode,
-}
+use crate::checks;
+use crate::translation::{Architecture, GanMode, NormKind, Settings};
+use gantrain_recipe::{Recipe, SchedulePoint, Stage};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -35,20 +31,16 @@ struct Loss {
     penalty_at: PenaltyPoint,
 }
 
-struct Pix2pix {
+pub struct Pix2pix {
     settings: Settings,
     loss: Loss,
 }
 
-pub fn read(document: &mut Document) -> Result<Box<dyn Recipe>> {
-    Ok(Box::new(Pix2pix::read(document)?))
-}
-
 impl Pix2pix {
-    fn read(document: &mut Document) -> Result<Self> {
+    pub fn read(document: &mut Document) -> Result<Self> {
         let settings =
             Settings::read(document, Architecture::Unet { levels: 8 }, NormKind::Batch, true)?;
-        let gan_mode = document.section("loss", ModeKey { gan_mode: GanMode::Vanilla })?.gan_mode;
+        let gan_mode = document.get("loss.gan_mode", GanMode::Vanilla)?;
         let penalty_weight = if gan_mode == GanMode::Wgangp { 10.0 } else { 0.0 };
         let loss =
             Loss { gan_mode, l1_weight: 100.0, penalty_weight, penalty_at: PenaltyPoint::Mixed };

@@ -1,150 +1,60 @@
 //! One iteration: the discriminator's update, then the generator's against the new discriminator.
 
-use gantrain_data::{BatchRequest, ImageBatch};
-use gantrain_device::Result;
-use gantrain_engine::nn::{self, Chain};
-use gantrain_engine::{Attempt, ChunkedTensor, ModelSpec, Pass, SAMPLE, Update};
+use gantrain_data::BatchRequest;
+use gantrain_graph::nn::{GanLoss, VarBuilder, gradient_penalty, l1_loss};
+use gantrain_graph::{Adam, ModelSpec, Step, Tensor, Update};
 use gantrain_host::random::RngKey;
+use gantrain_recipe::{Batch, GeneratorInfo, SampleRequest, Stage};
 
 use super::{Loss, PenaltyPoint, Pix2pix};
-use crate::translation::{Discriminator, Generator, Settings, with_sides};
-use crate::{
-    DISCRIMINATOR, GENERATOR, GeneratorInfo, ImageSink, Planes, Preview, SampleOptions,
-    SampleRequest, Stage,
-};
-
-/// Added to each element of the gradient, as in the reference.
-const PENALTY_OFFSET: f64 = 1e-16;
-
-/// What a step is computed from.
-#[derive(Clone, Copy)]
-pub struct Draws<'e> {
-    pub condition: Planes<'e>,
-    pub target: Planes<'e>,
-    pub dropout: RngKey,
-    /// The real image's share of each point of the penalty.
-    pub mix: &'e dyn Fn(usize) -> f64,
-}
+use crate::translation::{Generator, PatchGan, Settings};
+use crate::{DISCRIMINATOR, GENERATOR};
 
 pub struct Networks<'s> {
     settings: &'s Settings,
     loss: &'s Loss,
-    finished_epochs: u64,
-    generator: Generator,
-    discriminator: Discriminator,
+    adam: Adam,
+    vb: VarBuilder,
+    pub generator: Generator,
+    discriminator: PatchGan,
 }
 
 impl<'s> Networks<'s> {
-    pub(super) fn new(Pix2pix { settings, loss }: &'s Pix2pix, finished_epochs: u64) -> Self {
-        let model = &settings.model;
-        let generator =
-            Generator::new(settings, "G", [model.input_channels, model.output_channels]);
-        let discriminator =
-            Discriminator::new(settings, "D", model.input_channels + model.output_channels);
-        Self { settings, loss, finished_epochs, generator, discriminator }
+    pub fn new(Pix2pix { settings, loss }: &'s Pix2pix, finished_epochs: u64) -> Self {
+        let vb = settings.var_builder();
+        let channels @ [a, b] = settings.channels();
+        let generator = Generator::new(settings, channels, vb.pp("G"));
+        let discriminator = PatchGan::new(settings, a + b, vb.pp("D"));
+        Self { settings, loss, adam: settings.adam(finished_epochs), vb, generator, discriminator }
     }
 
-    pub fn update_discriminator(&self, attempt: &mut Attempt, draws: Draws) -> Result<()> {
-        let per_sample = self.settings.is_per_sample();
-        let fake = self.fakes(attempt, draws)?;
-        attempt.pass(DISCRIMINATOR, |pass| {
-            pass.each_chunk(per_sample, |pass| {
-                let fake = pass.adopt(fake.clone())?;
-                self.judge(pass, draws, fake, ("pred_fake", "D_fake"), false, 0.5)
-            })?;
-            pass.each_chunk(per_sample, |pass| {
-                self.judge(
-                    pass,
-                    draws,
-                    draws.target.input(pass)?,
-                    ("pred_real", "D_real"),
-                    true,
-                    0.5,
-                )
-            })
-        })?;
-        if self.loss.penalty_weight > 0.0 { self.penalise(attempt, draws, fake) } else { Ok(()) }
-    }
+    /// `mix` is the real image's share of each point of the penalty.
+    pub fn losses(&self, step: &mut Step, [a, b]: &[Tensor; 2], mix: &Tensor, dropout: RngKey) {
+        let gan = GanLoss::from(self.loss.gan_mode);
+        let pair = |image: &Tensor| Tensor::cat(&[a, image], 1);
+        let scores = |image: &Tensor, name| pair(image).apply(&self.discriminator).named(name);
+        let fake = self.generator.translate(a, dropout).named("fake_B");
 
-    /// The reference runs its generator once in a step. Here the generator's update repeats it,
-    /// with the same dropout, and advances the statistics there.
-    pub fn fakes(&self, attempt: &mut Attempt, draws: Draws) -> Result<ChunkedTensor> {
-        let [fake] = attempt.pass(DISCRIMINATOR, |pass| {
-            pass.chunk_by_chunk(self.settings.is_per_sample(), |pass| {
-                Ok([pass.repeating(|pass| self.translate(pass, draws))?])
-            })
-        })?;
-        Ok(fake)
-    }
+        let fixed = fake.detach();
+        step.minimize_weighted("D_fake", 0.5, gan.d_fake(&scores(&fixed, "pred_fake")));
+        step.minimize_weighted("D_real", 0.5, gan.d_real(&scores(b, "pred_real")));
+        if self.loss.penalty_weight > 0.0 {
+            let points = pair(&match self.loss.penalty_at {
+                PenaltyPoint::Mixed => (b - &fixed) * mix + &fixed,
+                PenaltyPoint::Real => b.clone(),
+                PenaltyPoint::Fake => fixed,
+            });
+            let scores = points.apply(&self.discriminator).named("pred_mixed");
+            step.minimize(
+                "penalty",
+                gradient_penalty(&scores, &points, 1.0) * self.loss.penalty_weight,
+            );
+        }
+        step.optimize(DISCRIMINATOR);
 
-    pub fn penalise(&self, attempt: &mut Attempt, draws: Draws, fake: ChunkedTensor) -> Result<()> {
-        let Loss { penalty_weight, penalty_at, .. } = *self.loss;
-        let share = move |sample| match penalty_at {
-            PenaltyPoint::Mixed => (draws.mix)(sample),
-            PenaltyPoint::Real => 1.0,
-            PenaltyPoint::Fake => 0.0,
-        };
-        attempt.penalty_pass(|pass| {
-            pass.each_chunk(self.settings.is_per_sample(), |pass| {
-                let inputs = [
-                    draws.condition.input(pass)?,
-                    draws.target.input(pass)?,
-                    pass.adopt(fake.clone())?,
-                ];
-                let [points] = pass.per_sample(inputs, move |tape, [condition, real, fake]| {
-                    let mixed = nn::mix(tape, real, fake, share)?;
-                    Ok([nn::concat_channels(tape, condition, mixed)?])
-                })?;
-                pass.penalise(
-                    points,
-                    |pass, pairs| self.discriminator.scores(pass, pairs),
-                    |tape, gradient| {
-                        let squares = nn::squared_norms(tape, gradient, PENALTY_OFFSET)?;
-                        nn::term(tape, &squares.into(), move |squares| {
-                            (nn::sqrt(squares) - 1.0).square() * penalty_weight
-                        })
-                    },
-                )
-            })
-        })
-    }
-
-    pub fn update_generator(&self, attempt: &mut Attempt, draws: Draws) -> Result<()> {
-        attempt.pass(GENERATOR, |pass| {
-            pass.each_chunk(self.settings.is_per_sample(), |pass| {
-                let fake = self.translate(pass, draws)?;
-                pass.minimise([fake.clone(), draws.target.input(pass)?], |tape, [fake, real]| {
-                    Ok([("G_L1", nn::mean_absolute_error(tape, fake, real, self.loss.l1_weight)?)])
-                })?;
-                self.judge(pass, draws, fake, ("pred_fake", "G_GAN"), true, 1.0)
-            })
-        })
-    }
-
-    pub fn translate<'a>(&'a self, pass: &mut Pass<'a>, draws: Draws) -> Result<ChunkedTensor> {
-        let fake = self.generator.forward(pass, draws.condition.input(pass)?, draws.dropout)?;
-        pass.observe("fake_B", &fake);
-        Ok(fake)
-    }
-
-    /// The names are of the scores and of the loss.
-    fn judge<'a>(
-        &'a self,
-        pass: &mut Pass<'a>,
-        draws: Draws,
-        image: ChunkedTensor,
-        names: (&'static str, &'static str),
-        as_real: bool,
-        weight: f64,
-    ) -> Result<()> {
-        let pairs = Chain::from(draws.condition.input(pass)?)
-            .merge(pass, image.into(), nn::concat_channels)?
-            .run(pass)?;
-        let scores = self.discriminator.scores(pass, pairs)?;
-        pass.observe(names.0, &scores);
-        pass.minimise_weighted(weight, [scores], |tape, [scores]| {
-            Ok([(names.1, self.loss.gan_mode.loss(tape, &scores, as_real)?)])
-        })
+        step.minimize("G_L1", l1_loss(&fake, b) * self.loss.l1_weight);
+        step.minimize("G_GAN", gan.g(&scores(&fake, "pred_fake")));
+        step.optimize(GENERATOR);
     }
 }
 
@@ -153,87 +63,33 @@ impl Stage for Networks<'_> {
         self.settings.stage_name()
     }
 
-    fn layout(&self) -> ModelSpec {
-        let adam = self.settings.adam(self.finished_epochs);
-        ModelSpec {
-            params: [&self.generator.params[..], &self.discriminator.params].concat(),
-            updates: vec![
-                Update::new(DISCRIMINATOR, "D.", adam),
-                Update::new(GENERATOR, "G.", adam),
-            ],
-            optimizer_resets: 0,
-        }
+    fn spec(&self) -> ModelSpec {
+        let discriminator = Update::new(DISCRIMINATOR, "D.", self.adam);
+        ModelSpec::new(&self.vb, &[discriminator, Update::new(GENERATOR, "G.", self.adam)])
     }
 
-    fn request(&self, images_seen: u64) -> BatchRequest {
-        self.settings.request(images_seen)
+    fn request(&self) -> BatchRequest {
+        self.settings.request()
     }
 
-    fn update(
-        &self,
-        name: &str,
-        attempt: &mut Attempt,
-        images: &ImageBatch,
-        key: RngKey,
-    ) -> Result<()> {
-        let update =
-            if name == DISCRIMINATOR { Self::update_discriminator } else { Self::update_generator };
-        let mix = |sample| key.named("mix").at(sample).uniform();
-        with_sides(images, |[condition, target]| {
-            update(
-                self,
-                attempt,
-                Draws { condition, target, dropout: key.named("dropout"), mix: &mix },
-            )
-        })
+    fn step(&self, step: &mut Step, batch: &Batch) {
+        let key = batch.rng("mix");
+        let mix = Tensor::from_fn([1; 3], move |sample, _| key.at(sample).uniform());
+        self.losses(step, &[batch.part(0), batch.part(1)], &mix, batch.rng("dropout"))
     }
 
-    /// The condition, the translation and the target.
-    fn preview(&self, count: usize) -> Preview {
-        let model = &self.settings.model;
-        Preview {
-            request: Some(self.settings.preview_request(count)),
-            strip: vec![model.input_channels, model.output_channels, model.output_channels],
-        }
-    }
-
-    fn generation(&self, choices: &SampleOptions) -> anyhow::Result<GeneratorInfo> {
-        choices.check(false, false)?;
-        let model = &self.settings.model;
-        Ok(GeneratorInfo::translating("G.", [model.input_channels, model.output_channels], 0))
-    }
-
-    fn generate(
-        &self,
-        attempt: &mut Attempt,
-        sample_request: &SampleRequest,
-        sink: &mut dyn ImageSink,
-    ) -> Result<()> {
-        self.generator.generate(attempt, sample_request, sink)
+    fn generator(&self) -> GeneratorInfo {
+        GeneratorInfo::translating("G.", self.settings.channels(), 0)
     }
 
     /// As in the paper, dropout stays on.
-    fn sample(
-        &self,
-        attempt: &mut Attempt,
-        images: Option<&ImageBatch>,
-        key: RngKey,
-        sink: &mut dyn ImageSink,
-    ) -> Result<()> {
-        with_sides(images.expect("the preview asks for images"), |[condition, target]| {
-            attempt.pass(SAMPLE, |pass| {
-                pass.each_chunk(true, |pass| {
-                    let input = condition.input(pass)?;
-                    let strip = [
-                        input.clone(),
-                        self.generator.forward(pass, input, key)?,
-                        target.input(pass)?,
-                    ];
-                    strip.iter().enumerate().try_for_each(|(place, batch)| {
-                        pass.show(batch, |value| sink.set_next(place, value))
-                    })
-                })
-            })
-        })
+    fn generate(&self, request: &SampleRequest) -> Tensor {
+        self.generator.translate(&request.inputs()[0], request.rng())
+    }
+
+    /// The condition, the translation and the target.
+    fn preview(&self, _: usize, batch: Option<&Batch>, key: RngKey) -> Vec<Tensor> {
+        let batch = batch.expect("the generator has inputs");
+        vec![batch.part(0), self.generator.translate(&batch.part(0), key), batch.part(1)]
     }
 }

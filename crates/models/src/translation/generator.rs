@@ -1,16 +1,13 @@
 //! Either generator, for images of any size.
 
-use gantrain_device::Result;
-use gantrain_engine::nn::{self, Chain};
-use gantrain_engine::{Attempt, ChunkedTensor, Param, Pass};
+use gantrain_graph::Tensor;
+use gantrain_graph::nn::VarBuilder;
 use gantrain_host::random::RngKey;
 use serde::{Deserialize, Serialize};
 
-use super::layers::Builder;
 use super::resnet::Resnet;
 use super::settings::Settings;
 use super::unet::Unet;
-use crate::{ImageSink, SampleRequest, as_input};
 
 const MOST_LEVELS: u32 = 12;
 const MOST_BLOCKS: usize = 64;
@@ -43,62 +40,34 @@ impl From<Architecture> for String {
     }
 }
 
-enum Network {
-    Unet(Box<Unet>),
+pub enum Generator {
+    Unet(Box<Unet>, usize),
     Resnet(Box<Resnet>),
 }
 
-pub struct Generator {
-    network: Network,
-    /// The network takes sides that are multiples of this.
-    grain: usize,
-    pub params: Vec<Param>,
-}
-
 impl Generator {
-    pub fn new(settings: &Settings, name: &str, channels: [usize; 2]) -> Self {
-        let mut builder = Builder::new(settings);
-        let (network, grain) = match settings.model.generator {
+    pub fn new(settings: &Settings, channels: [usize; 2], vb: VarBuilder) -> Self {
+        match settings.model.generator {
             Architecture::Unet { levels } => {
-                (Network::Unet(Unet::new(&mut builder, name, channels, levels).into()), 1 << levels)
+                Self::Unet(Unet::new(settings, channels, levels, vb).into(), levels)
             }
             Architecture::Resnet { blocks } => {
-                (Network::Resnet(Resnet::new(&mut builder, name, channels, blocks).into()), 4)
+                Self::Resnet(Resnet::new(settings, channels, blocks, vb).into())
             }
-        };
-        Self { network, grain, params: builder.params }
+        }
     }
 
-    pub fn generate(
-        &self,
-        attempt: &mut Attempt,
-        sample_request: &SampleRequest,
-        sink: &mut dyn ImageSink,
-    ) -> Result<()> {
-        attempt.pass(sample_request.pass, |pass| {
-            let picture = self.forward(
-                pass,
-                as_input(pass, &sample_request.inputs[0])?,
-                sample_request.seeds[0].key(),
-            )?;
-            pass.show(&picture, |value| sink.set_next(0, value))
+    /// `dropout` belongs to one forward. A side that the network cannot halve often enough is
+    /// padded by reflection, and cropped again.
+    pub fn translate(&self, images: &Tensor, dropout: RngKey) -> Tensor {
+        let [_, size @ ..] = images.shape();
+        let pad = |x: &Tensor, grain| x.crop_or_pad(size.map(|side| side.next_multiple_of(grain)));
+        images.apply(&|x: &Tensor| {
+            let y = match self {
+                Self::Unet(unet, levels) => unet.forward(&pad(x, 1 << levels), dropout),
+                Self::Resnet(resnet) => resnet.forward(&pad(x, 4), dropout),
+            };
+            y.crop_or_pad(size).tanh()
         })
-    }
-
-    /// `dropout` belongs to one logical forward. Other sizes are padded by reflection, and cropped again.
-    pub fn forward<'a>(
-        &'a self,
-        pass: &mut Pass<'a>,
-        images: ChunkedTensor,
-        dropout: RngKey,
-    ) -> Result<ChunkedTensor> {
-        let [.., height, width] = images.dims();
-        let padded = [height, width].map(|side| side.next_multiple_of(self.grain));
-        let x = Chain::from(images).then(move |tape, x| nn::resize_canvas(tape, x, padded));
-        let y = match &self.network {
-            Network::Unet(unet) => unet.forward(pass, x, dropout)?,
-            Network::Resnet(resnet) => resnet.forward(pass, x, dropout)?,
-        };
-        y.then(move |tape, y| nn::resize_canvas(tape, y, [height, width])).then(nn::tanh).run(pass)
     }
 }

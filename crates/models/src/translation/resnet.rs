@@ -1,84 +1,57 @@
 //! CycleGAN's generator: residual blocks at a quarter of the size.
 
-use gantrain_device::{ConvConfig, Result};
-use gantrain_engine::nn::{self, Chain, Conv};
-use gantrain_engine::{ChunkedTensor, Pass};
+use gantrain_graph::Tensor;
+use gantrain_graph::nn::{Conv2d, VarBuilder, conv_transpose2d, conv2d};
 use gantrain_host::random::RngKey;
 
-use super::layers::{Builder, DROPOUT, Kind, Normed};
-
-const WIDE: Kind = Kind::plain(7, ConvConfig::reflecting(1, 3));
-const DOWN: Kind = Kind::plain(3, ConvConfig::zeros(2, 1));
-const LEVEL: Kind = Kind::plain(3, ConvConfig::reflecting(1, 1));
+use super::Settings;
+use super::layers::{ConvNorm, DROPOUT};
 
 pub struct Resnet {
-    down: [Normed; 3],
-    blocks: Vec<[Normed; 2]>,
-    up: [Normed; 2],
-    last: Conv,
-    dropout: bool,
+    down: [ConvNorm; 3],
+    blocks: Vec<[ConvNorm; 2]>,
+    up: [ConvNorm; 2],
+    last: Conv2d,
+    dropout: f64,
 }
 
 impl Resnet {
     pub fn new(
-        builder: &mut Builder,
-        name: &str,
+        settings: &Settings,
         [inputs, outputs]: [usize; 2],
         blocks: usize,
+        vb: VarBuilder,
     ) -> Self {
-        let (prefix, width, dropout) =
-            (&format!("{name}.model"), builder.model.ngf, builder.model.dropout);
-        let down = [
-            (1, [inputs, width], WIDE),
-            (4, [width, 2 * width], DOWN),
-            (7, [2 * width, 4 * width], DOWN),
-        ];
-        let up = [(10, [4 * width, 2 * width]), (13, [2 * width, width])];
+        let vb = vb.pp("model");
+        let ngf = settings.model.ngf;
+        let layer = |conv, index| settings.conv_norm(conv, &vb, index);
+        let down = |width| conv2d(width, 2 * width, 3).stride(2).padding(1);
+        let up =
+            |width| conv_transpose2d(2 * width, width, 3).stride(2).padding(1).output_padding(1);
+        let block = |block| {
+            let vb = vb.pp(10 + block).pp("conv_block");
+            [1, 5 + usize::from(settings.model.dropout)].map(|index| {
+                settings.conv_norm(conv2d(4 * ngf, 4 * ngf, 3).reflection_padding(1), &vb, index)
+            })
+        };
+        let first = conv2d(inputs, ngf, 7).reflection_padding(3);
         Self {
-            down: down.map(|(index, widths, kind)| builder.normed((prefix, index), widths, kind)),
-            blocks: Vec::from_iter((0..blocks).map(|block| {
-                let prefix = format!("{prefix}.{}.conv_block", 10 + block);
-                [1, 5 + usize::from(dropout)]
-                    .map(|index| builder.normed((&prefix, index), [4 * width; 2], LEVEL))
-            })),
-            up: up.map(|(index, widths)| {
-                builder.normed((prefix, index + blocks), widths, DOWN.transposed())
-            }),
-            last: builder.conv((prefix, 17 + blocks), [width, outputs], WIDE, true),
-            dropout,
+            down: [layer(first, 1), layer(down(ngf), 4), layer(down(2 * ngf), 7)],
+            blocks: (0..blocks).map(block).collect(),
+            up: [layer(up(2 * ngf), 10 + blocks), layer(up(ngf), 13 + blocks)],
+            last: conv2d(ngf, outputs, 7).reflection_padding(3).build(vb.pp(17 + blocks)),
+            dropout: if settings.model.dropout { DROPOUT } else { 0.0 },
         }
     }
 
     /// Up to the tanh.
-    pub fn forward<'a>(
-        &'a self,
-        pass: &mut Pass<'a>,
-        x: Chain<'a>,
-        dropout: RngKey,
-    ) -> Result<Chain<'a>> {
-        let mut x = stack(pass, x, &self.down)?.run(pass)?;
-        for index in 0..self.blocks.len() {
-            x = pass.region(x, move |pass, x| self.block(pass, x, index, dropout.at(index)))?;
+    pub fn forward(&self, x: &Tensor, dropout: RngKey) -> Tensor {
+        let mut x = self.down.iter().fold(x.clone(), |x, layer| x.apply(layer).relu());
+        for (index, [first, second]) in self.blocks.iter().enumerate() {
+            x = x.apply(&|x: &Tensor| {
+                x.apply(first).relu().dropout(self.dropout, dropout.at(index)).apply(second) + x
+            });
         }
-        Ok(stack(pass, x.into(), &self.up)?.conv(&self.last))
+        self.up.iter().fold(x, |x, layer| x.apply(layer).relu()).apply(&self.last)
     }
-
-    fn block<'a>(
-        &'a self,
-        pass: &mut Pass<'a>,
-        input: ChunkedTensor,
-        index: usize,
-        dropout: RngKey,
-    ) -> Result<ChunkedTensor> {
-        let [first, second] = &self.blocks[index];
-        let mut x = Chain::from(input.clone()).conv(&first.conv).norm(pass, &first.norm)?.relu();
-        if self.dropout {
-            x = x.then(move |tape, x| nn::dropout(tape, x, DROPOUT, dropout));
-        }
-        x.conv(&second.conv).norm(pass, &second.norm)?.merge(pass, input.into(), nn::add)?.run(pass)
-    }
-}
-
-fn stack<'a>(pass: &mut Pass<'a>, x: Chain<'a>, layers: &'a [Normed]) -> Result<Chain<'a>> {
-    layers.iter().try_fold(x, |x, layer| Ok(x.conv(&layer.conv).norm(pass, &layer.norm)?.relu()))
 }

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use gantrain_config::Document;
 use gantrain_data::{BatchRequest, Resize, ResizeTo, Sampler, Shape};
-use gantrain_engine::Adam;
-use gantrain_engine::nn::{NormKind, SamplingStatistics};
+use gantrain_graph::Adam;
+use gantrain_graph::nn::GanLoss;
 use serde::{Deserialize, Serialize};
 
 use super::Architecture;
@@ -14,8 +14,42 @@ use crate::checks::{self, LARGEST_SIDE};
 const MOST_EPOCHS: usize = 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum GanMode {
+    Vanilla,
+    Lsgan,
+    Wgangp,
+}
+
+impl From<GanMode> for GanLoss {
+    fn from(mode: GanMode) -> Self {
+        match mode {
+            GanMode::Vanilla => Self::Vanilla,
+            GanMode::Lsgan => Self::LeastSquares,
+            GanMode::Wgangp => Self::Wasserstein,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NormKind {
+    Batch,
+    Instance,
+    None,
+}
+
+/// The statistics that batch norm uses in sampling.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Critic {
+pub enum SamplingStatistics {
+    Running,
+    OfEachImage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DiscriminatorKind {
     Basic,
     NLayers,
     Pixel,
@@ -33,7 +67,7 @@ pub enum InitType {
 #[derive(Serialize, Deserialize)]
 pub struct Model {
     pub generator: Architecture,
-    pub discriminator: Critic,
+    pub discriminator: DiscriminatorKind,
     pub discriminator_layers: usize,
     pub ngf: usize,
     pub ndf: usize,
@@ -104,7 +138,7 @@ impl Settings {
     ) -> Result<Self> {
         let model = Model {
             generator,
-            discriminator: Critic::Basic,
+            discriminator: DiscriminatorKind::Basic,
             discriminator_layers: 3,
             ngf: 64,
             ndf: 64,
@@ -142,7 +176,7 @@ impl Settings {
             )?,
             sample: document
                 .section("sample", Sample { statistics: SamplingStatistics::OfEachImage })?,
-            batch_size: checks::read_batch_size(document, 1)?,
+            batch_size: document.get("train.batch_size", 1)?,
         })
     }
 
@@ -157,7 +191,7 @@ impl Settings {
         )?;
         document.require(
             "model.discriminator_layers",
-            model.discriminator == Critic::NLayers || model.discriminator_layers == 3,
+            model.discriminator == DiscriminatorKind::NLayers || model.discriminator_layers == 3,
             "3, unless `model.discriminator` is \"n_layers\"",
         )?;
         checks::channels(document, "model.input_channels", model.input_channels)?;
@@ -201,9 +235,9 @@ impl Settings {
         )
     }
 
-    /// Whether no layer couples samples.
-    pub fn is_per_sample(&self) -> bool {
-        self.model.norm != NormKind::Batch
+    /// Of domain A, and of B.
+    pub fn channels(&self) -> [usize; 2] {
+        [self.model.input_channels, self.model.output_channels]
     }
 
     /// Whether B comes first, and the most images to take from a folder.
@@ -217,10 +251,7 @@ impl Settings {
 
     pub fn adam(&self, finished_epochs: u64) -> Adam {
         let Optimizer { learning_rate, beta1, beta2, epsilon } = self.optimizer;
-        Adam {
-            epsilon,
-            ..Adam::like_pytorch(self.schedule.rate(learning_rate, finished_epochs), beta1, beta2)
-        }
+        Adam::new(self.schedule.rate(learning_rate, finished_epochs), beta1, beta2).eps(epsilon)
     }
 
     pub fn stage_name(&self) -> String {
@@ -231,7 +262,7 @@ impl Settings {
         }
     }
 
-    pub fn request(&self, images_seen: u64) -> BatchRequest {
+    pub fn request(&self) -> BatchRequest {
         let Data { load_size, crop_size, mirror, shuffle, .. } = self.data;
         let by_width = ResizeTo::Width { width: load_size, least_height: crop_size };
         let (resize, size) = match self.data.preprocess {
@@ -246,15 +277,6 @@ impl Settings {
         let shape = Shape { channels: self.model.input_channels, size, resize };
         let request =
             BatchRequest::new(self.batch_size, shape, Sampler::KeepingLast { shuffled: shuffle });
-        BatchRequest {
-            images_seen,
-            second_channels: Some(self.model.output_channels),
-            mirror,
-            ..request
-        }
-    }
-
-    pub fn preview_request(&self, count: usize) -> BatchRequest {
-        BatchRequest { batch_size: count, mirror: false, held_out: true, ..self.request(0) }
+        BatchRequest { second_channels: Some(self.model.output_channels), mirror, ..request }
     }
 }

@@ -1,85 +1,69 @@
 //! pix2pix's generator: each level halves the image, and hands it across to the level that doubles it.
 
-use gantrain_device::{ConvConfig, Result};
-use gantrain_engine::Pass;
-use gantrain_engine::nn::{self, Chain, Conv};
+use gantrain_graph::Tensor;
+use gantrain_graph::nn::{Conv2d, VarBuilder, conv_transpose2d, conv2d};
 use gantrain_host::random::RngKey;
 
-use super::layers::{Builder, DROPOUT, Kind, Normed, SLOPE};
+use super::Settings;
+use super::layers::{ConvNorm, DROPOUT, SLOPE};
 
-const DOWN: Kind = Kind::plain(4, ConvConfig::zeros(2, 1));
-const UP: Kind = DOWN.transposed();
 const FIRST_DROPOUT_LEVEL: usize = 5;
 
 pub struct Unet {
-    outermost: [Conv; 2],
+    outermost: [Conv2d; 2],
     /// Down and up, from level 2.
-    middle: Vec<[Normed; 2]>,
-    innermost: (Conv, Normed),
-    dropout: bool,
+    middle: Vec<[ConvNorm; 2]>,
+    innermost: (Conv2d, ConvNorm),
+    dropout: f64,
 }
 
 impl Unet {
     pub fn new(
-        builder: &mut Builder,
-        name: &str,
+        settings: &Settings,
         [inputs, outputs]: [usize; 2],
         levels: usize,
+        vb: VarBuilder,
     ) -> Self {
-        let (model, has_bias) = (builder.model, builder.has_optional_bias());
-        let width = |level: usize| model.ngf << (level - 1).min(3);
-        let top = format!("{name}.model.model");
-        let prefix = |level: usize| format!("{top}.1.model{}", ".3.model".repeat(level - 2));
-        let outermost = [
-            builder.conv((&top, 0), [inputs, width(1)], DOWN, has_bias),
-            builder.conv((&top, 3), [2 * width(1), outputs], UP, true),
-        ];
+        let width = |level: usize| settings.model.ngf << (level - 1).min(3);
+        let down = |from, to| conv2d(from, to, 4).stride(2).padding(1).bias(settings.has_bias());
+        let up = |from, to| conv_transpose2d(from, to, 4).stride(2).padding(1);
+        let top = vb.pp("model.model");
+        let at = |level: usize| top.pp(format!("1.model{}", ".3.model".repeat(level - 2)));
         let level = |level| {
-            let (prefix, outer, inner) = (prefix(level), width(level - 1), width(level));
             [
-                builder.normed((&prefix, 1), [outer, inner], DOWN),
-                builder.normed((&prefix, 5), [2 * inner, outer], UP),
+                settings.conv_norm(down(width(level - 1), width(level)), &at(level), 1),
+                settings.conv_norm(up(2 * width(level), width(level - 1)), &at(level), 5),
             ]
         };
-        let middle = (2..levels).map(level).collect();
-        let (prefix, outer, inner) = (prefix(levels), width(levels - 1), width(levels));
-        let innermost = (
-            builder.conv((&prefix, 1), [outer, inner], DOWN, has_bias),
-            builder.normed((&prefix, 3), [inner, outer], UP),
-        );
-        Self { outermost, middle, innermost, dropout: model.dropout }
+        Self {
+            outermost: [
+                down(inputs, width(1)).build(top.pp(0)),
+                up(2 * width(1), outputs).build(top.pp(3)),
+            ],
+            middle: (2..levels).map(level).collect(),
+            innermost: (
+                down(width(levels - 1), width(levels)).build(at(levels).pp(1)),
+                settings.conv_norm(up(width(levels), width(levels - 1)), &at(levels), 3),
+            ),
+            dropout: if settings.model.dropout { DROPOUT } else { 0.0 },
+        }
     }
 
     /// Up to the tanh.
-    pub fn forward<'a>(
-        &'a self,
-        pass: &mut Pass<'a>,
-        x: Chain<'a>,
-        dropout: RngKey,
-    ) -> Result<Chain<'a>> {
-        let first = Chain::from(x.conv(&self.outermost[0]).run(pass)?);
-        let (mut x, mut skips) = (first.clone(), Vec::new());
-        for [down, _] in &self.middle {
-            x = x.leaky_relu(SLOPE).conv(&down.conv).norm(pass, &down.norm)?;
-            skips.push(x.clone());
+    pub fn forward(&self, x: &Tensor, dropout: RngKey) -> Tensor {
+        let join = |skip: &Tensor, x: &Tensor| Tensor::cat(&[&skip.relu(), &x.relu()], 1);
+        let mut skips = vec![x.apply(&self.outermost[0])];
+        for (index, [down, _]) in self.middle.iter().enumerate() {
+            skips.push(skips[index].leaky_relu(SLOPE).apply(down));
         }
         let (down, up) = &self.innermost;
-        x = x.leaky_relu(SLOPE).conv(down).relu().conv(&up.conv).norm(pass, &up.norm)?;
-        for (index, ([_, up], skip)) in self.middle.iter().zip(skips).enumerate().rev() {
-            x = rise(pass, skip, x, &up.conv)?.norm(pass, &up.norm)?;
-            if self.dropout && index + 2 >= FIRST_DROPOUT_LEVEL {
-                x = x.then(move |tape, x| nn::dropout(tape, x, DROPOUT, dropout.at(index)));
+        let mut x = skips[self.middle.len()].leaky_relu(SLOPE).apply(down).relu().apply(up);
+        for (index, [_, up]) in self.middle.iter().enumerate().rev() {
+            x = join(&skips[index + 1], &x).apply(up);
+            if index + 2 >= FIRST_DROPOUT_LEVEL {
+                x = x.dropout(self.dropout, dropout.at(index));
             }
         }
-        rise(pass, first, x, &self.outermost[1])
+        join(&skips[0], &x).apply(&self.outermost[1])
     }
-}
-
-fn rise<'a>(
-    pass: &mut Pass<'a>,
-    skip: Chain<'a>,
-    x: Chain<'a>,
-    conv: &'a Conv,
-) -> Result<Chain<'a>> {
-    skip.relu().merge(pass, x.relu(), |tape, skip, x| conv.forward_joined(tape, skip, x))
 }

@@ -26,12 +26,13 @@ pub fn export(
     folder: &Path,
     device: &Device,
 ) -> Result<Vec<PathBuf>> {
-    let (layout, shared) = (trained.stage(experiment).layout(), metadata(trained, experiment)?);
+    let spec = trained.stage(experiment).spec();
+    let shared = metadata(trained, experiment)?;
     let path_of = |network: &str, is_average: bool| {
         folder.join(format!("{network}{}.safetensors", if is_average { "_ema" } else { "" }))
     };
     let roles = Vec::from_iter(
-        layout.networks().into_iter().flat_map(|network| [(network, false), (network, true)]),
+        spec.networks().into_iter().flat_map(|network| [(network, false), (network, true)]),
     );
     roles.iter().try_for_each(|&(network, is_average)| {
         check_replaceable(&path_of(network, is_average), experiment)

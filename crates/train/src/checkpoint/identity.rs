@@ -28,7 +28,8 @@ pub fn check_config(run: &Path, checkpoints: &[PathBuf], experiment: &Experiment
             run.display()
         ));
     };
-    let (before, now) = (flatten(&stored.resolved), flatten(&experiment.resolved));
+    let before = flatten(&stored.resolved);
+    let now = flatten(&experiment.resolved);
     let lengthened = experiment.recipe.total_images(1) >= stored.recipe.total_images(1);
     let matters = |key: &&String| {
         !(Config::is_incidental(key)

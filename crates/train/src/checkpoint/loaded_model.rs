@@ -87,11 +87,9 @@ impl LoadedModel {
     /// A config stands for its last stage.
     pub fn stage<'e>(&self, Experiment { recipe, .. }: &'e Experiment) -> Box<dyn Stage + 'e> {
         recipe.stage(match &self.checkpoint {
-            Some((_, CheckpointInfo { progress, data, .. })) => SchedulePoint {
-                images_seen: progress.schedule_images,
-                steps_taken: progress.step,
-                epoch: data.images as u64,
-            },
+            Some((_, CheckpointInfo { progress, data, .. })) => {
+                SchedulePoint::new(progress.schedule_images, progress.step, data.images as u64)
+            }
             None => SchedulePoint::after(recipe.total_images(1) - 1, 1),
         })
     }
@@ -135,12 +133,10 @@ impl LoadedModel {
         }
         let mut state =
             State { weights: self.initial(experiment)?.load(wanted, device)?, ..State::default() };
-        let layout = self.stage(experiment).layout();
-        for param in &layout.params {
-            let names = [
-                Some(param.name.to_string()),
-                layout.averages(param).then(|| ema_name(&param.name)),
-            ];
+        let spec = self.stage(experiment).spec();
+        for param in &spec.params {
+            let names =
+                [Some(param.name.to_string()), spec.has_ema(param).then(|| ema_name(&param.name))];
             for name in names.into_iter().flatten().filter(|name| wanted(name)) {
                 state.ensure(
                     name,
@@ -160,8 +156,8 @@ impl LoadedModel {
         network: &str,
         device: &Device,
     ) -> Result<State> {
-        let layout = self.stage(experiment).layout();
-        let names = sampled_names(&layout, network);
+        let spec = self.stage(experiment).spec();
+        let names = sampled_names(&spec, network);
         let weights = device.retry_autotune(|| {
             self.weights(experiment, &|name| names.contains_key(name), device)
         })?;
@@ -177,12 +173,12 @@ impl LoadedModel {
     }
 }
 
-fn sampled_names<'l>(layout: &'l ModelSpec, network: &str) -> BTreeMap<String, &'l [usize]> {
-    let params = layout.params.iter().filter(|param| param.name.starts_with(network));
+fn sampled_names<'l>(spec: &'l ModelSpec, network: &str) -> BTreeMap<String, &'l [usize]> {
+    let params = spec.params.iter().filter(|param| param.name.starts_with(network));
     params
         .map(|param| {
             (
-                if layout.averages(param) { ema_name(&param.name) } else { param.name.to_string() },
+                if spec.has_ema(param) { ema_name(&param.name) } else { param.name.to_string() },
                 &param.shape[..],
             )
         })
@@ -190,7 +186,8 @@ fn sampled_names<'l>(layout: &'l ModelSpec, network: &str) -> BTreeMap<String, &
 }
 
 fn choose(run: &Path, step: Option<u64>) -> Result<PathBuf> {
-    let (name, saved) = (run.display(), store::list(&run.join(CHECKPOINTS))?);
+    let name = run.display();
+    let saved = store::list(&run.join(CHECKPOINTS))?;
     let step_at = |folder: &PathBuf| step_of(folder.file_name()?.to_str()?);
     match saved.iter().rfind(|folder| step.is_none() || step_at(folder) == step) {
         Some(folder) => Ok(folder.clone()),

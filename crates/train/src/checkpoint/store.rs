@@ -20,8 +20,8 @@ use crate::folder::{CHECKPOINTS, CONFIG};
 
 const FORMAT: u64 = 1;
 const MANIFEST: &str = "manifest.json";
-const WEIGHTS: &str = "weights.safetensors";
-const OPTIMIZER: &str = "optimizer.safetensors";
+pub const WEIGHTS: &str = "weights.safetensors";
+pub const OPTIMIZER: &str = "optimizer.safetensors";
 const FIRST_MOMENT: &str = "first.";
 const SECOND_MOMENT: &str = "second.";
 const REPLACED: &str = "replaced";
@@ -87,8 +87,8 @@ impl Checkpoints {
     /// checkpoint replaces it.
     pub fn save(&self, state: &State, info: CheckpointInfo, device: &Device) -> Result<PathBuf> {
         let path = self.folder.join(format!("step-{:08}", info.progress.step_reached()));
-        let (partial, replaced) =
-            (hidden_sibling(&path, "partial"), hidden_sibling(&path, REPLACED));
+        let partial = hidden_sibling(&path, "partial");
+        let replaced = hidden_sibling(&path, REPLACED);
         let saved = fs::create_dir_all(&partial)
             .map_err(Into::into)
             .and_then(|()| write(&partial, &self.config, state, info, device))
@@ -209,12 +209,12 @@ fn write(
 ) -> Result<()> {
     let mut moments = BTreeMap::new();
     for (name, AdamState { first, second, .. }) in &state.moments {
-        for (prefix, array) in
+        for (prefix, tensor) in
             first.iter().map(|first| (FIRST_MOMENT, first)).chain([(SECOND_MOMENT, second)])
         {
             moments.insert(
                 format!("{prefix}{name}"),
-                StateEntry { shape: state.weights[name].shape.clone(), array: array.clone() },
+                StateEntry { shape: state.weights[name].shape.clone(), tensor: tensor.clone() },
             );
         }
     }
@@ -314,11 +314,9 @@ fn read(folder: &Path, device: &Device, room: u64) -> Result<(State, CheckpointI
     let mut moments = BTreeMap::new();
     for (name, steps) in manifest.optimizer_steps {
         let mut take =
-            |prefix| stored.remove(&format!("{prefix}{name}")).map(|moment| moment.array);
-        let (first, second) = (
-            take(FIRST_MOMENT),
-            take(SECOND_MOMENT).with_context(|| format!("`{name}` has no moments"))?,
-        );
+            |prefix| stored.remove(&format!("{prefix}{name}")).map(|moment| moment.tensor);
+        let first = take(FIRST_MOMENT);
+        let second = take(SECOND_MOMENT).with_context(|| format!("`{name}` has no moments"))?;
         moments.insert(name, AdamState { first, second, steps });
     }
     ensure!(stored.is_empty(), "{MANIFEST} does not list everything in {OPTIMIZER}");

@@ -47,7 +47,7 @@ pub fn write(
     file.write_all(&header)?;
     file.write_all(&vec![0; size_of::<i64>() * counters.len()])?;
     for tensor in tensors.values() {
-        file.write_all(tensor.array.fetch(device)?.bytes())?;
+        file.write_all(tensor.tensor.fetch(device)?.bytes())?;
     }
     Ok(file.crc().sum())
 }
@@ -83,12 +83,12 @@ pub fn read(
             continue;
         }
         ensure!(info.dtype == dtype(device), "`{name}` is {}, not {}", info.dtype, dtype(device));
-        let array =
+        let tensor =
             SavedTensor::from(device.read_from(StateEntry::dims_for(&info.shape), &mut file)??);
         if offloads(&name) {
-            array.offload(device)?;
+            tensor.offload(device)?;
         }
-        tensors.insert(name, StateEntry { shape: info.shape.clone(), array });
+        tensors.insert(name, StateEntry { shape: info.shape.clone(), tensor });
     }
     ensure!(file.crc().sum() == checksum, "its checksum is wrong");
     Ok(tensors)

@@ -96,8 +96,8 @@ impl Grid {
     pub fn write(&self, path: &Path, device: &Device) -> Result<()> {
         let across = ((self.samples as f64 / self.strip.len() as f64).sqrt().ceil() as usize)
             .min(self.samples);
-        let (height, width) =
-            (self.span(0, self.samples.div_ceil(across)), self.span(1, across * self.strip.len()));
+        let height = self.span(0, self.samples.div_ceil(across));
+        let width = self.span(1, across * self.strip.len());
         let is_grey = self.strip.iter().all(|place| place.channels == 1);
         let (channels, colour) =
             if is_grey { (1, png::ColorType::Grayscale) } else { (3, png::ColorType::Rgb) };
@@ -114,10 +114,8 @@ impl Grid {
                     let within = self.locate(0, y).zip(self.locate(1, x));
                     for (channel, value) in pixel.iter_mut().enumerate() {
                         let shade = within.and_then(|((row, y), (column, x))| {
-                            let (sample, place) = (
-                                row * across + column / self.strip.len(),
-                                &self.strip[column % self.strip.len()],
-                            );
+                            let sample = row * across + column / self.strip.len();
+                            let place = &self.strip[column % self.strip.len()];
                             place.pixels.get(
                                 ((sample * place.channels + channel % place.channels)
                                     * self.size[0]

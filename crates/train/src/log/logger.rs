@@ -32,6 +32,15 @@ pub trait Display {
     }
 }
 
+/// Shows nothing.
+pub struct Silent;
+
+impl Display for Silent {
+    fn line(&mut self, _: &str) {}
+    fn status(&mut self, _: &Status, _: &Metrics) {}
+    fn logged(&mut self, _: &Metrics) {}
+}
+
 #[derive(Clone, Copy)]
 pub struct Status {
     /// In the recipe's units, which weigh late stages by their cost.
@@ -160,10 +169,8 @@ pub fn note_failure(run: &Path, cause: &str) {
         && !is_in_use(run)
         && let Ok(_lock) = RunFolder::open(run)
     {
-        let (step, event) = (
-            last["step"].as_u64().unwrap_or(0),
-            Event::Stop { cause: cause.to_owned(), failed: true },
-        );
+        let step = last["step"].as_u64().unwrap_or(0);
+        let event = Event::Stop { cause: cause.to_owned(), failed: true };
         // The error itself is on its way to the user.
         let _ = Log::open(run.join(EVENTS), u64::MAX)
             .and_then(|mut log| log.append_event(step, &event));
@@ -201,7 +208,9 @@ impl Log {
     fn open(path: PathBuf, last_step: u64) -> Result<Self> {
         let open = || {
             let file = OpenOptions::new().create(true).read(true).append(true).open(&path)?;
-            let (mut reader, mut line, mut kept) = (BufReader::new(&file), Vec::new(), 0);
+            let mut reader = BufReader::new(&file);
+            let mut line = Vec::new();
+            let mut kept = 0;
             while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
                 let entry: serde_json::Value = serde_json::from_slice(&line).unwrap_or_default();
                 if entry["step"].as_u64().is_some_and(|step| step > last_step) {
@@ -246,8 +255,8 @@ pub struct RunLogger<'d> {
 impl<'d> RunLogger<'d> {
     /// Metrics after `step` are dropped, since those steps will be taken again. Events are history, and stay.
     pub fn open(folder: &RunFolder, step: u64, display: &'d mut dyn Display) -> Result<Self> {
-        let (metrics, events) =
-            (Log::open(folder.path(METRICS), step)?, Log::open(folder.path(EVENTS), u64::MAX)?);
+        let metrics = Log::open(folder.path(METRICS), step)?;
+        let events = Log::open(folder.path(EVENTS), u64::MAX)?;
         Ok(Self {
             metrics,
             events,

@@ -58,7 +58,10 @@ impl RunStatus {
     }
 
     pub fn read(run: &Path, registry: &Registry) -> Result<Self> {
-        let (mut recoveries, mut restarts, mut epoch, mut ending) = (0, 0, None, None);
+        let mut recoveries = 0;
+        let mut restarts = 0;
+        let mut epoch = None;
+        let mut ending = None;
         for event in json_lines(&run.join(EVENTS)) {
             match event["event"].as_str().unwrap_or_default() {
                 "remedy" => recoveries += 1,
@@ -70,10 +73,8 @@ impl RunStatus {
                 _ => {}
             }
         }
-        let (job, logged) = (
-            slurm::JobRecord::read(run),
-            json_lines(&run.join(METRICS)).last().unwrap_or_default(),
-        );
+        let job = slurm::JobRecord::read(run);
+        let logged = json_lines(&run.join(METRICS)).last().unwrap_or_default();
         let state = match &ending {
             _ if is_in_use(run) => "running",
             Some(event) if event["event"] == "finish" => "finished",
@@ -88,12 +89,10 @@ impl RunStatus {
         } else {
             Vec::new()
         };
-        let (images, in_flight) = (
-            logged["images"].as_u64().unwrap_or(0),
-            WorkerStatus::read(run)
-                .filter(|_| state == "running")
-                .map_or(0, |worker_status| worker_status.step),
-        );
+        let images = logged["images"].as_u64().unwrap_or(0);
+        let in_flight = WorkerStatus::read(run)
+            .filter(|_| state == "running")
+            .map_or(0, |worker_status| worker_status.step);
         let total = Experiment::open(registry, &run.join(CONFIG), &[])
             .ok()
             .map(|experiment| experiment.recipe.total_images(epoch.unwrap_or(1)));

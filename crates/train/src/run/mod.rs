@@ -30,7 +30,8 @@ impl Trainer<'_> {
     pub(crate) fn train(&mut self) -> Result<()> {
         let Config { train, eval, .. } = &self.experiment.config;
         loop {
-            let (step, done) = (self.progress.step, self.is_done());
+            let step = self.progress.step;
+            let done = self.is_done();
             if step > 0 && self.progress.next_update == 0 {
                 if done || self.is_first_step() || is_due(step, train.log_every) {
                     self.log_metrics()?;

@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use gantrain_device::Device;
-use gantrain_engine::{SAMPLE, State};
+use gantrain_engine::State;
 use gantrain_eval::InceptionFile;
+use gantrain_fit::SAMPLE;
 use gantrain_fit::{Executor, FitFile, Listener};
 use gantrain_host::random::RngKey;
 use gantrain_recipe::Experiment;
@@ -40,11 +41,9 @@ pub fn plan(
 ) -> Result<RunForecast> {
     let Experiment { config, recipe, resolved, .. } = experiment;
     let dataset = experiment.dataset(device)?;
-    let (epoch, key, folder) = (
-        dataset.fingerprint().images as u64,
-        RngKey::new(config.train.seed),
-        RunFolder::open(out)?,
-    );
+    let epoch = dataset.fingerprint().images as u64;
+    let key = RngKey::new(config.train.seed);
+    let folder = RunFolder::open(out)?;
     let has_trained = check_history(out, experiment)?;
     let mut loader = experiment.loader(dataset, device)?;
 
@@ -60,16 +59,18 @@ pub fn plan(
         step: 1,
     };
     let (foreseen, checkpoint_bytes) = preflight.dry_run(&executor, &spans, 0)?;
-    let (mut record, steps) =
-        (foreseen.record().clone(), spans.iter().map(|span| span.steps).sum::<u64>());
+    let mut record = foreseen.record().clone();
+    let steps = spans.iter().map(|span| span.steps).sum::<u64>();
     let offloaded_bytes =
         if record.offloads() { checkpoint_bytes + foreseen.most_offloaded() } else { 0 };
-    let (mut timed, mut total_seconds) = (None, None);
+    let mut timed = None;
+    let mut total_seconds = None;
     if let Some(&last) = spans.last().filter(|_| measures) {
         executor = foreseen.fork(device.clone());
         let seconds =
             preflight.perform(&mut executor, listener, &mut State::default(), last, true)?;
-        let (sampling, step) = (seconds[SAMPLE], seconds.values().sum::<f64>() - seconds[SAMPLE]);
+        let sampling = seconds[SAMPLE];
+        let step = seconds.values().sum::<f64>() - seconds[SAMPLE];
         let previews = 1 + steps.checked_div(config.train.sample_every).unwrap_or(0);
         // Earlier stages cost in proportion to their arithmetic.
         let full_steps = last.steps as f64 * recipe.work_until(last.end)

@@ -7,8 +7,9 @@ use std::time::Instant;
 use anyhow::Result;
 use gantrain_data::Loader;
 use gantrain_device::Device;
-use gantrain_engine::{Commit, Outcome, SAMPLE, State};
+use gantrain_engine::{Commit, Outcome, State};
 use gantrain_eval::InceptionFile;
+use gantrain_fit::SAMPLE;
 use gantrain_fit::{self as fit, Executor, Listener, NoListener};
 use gantrain_host::random::RngKey;
 use gantrain_host::size::Size;
@@ -39,13 +40,12 @@ impl StageSpan {
         images_seen: u64,
         mut steps_left: u64,
     ) -> Vec<Self> {
-        let (ends, mut start) = (
-            recipe.stage_starts(epoch).into_iter().skip(1).chain([recipe.total_images(epoch)]),
-            images_seen,
-        );
+        let ends =
+            recipe.stage_starts(epoch).into_iter().skip(1).chain([recipe.total_images(epoch)]);
+        let mut start = images_seen;
         let span = |end: u64| {
             let batch_size =
-                recipe.stage(SchedulePoint::after(start, epoch)).request(0).batch_size as u64;
+                recipe.stage(SchedulePoint::after(start, epoch)).request().batch_size as u64;
             let steps = end
                 .saturating_sub(start)
                 .div_ceil(batch_size)
@@ -96,8 +96,8 @@ impl Preflight<'_> {
         spans: &[StageSpan],
         held: u64,
     ) -> Result<(Executor, u64)> {
-        let (mut fork, mut state) =
-            (executor.fork(self.device.meta_with_limit(held)), State::default());
+        let mut fork = executor.fork(self.device.meta_with_limit(held));
+        let mut state = State::default();
         spans.iter().try_for_each(|&span| {
             self.perform(&mut fork, &mut NoListener, &mut state, span, true).map(drop)
         })?;
@@ -113,11 +113,9 @@ impl Preflight<'_> {
         span: StageSpan,
         trains: bool,
     ) -> Result<Seconds> {
-        let (stage, device, mut seconds) = (
-            self.experiment.recipe.stage(span.position()),
-            executor.device().clone(),
-            Seconds::new(),
-        );
+        let stage = self.experiment.recipe.stage(span.position());
+        let device = executor.device().clone();
+        let mut seconds = Seconds::new();
         let mut context = StepContext {
             executor,
             listener: &mut ExactOnly(listener),
@@ -128,14 +126,15 @@ impl Preflight<'_> {
             key: self.key,
         };
         context.prepare(state)?;
-        for update in stage.layout().updates.into_iter().filter(|_| trains) {
+        for update in stage.spec().updates.into_iter().filter(|_| trains) {
             let outcome = loop {
                 let batch = context.load(span.start, None)?;
                 if let Some(outcome) = context.compute(&update, &batch, state)? {
                     break outcome;
                 }
             };
-            let (shares, started) = (shares(&outcome), Instant::now() - outcome.duration);
+            let shares = shares(&outcome);
+            let started = Instant::now() - outcome.duration;
             context.commit(&mut Commit::new(update, outcome, state), state)?;
             seconds.extend(
                 shares
@@ -157,7 +156,7 @@ impl Preflight<'_> {
             context.evaluate(state, eval, self.inception, true, &drop)?;
         }
         context.retry("checkpoint", "saving a checkpoint", |_| {
-            Ok(state.arrays().try_for_each(|array| array.fetch(&device).map(drop))?)
+            Ok(state.tensors().try_for_each(|tensor| tensor.fetch(&device).map(drop))?)
         })?;
         Ok(seconds)
     }
@@ -175,8 +174,9 @@ impl Trainer<'_> {
         if !self.options.auto_fit || self.is_done() || self.prepared_stage.is_some() {
             return Ok(());
         }
-        let (experiment, step, held) =
-            (self.experiment, self.progress.step + 1, self.state.bytes_on_device(&self.device));
+        let experiment = self.experiment;
+        let step = self.progress.step + 1;
+        let held = self.state.bytes_on_device(&self.device);
         let steps_left = self.options.last_step.map_or(u64::MAX, |last| last - self.progress.step);
         let spans = StageSpan::all_ahead(
             &*experiment.recipe,
@@ -224,7 +224,8 @@ impl Trainer<'_> {
         self.heartbeat.reach(step, &stage);
         self.log.logger.event(step, Event::Preflight { stage })?;
         // Another stage takes over the state, which is then read again from the checkpoint.
-        let (trains, mut fork) = (spans.len() > 1, self.executor.fork(self.device.clone()));
+        let trains = spans.len() > 1;
+        let mut fork = self.executor.fork(self.device.clone());
         self.saving.torn = trains;
         let performed =
             preflight.perform(&mut fork, &mut self.log.logger, &mut self.state, last, trains);

@@ -156,6 +156,7 @@ impl<'s> Trainer<'s> {
             log: Logging { logger, unlogged: None, last_samples: None },
             progress,
             prepared_stage: None,
+            updates_until_stop: None,
         })
     }
 }

@@ -1,5 +1,6 @@
 //! One step: each update in turn is attempted, checked and committed.
 
+use gantrain_device::DeviceError;
 use std::mem;
 use std::time::Instant;
 
@@ -31,8 +32,8 @@ impl Trainer<'_> {
         let stage = self.stage();
         let (stage, number, name, images_seen) =
             (&*stage, self.progress.step + 1, stage.name(), self.progress.images);
-        let (configured, is_new_stage) =
-            (stage.request(images_seen).batch_size, self.prepared_stage.as_ref() != Some(&name));
+        let configured = stage.request().batch_size;
+        let is_new_stage = self.prepared_stage.as_ref() != Some(&name);
         self.heartbeat.reach(number, &name);
         if is_new_stage {
             self.announce_stage(number, &name, configured)?;
@@ -60,7 +61,7 @@ impl Trainer<'_> {
                 self.log.logger.event(number, Event::DamagedImage { path, cause })?;
             }
             if let Some(peak) = self.take_updates(stage, &batch, is_new_stage)? {
-                break (batch.images.len(), peak);
+                break (batch.images.size(), peak);
             }
         };
 
@@ -109,7 +110,8 @@ impl Trainer<'_> {
         batch: &LoadedBatch,
         is_new_stage: bool,
     ) -> Result<Option<u64>> {
-        let (number, updates) = (self.progress.step + 1, stage.layout().updates);
+        let number = self.progress.step + 1;
+        let updates = stage.spec().updates;
         if is_new_stage && self.progress.next_update == 0 {
             // If a later update needs a smaller batch, that must be known before anything commits.
             let (mut context, state) = self.step_context(stage, number);
@@ -124,15 +126,16 @@ impl Trainer<'_> {
         }
         let mut peak = 0;
         while let Some(update) = updates.get(self.progress.next_update) {
+            if let Some(left) = &mut self.updates_until_stop {
+                *left = left.checked_sub(1).ok_or(DeviceError::Stopped)?;
+            }
             let (mut context, state) = self.step_context(stage, number);
             let Some(outcome) = context.compute(update, batch, state)? else { return Ok(None) };
             check_finite(number, update, &outcome)?;
             peak = outcome.peaks.values().copied().fold(peak, u64::max);
-            let (losses, norm, mut commit) = (
-                outcome.losses.clone(),
-                outcome.gradient_norm,
-                Commit::new(*update, outcome, state),
-            );
+            let losses = outcome.losses.clone();
+            let norm = outcome.gradient_norm;
+            let mut commit = Commit::new(*update, outcome, state);
             let applied = context.commit(&mut commit, state);
             self.saving.torn = applied.is_err() && commit.has_changed_state();
             applied?;

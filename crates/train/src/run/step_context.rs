@@ -1,20 +1,24 @@
 //! The pieces of work that training, rehearsing and verifying are all made of.
 
+use gantrain_engine::GRAPH_BYTES;
+use gantrain_fit::SAMPLE;
+use gantrain_host::HostMemory;
 use std::cell::RefCell;
 
 use anyhow::Result;
 use gantrain_config::Eval;
-use gantrain_data::{BatchRequest, ImageBatch, Loader};
+use gantrain_data::{BatchRequest, Loader};
 use gantrain_device::{Device, DeviceError};
 use gantrain_engine::{
-    Attempt, Commit, EVAL, ModelSpec, Outcome, POOL_PREFIX, Param, RunMode, State, Update,
+    Attempt, Commit, ModelSpec, Outcome, POOL_PREFIX, Param, RunMode, State, Update,
 };
 use gantrain_eval::pipeline::Pipeline;
 use gantrain_eval::{Evaluation, InceptionFile, Scores};
+use gantrain_fit::EVAL;
 use gantrain_fit::{AuxTask, DoesNotFit, Executor, Listener, Task};
 use gantrain_host::error::bad_input;
 use gantrain_host::random::RngKey;
-use gantrain_recipe::{ImageSink, Preview, SampleOptions, Stage};
+use gantrain_recipe::{Batch, SampleOptions, Stage};
 
 use crate::log::grid::Grid;
 
@@ -33,38 +37,21 @@ pub struct StepContext<'w> {
 
 /// A loaded batch, and the size that was asked for.
 pub struct LoadedBatch {
-    pub images: ImageBatch,
+    pub images: Batch,
     pub batch_size: usize,
-}
-
-struct GridSink<'d> {
-    grid: &'d mut Grid,
-    on_progress: &'d dyn Fn(f64),
-}
-
-impl ImageSink for GridSink<'_> {
-    fn set_next(&mut self, place: usize, value: f64) {
-        self.grid.set_next(place, value)
-    }
-
-    fn advance(&mut self, share: f64) {
-        (self.on_progress)(share)
-    }
 }
 
 impl StepContext<'_> {
     /// Makes whatever the stage needs and the state lacks.
     pub fn prepare(&mut self, state: &mut State) -> Result<()> {
-        let (layout, device, key, room) = (
-            self.stage.layout(),
-            self.executor.device().clone(),
-            self.key.named("weights"),
-            self.executor.room_for_state(),
-        );
-        let prepared = self.retry("state", "holding the weights and optimiser state", |_| {
-            prepare(state, &device, &layout, key, room)
+        let spec = self.stage.spec();
+        let device = self.executor.device().clone();
+        let key = self.key.named("weights");
+        let room = self.executor.room_for_state();
+        let prepared = self.retry("state", "holding the weights and optimizer state", |_| {
+            prepare(state, &device, &spec, key, room)
         });
-        let advice = "Or pass --auto-fit and add \"offload\" to `fit.remedies`, which keeps the optimiser state elsewhere.";
+        let advice = "Or pass --auto-fit and add \"offload\" to `fit.remedies`, which keeps the optimizer state elsewhere.";
         prepared.map_err(|mut error| {
             if let Some(shortage) = error.downcast_mut::<DoesNotFit>().filter(|_| room == u64::MAX)
             {
@@ -77,17 +64,23 @@ impl StepContext<'_> {
     /// At the batch size that is in force. If that has shrunk since the step was `begun_with` another,
     /// these are the first of the same samples.
     pub fn load(&mut self, images_seen: u64, begun_with: Option<usize>) -> Result<LoadedBatch> {
-        let (configured, device) = (self.stage.request(images_seen), self.device);
+        let configured = self.stage.request();
+        let device = self.device;
         let batch_size =
             self.executor.record().batch_size(&self.stage.name(), configured.batch_size);
         let mut images = self.retry("data", "loading a batch", |loader| {
             loader.load(
-                BatchRequest { batch_size: begun_with.unwrap_or(batch_size), ..configured },
+                BatchRequest {
+                    images_seen,
+                    batch_size: begun_with.unwrap_or(batch_size),
+                    ..configured
+                },
                 device,
             )
         })?;
         images.truncate(batch_size);
-        Ok(LoadedBatch { images, batch_size })
+        let key = self.key.named("steps").with(self.step);
+        Ok(LoadedBatch { images: Batch::new(images, key), batch_size })
     }
 
     /// Lends `run` the task of computing one update.
@@ -98,17 +91,20 @@ impl StepContext<'_> {
         state: &State,
         run: impl FnOnce(&mut Executor, &Task, &mut dyn Listener) -> T,
     ) -> T {
-        let (stage, key) = (self.stage, self.key.named("steps").with(self.step));
+        let stage = self.stage;
+        let updates = stage.spec().updates;
         let task = Task {
             step: self.step,
             stage: &stage.name(),
-            role: RunMode::Training { network: update.network },
+            run_mode: RunMode::Training { network: update.network },
             batch_size: batch.batch_size,
-            samples: batch.images.len(),
+            samples: batch.images.size(),
             memory_only: false,
             accepts_batch: Some(&|size| stage.accepts_batch(size)),
             state,
-            work: &|attempt: &mut Attempt| stage.update(update.name, attempt, &batch.images, key),
+            work: &|attempt: &mut Attempt| {
+                attempt.train(&updates, update.name, &|step| stage.step(step, &batch.images))
+            },
         };
         run(self.executor, &task, self.listener)
     }
@@ -148,30 +144,39 @@ impl StepContext<'_> {
         on_progress: &dyn Fn(f64),
     ) -> Result<(Grid, Outcome)> {
         let Self { stage, device, step, key, .. } = *self;
-        let Preview { request, strip } = stage.preview(count);
-        let images = self.retry_preview(|loader| {
-            request.map(|request| loader.load_aside(request, device)).transpose()
+        let key = key.named("samples");
+        let request = stage.preview_request(count);
+        let (samples, strip) = self.retry_preview(|loader| {
+            let images = request.map(|request| loader.load_aside(request, device)).transpose()?;
+            let batch = images.map(|images| Batch::new(images, key));
+            let samples = batch.as_ref().map_or(count, Batch::size);
+            device.reserve_on_host(GRAPH_BYTES)?;
+            Ok((samples, stage.preview(samples, batch.as_ref(), key)))
         })?;
-        let (samples, size) = match &images {
-            Some(images) => (images.len(), [1, 2].map(|axis| images.dims(0)[axis])),
-            None => (count, stage.request(0).shape.size),
-        };
+        let shapes = Vec::from_iter(strip.iter().map(|images| images.shape()));
+        let [_, size @ ..] = *shapes.first().expect("a preview shows at least one image");
+        assert!(
+            shapes.iter().all(|shape| matches!(shape[0], 1 | 3) && shape[1..] == size),
+            "a preview's images need 1 or 3 channels and one size, and are {strip:?}"
+        );
+        let channels = Vec::from_iter(shapes.iter().map(|shape| shape[0]));
         let grid =
-            RefCell::new(self.retry_preview(|_| Ok(Grid::new(samples, size, &strip, device)?))?);
+            RefCell::new(self.retry_preview(|_| Ok(Grid::new(samples, size, &channels, device)?))?);
+
         let work = |attempt: &mut Attempt| {
             let mut grid = grid.borrow_mut();
             grid.clear();
-            stage.sample(
-                attempt,
-                images.as_ref(),
-                key.named("samples"),
-                &mut GridSink { grid: &mut grid, on_progress },
+            attempt.infer(
+                SAMPLE,
+                &strip,
+                &mut |place, value| grid.set_next(place, value),
+                on_progress,
             )
         };
         let task = Task {
             step,
             stage: &stage.name(),
-            role: RunMode::Sampling,
+            run_mode: RunMode::Sampling,
             batch_size: samples,
             samples,
             memory_only,
@@ -194,7 +199,7 @@ impl StepContext<'_> {
     ) -> Result<Scores> {
         let Self { stage, device, step, .. } = *self;
         let choices = &SampleOptions::default();
-        let generation = &stage.generation(choices)?;
+        let generator = &stage.generator_for(choices)?;
         let mut pipeline = Pipeline {
             executor: self.executor,
             listener: self.listener,
@@ -202,7 +207,7 @@ impl StepContext<'_> {
             state,
             step,
             choices,
-            generation,
+            generator,
             pass: EVAL,
             memory_only,
         };
@@ -230,7 +235,7 @@ impl StepContext<'_> {
 fn prepare(
     state: &mut State,
     device: &Device,
-    layout: &ModelSpec,
+    spec: &ModelSpec,
     key: RngKey,
     room: u64,
 ) -> Result<()> {
@@ -238,7 +243,7 @@ fn prepare(
         !param.name.starts_with(POOL_PREFIX)
             && state.weights.get(&*param.name).is_some_and(|weight| weight.shape != param.shape)
     };
-    if let Some(param) = layout.params.iter().find(misshapen) {
+    if let Some(param) = spec.params.iter().find(misshapen) {
         return Err(bad_input!(
             "`{}` in the checkpoint is not {:?}, as the config has it; choose another folder with --out",
             param.name,
@@ -248,12 +253,12 @@ fn prepare(
 
     let whole_need = |state: &State| {
         let dry_run = device.dry_run();
-        state.clone().prepare(&dry_run, layout, key).map(|()| dry_run.take_peak())
+        state.clone().prepare(&dry_run, spec, key).map(|()| dry_run.take_peak())
     };
     if whole_need(state)? > room {
         state.arrange(device, true)?;
     }
-    match state.prepare(device, layout, key) {
+    match state.prepare(device, spec, key) {
         Err(DeviceError::OutOfMemory { needed, limit }) => {
             Err(DeviceError::OutOfMemory { needed: whole_need(state)?.max(needed), limit }.into())
         }

@@ -37,6 +37,8 @@ pub struct Trainer<'s> {
     pub(crate) state: State,
     pub(crate) progress: Progress,
     pub(crate) prepared_stage: Option<String>,
+    /// For checking that a run resumes between any two updates.
+    pub(crate) updates_until_stop: Option<usize>,
     pub(crate) start: Start,
     pub(crate) saving: Saving,
     pub(crate) log: Logging<'s>,
@@ -87,11 +89,11 @@ pub struct RunSummary {
 
 impl<'s> Trainer<'s> {
     pub(crate) fn stage(&self) -> Box<dyn Stage + 's> {
-        self.experiment.recipe.stage(SchedulePoint {
-            images_seen: self.progress.schedule_images,
-            steps_taken: self.progress.step,
-            epoch: self.data.images as u64,
-        })
+        self.experiment.recipe.stage(SchedulePoint::new(
+            self.progress.schedule_images,
+            self.progress.step,
+            self.data.images as u64,
+        ))
     }
     pub(crate) fn step_context<'w>(
         &'w mut self,
@@ -206,17 +208,16 @@ impl<'s> Trainer<'s> {
     }
 
     pub(crate) fn draw_samples(&mut self) -> Result<()> {
-        let (step, folder) = (self.progress.step, self.folder.path(SAMPLES));
+        let step = self.progress.step;
+        let folder = self.folder.path(SAMPLES);
         let path = folder.join(format!("step-{step:08}.png"));
         if step >= self.start.first_step || !path.exists() {
-            let (stage, count, on_progress) = (
-                self.stage(),
-                self.experiment.config.train.sample_count,
-                self.log.logger.display.on_progress(format!("step {step}: sampling")),
-            );
+            let stage = self.stage();
+            let count = self.experiment.config.train.sample_count;
+            let on_progress = self.log.logger.display.on_progress(format!("step {step}: sampling"));
             let (mut context, state) = self.step_context(&*stage, step);
-            let ((grid, _), device) =
-                (context.preview(state, count, false, &on_progress)?, context.device);
+            let (grid, _) = context.preview(state, count, false, &on_progress)?;
+            let device = context.device;
             fs::create_dir_all(&folder)
                 .with_context(|| format!("cannot create {}", folder.display()))?;
             context.retry_preview(|_| grid.write(&path, device))?;
@@ -228,17 +229,16 @@ impl<'s> Trainer<'s> {
     }
 
     pub(crate) fn evaluate(&mut self) -> Result<()> {
-        let (step, experiment) = (self.progress.step, self.experiment);
+        let step = self.progress.step;
+        let experiment = self.experiment;
         if step < self.start.first_step
             && json_lines(&self.folder.path(SCORES)).any(|scores| scores["step"] == step)
         {
             return Ok(());
         }
-        let (stage, on_progress, inception) = (
-            self.stage(),
-            self.log.logger.display.on_progress(format!("step {step}: evaluating")),
-            self.inception.take(),
-        );
+        let stage = self.stage();
+        let on_progress = self.log.logger.display.on_progress(format!("step {step}: evaluating"));
+        let inception = self.inception.take();
         let (mut context, state) = self.step_context(&*stage, step);
         let scores = context.evaluate(
             state,

@@ -61,16 +61,18 @@ pub fn verify(
         ));
     }
     let dataset = experiment.dataset(device)?;
-    let (epoch, key) = (dataset.fingerprint().images as u64, RngKey::new(config.train.seed));
+    let epoch = dataset.fingerprint().images as u64;
+    let key = RngKey::new(config.train.seed);
     let stage = recipe
         .stage(SchedulePoint::after(last_planned(experiment, epoch, fit_file, &imported)?, epoch));
 
-    let (mut policy, mut record) =
-        (FitPolicy::new(fit_file.is_none(), &config.fit, device), FitFile::default());
+    let mut policy = FitPolicy::new(fit_file.is_none(), &config.fit, device);
+    let mut record = FitFile::default();
     policy.remedies.retain(|remedy| remedy.is_exact());
     record.import_plans(imported.passes, device.limit().bytes);
     let mut executor = Executor::new(device.clone(), policy, record, Vec::new());
-    let (mut loader, mut state) = (experiment.loader(dataset, device)?, State::default());
+    let mut loader = experiment.loader(dataset, device)?;
+    let mut state = State::default();
     let mut context = StepContext {
         executor: &mut executor,
         listener,
@@ -82,7 +84,7 @@ pub fn verify(
     };
     context.prepare(&mut state)?;
     let batch = context.load(0, None)?;
-    for update in stage.layout().updates {
+    for update in stage.spec().updates {
         let outcome = context.with_task(&update, &batch, &state, |executor, task, listener| {
             compare(executor, task, update.name, device, listener, report)
         })?;
@@ -172,8 +174,8 @@ struct Reference {
 
 impl Reference {
     fn set_aside(outcome: Outcome, device: &Device) -> Result<Self, DeviceError> {
-        let (norm, gradients) =
-            (outcome.gradient_norm, BTreeMap::from_iter(outcome.into_gradients()));
+        let norm = outcome.gradient_norm;
+        let gradients = BTreeMap::from_iter(outcome.into_gradients());
         gradients
             .values()
             .filter(|_| device.offload_target().is_some())
@@ -196,54 +198,40 @@ impl Reference {
 
 #[test]
 fn work_that_depends_on_the_plan_is_caught() {
-    use gantrain_engine::{Attempt, Init, ModelSpec, Param, RunMode};
+    use gantrain_device::ConvConfig;
+    use gantrain_engine::{Attempt, ModelSpec, Pass, RunMode, Update};
     use gantrain_fit::NoListener;
+    use gantrain_graph::nn::VarBuilder;
+    use gantrain_graph::{Adam, Init};
+
     for (precision, error, agrees) in [
         (Precision::F64, 0.0, true),
         (Precision::F64, 1e-7, false),
         (Precision::F32, 0.0, true),
         (Precision::F32, 1e-3, false),
     ] {
-        let (device, weight, mut state) = (
-            Device::for_tests(precision),
-            Param::new("w".into(), [1, 8, 1, 1], Init::Constant(1.0)),
-            State::default(),
-        );
-        state
-            .prepare(
-                &device,
-                &ModelSpec {
-                    params: vec![weight.clone()],
-                    updates: Vec::new(),
-                    optimizer_resets: 0,
-                },
-                RngKey::new(0),
-            )
-            .unwrap();
+        let device = Device::for_tests(precision);
+        let vb = VarBuilder::new();
+        vb.get(&[8], "w", Init::Constant(1.0));
+        let spec = ModelSpec::new(&vb, &[Update::new("w", "w", Adam::new(0.1, 0.0, 0.9))]);
+        let mut state = State::default();
+        state.prepare(&device, &spec, RngKey::new(0)).unwrap();
         let work = |attempt: &mut Attempt| {
             attempt.pass("pass", |pass| {
-                let input = pass.input([8, 1, 1], |sample, index| {
-                    RngKey::new(1).at(sample).at(index).normal()
-                })?;
-                pass.minimise([input], |tape, [x]| {
+                pass.accumulate(&mut |Pass { tape, .. }| {
+                    let noise = |sample, index| RngKey::new(1).at(sample).at(index).normal();
+                    let x = tape.input([8, 1, 1], &noise)?;
                     let scale = 1.0 + error * x.dims()[0] as f64;
-                    Ok([(
-                        "loss",
-                        tape.conv(
-                            x.primal,
-                            tape.param(&weight)?,
-                            None,
-                            gantrain_device::ConvConfig::zeros(1, 0),
-                            scale,
-                        )?,
-                    )])
+                    let weight = tape.param(&spec.params[0])?;
+                    let losses = tape.conv(x, weight, None, ConvConfig::zeros(1, 0), scale)?;
+                    tape.minimize("loss", &losses, 1.0, 1.0)
                 })
             })
         };
         let task = Task {
             step: 1,
             stage: "",
-            role: RunMode::Training { network: "w" },
+            run_mode: RunMode::Training { network: "w" },
             batch_size: 6,
             samples: 6,
             memory_only: false,

@@ -24,7 +24,7 @@ fn try_all(original: &str, count: usize, mut is_accepted: impl FnMut(&str) -> bo
 fn is_a_config(text: &str, overrides: &[Override]) -> bool {
     let experiment = Document::parse(Path::new("a.toml"), text, overrides)
         .and_then(|document| Experiment::read(&gantrain_models::registry(), document));
-    experiment.map(|experiment| experiment.recipe.stage(SchedulePoint::START).layout()).is_ok()
+    experiment.map(|experiment| experiment.recipe.stage(SchedulePoint::START).spec()).is_ok()
 }
 
 #[test]
@@ -52,11 +52,12 @@ fn sizes_flags_and_configs() {
 
 #[test]
 fn manifests_and_plans() {
-    let (experiment, out, device) =
-        (tiny(&[]), tempfile::tempdir().unwrap(), Device::for_tests(Precision::F32));
+    let experiment = tiny(&[]);
+    let out = tempfile::tempdir().unwrap();
+    let device = Device::for_tests(Precision::F32);
     start(&experiment, options(out.path(), 1), &device).run().1.unwrap();
-    let (manifest, plan) =
-        (out.path().join("checkpoints/step-00000001/manifest.json"), out.path().join("fit.toml"));
+    let manifest = out.path().join("checkpoints/step-00000001/manifest.json");
+    let plan = out.path().join("fit.toml");
     let checkpoints =
         crate::checkpoint::store::Checkpoints::open(out.path().join("checkpoints"), String::new())
             .unwrap();

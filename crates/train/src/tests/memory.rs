@@ -1,3 +1,5 @@
+use gantrain_host::testing::largest_difference;
+use gantrain_recipe::Batch;
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -30,9 +32,12 @@ fn start_with_plan<'s>(
 }
 
 fn refuse_each_check_of_a_step(experiment: &Experiment, plan: Choice, stride: usize) {
-    let (checks, refused) = (Rc::new(Cell::new(0)), Rc::new(Cell::new(0)));
+    let checks = Rc::new(Cell::new(0));
+    let refused = Rc::new(Cell::new(0));
     let device = Device::for_tests(Precision::F32);
-    let (count, refuse, limit) = (checks.clone(), refused.clone(), device.limit());
+    let count = checks.clone();
+    let refuse = refused.clone();
+    let limit = device.limit();
     let device = device.on_reserve(move |needed| {
         count.set(count.get() + 1);
         if count.get() == refuse.get() {
@@ -65,7 +70,8 @@ fn refuse_each_check_of_a_step(experiment: &Experiment, plan: Choice, stride: us
     };
     let undisturbed = step_refusing(0);
     assert!(undisturbed.0 != bits(&before.0, &device) && step_refusing(0) == undisturbed);
-    let (total, baseline) = (checks.get(), meter::live());
+    let total = checks.get();
+    let baseline = meter::live();
     for check in (1..=total).step_by(stride) {
         assert!(
             step_refusing(check) == undisturbed,
@@ -106,7 +112,8 @@ fn refusing_any_budget_check_changes_nothing_and_leaks_nothing() {
 #[test]
 fn memory_is_flat_over_2000_steps() {
     alone(|| {
-        let (experiment, out) = (tiny(&["model.resolution=8"]), tempfile::tempdir().unwrap());
+        let experiment = tiny(&["model.resolution=8"]);
+        let out = tempfile::tempdir().unwrap();
         let device = Device::for_tests(Precision::F32);
         let mut trainer = start(&experiment, options(out.path(), u64::MAX), &device);
         let mut occupied_after = |last_step| {
@@ -114,7 +121,8 @@ fn memory_is_flat_over_2000_steps() {
             trainer.train().unwrap();
             (meter::live(), device.occupied())
         };
-        let (early, late) = (occupied_after(100), occupied_after(2100));
+        let early = occupied_after(100);
+        let late = occupied_after(2100);
         assert!(late.0.abs_diff(early.0) < KIB, "metered: {early:?} to {late:?}");
         assert!(
             late.1.abs_diff(early.1) < 256 * KIB,
@@ -160,8 +168,8 @@ fn no_operation_allocates_more_than_it_reserved() {
                 move || promised.set(u64::MAX)
             };
             let device = Device::for_tests(Precision::F64).on_reserve(move |bytes| {
-                let (used, allowed) =
-                    (meter::take_highest(), promised.replace(meter::live() + bytes + BOOKKEEPING));
+                let used = meter::take_highest();
+                let allowed = promised.replace(meter::live() + bytes + BOOKKEEPING);
                 assert!(
                     used <= allowed,
                     "an operation overran its reservation by {} bytes",
@@ -169,10 +177,8 @@ fn no_operation_allocates_more_than_it_reserved() {
                 );
                 Ok(())
             });
-            let (stage, out) = (
-                experiment.recipe.stage(SchedulePoint::after(8, 8)).name(),
-                tempfile::tempdir().unwrap(),
-            );
+            let stage = experiment.recipe.stage(SchedulePoint::after(8, 8)).name();
+            let out = tempfile::tempdir().unwrap();
             let mut trainer = start_with_plan(&experiment, out.path(), &stage, plan, &device);
             while trainer.prepared_stage.as_ref() != Some(&stage) {
                 begin();
@@ -189,13 +195,16 @@ fn no_operation_allocates_more_than_it_reserved() {
 #[test]
 fn a_dry_run_finds_the_real_peaks_and_leaner_plans_lower_them() {
     alone(|| {
-        let (experiment, out) = (tiny(&ROOMY), tempfile::tempdir().unwrap());
+        let experiment = tiny(&ROOMY);
+        let out = tempfile::tempdir().unwrap();
         let device = Device::for_tests(Precision::F32);
         let mut trainer = start(&experiment, options(out.path(), 2), &device);
         trainer.train().unwrap();
         let stage = trainer.stage();
-        let images = trainer.loader.load(stage.request(0), &device).unwrap();
-        for update in stage.layout().updates {
+        let images = trainer.loader.load(stage.request(), &device).unwrap();
+        let batch = Batch::new(images, trainer.key);
+        let updates = stage.spec().updates;
+        for update in &updates {
             let peaks = |device: &Device, plan: Plan| {
                 let plans = Plans::from(PASSES.map(|pass| (pass.to_owned(), plan)));
                 let mut attempt = Attempt::new(
@@ -205,7 +214,7 @@ fn a_dry_run_finds_the_real_peaks_and_leaner_plans_lower_them() {
                     RunMode::Training { network: update.network },
                     8,
                 );
-                stage.update(update.name, &mut attempt, &images, trainer.key).unwrap();
+                attempt.train(&updates, update.name, &|step| stage.step(step, &batch)).unwrap();
                 attempt.finish().unwrap().peaks
             };
             let whole = peaks(&device, Plan::default());
@@ -233,8 +242,9 @@ fn a_dry_run_finds_the_real_peaks_and_leaner_plans_lower_them() {
 #[test]
 fn memory_that_a_neighbour_takes_for_a_while_is_waited_for() {
     alone(|| {
-        let (root, out, experiment) =
-            (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap(), tiny(&[]));
+        let root = tempfile::tempdir().unwrap();
+        let out = tempfile::tempdir().unwrap();
+        let experiment = tiny(&[]);
         fs::create_dir(root.path().join("proc")).unwrap();
         let set_free = |kilobytes: u64| {
             fs::write(root.path().join("next"), format!("MemAvailable: {kilobytes} kB\n")).unwrap();
@@ -289,13 +299,12 @@ fn every_plan_trains_the_same_weights_and_buffers() {
             );
             (0..4).for_each(|_| trainer.take_step().unwrap());
             Vec::from_iter(
-                trainer.state.weights.values().flat_map(|weight| weight.array.to_vec(&device)),
+                trainer.state.weights.values().flat_map(|weight| weight.tensor.to_vec(&device)),
             )
         };
         let whole = train((3, 0, "nothing"));
         for plan in [(1, 0, "state"), (2, 2, "borders")] {
-            let worst =
-                train(plan).iter().zip(&whole).map(|(a, b)| (a - b).abs()).fold(0.0, f64::max);
+            let worst = largest_difference(&train(plan), &whole);
             assert!(worst < 1e-9, "{} with {plan:?}: {worst:e}", experiment.recipe.describe());
         }
     }
@@ -304,22 +313,27 @@ fn every_plan_trains_the_same_weights_and_buffers() {
 #[test]
 fn bf16_is_close_to_f32_and_the_same_under_every_plan() {
     let distance = |values: &[f64], reference: &[f64]| {
+        assert_eq!(values.len(), reference.len());
         let squares = values.iter().zip(reference).map(|(a, b)| (a - b).powi(2)).sum::<f64>();
         (squares / reference.iter().map(|value| value * value).sum::<f64>()).sqrt()
     };
     let mut failures = Vec::new();
     for experiment in others(&[]).chain([tiny(&[])]) {
-        let (full, out) = (Device::for_tests(Precision::F32), tempfile::tempdir().unwrap());
+        let full = Device::for_tests(Precision::F32);
+        let out = tempfile::tempdir().unwrap();
         let mut trainer = start(&experiment, options(out.path(), 1), &full);
         trainer.take_step().unwrap();
-        let (stage, half) = (trainer.stage(), full.in_bf16().unwrap());
-        let images = trainer.loader.load(stage.request(0), &full).unwrap();
+        let stage = trainer.stage();
+        let half = full.in_bf16().unwrap();
+        let images = trainer.loader.load(stage.request(), &full).unwrap();
+        let batch = Batch::new(images, trainer.key);
+        let updates = stage.spec().updates;
         // Any bf16 arithmetic rounds the weights, which by itself flips some ReLUs.
         let mut coarse = trainer.state.clone();
         coarse.weights.values_mut().for_each(|weight| {
-            weight.array = full.round(weight.array.load(&full).unwrap()).unwrap().into()
+            weight.tensor = full.round(weight.tensor.load(&full).unwrap()).unwrap().into()
         });
-        for update in stage.layout().updates {
+        for update in &updates {
             let gradient_in = |state: &State, device: &Device, chunk, recompute, offload| {
                 let plans = Plans::from(
                     PASSES.map(|pass| (pass.to_owned(), Plan { chunk, recompute, offload })),
@@ -331,7 +345,7 @@ fn bf16_is_close_to_f32_and_the_same_under_every_plan() {
                     RunMode::Training { network: update.network },
                     3,
                 );
-                stage.update(update.name, &mut attempt, &images, trainer.key).unwrap();
+                attempt.train(&updates, update.name, &|step| stage.step(step, &batch)).unwrap();
                 Vec::from_iter(
                     attempt.finish().unwrap().gradient_values(device).into_values().flatten(),
                 )
@@ -351,7 +365,9 @@ fn bf16_is_close_to_f32_and_the_same_under_every_plan() {
                 experiment.recipe.describe()
             );
             println!("{report}");
-            failures.extend((!(1e-4..0.35).contains(&error) || split >= 0.05).then_some(report));
+            failures.extend(
+                (!(1e-4..0.35).contains(&error) || !(0.0..0.05).contains(&split)).then_some(report),
+            );
             assert!(gradient(&half, None, 2, Offload::Activations) == rounded);
         }
     }
@@ -361,7 +377,8 @@ fn bf16_is_close_to_f32_and_the_same_under_every_plan() {
 #[test]
 fn a_leak_is_reported_and_no_plan_is_changed_for_it() {
     alone(|| {
-        let (experiment, out) = (tiny(&["model.resolution=4"]), tempfile::tempdir().unwrap());
+        let experiment = tiny(&["model.resolution=4"]);
+        let out = tempfile::tempdir().unwrap();
         let roomy = Device::for_tests(Precision::F32);
         let device = roomy
             .clone()

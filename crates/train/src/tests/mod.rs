@@ -1,11 +1,13 @@
 //! Whole sessions, with faults and signals placed exactly.
 
+mod conformance;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod gpu;
 mod mangled;
 mod memory;
 mod resume;
 
+use crate::log::logger::Silent;
 use std::fs;
 use std::path::Path;
 
@@ -15,7 +17,7 @@ use gantrain_engine::State;
 use gantrain_host::testing::alone;
 use gantrain_recipe::Experiment;
 
-use super::{Display, Metrics, Options, Status, Trainer};
+use super::{Options, Trainer};
 
 /// Steps 1 to 4 are at 4 px, 5 to 11 fade to 8 px, and 16 to 20 fade to 16 px.
 const TINY: &str = r#"
@@ -77,14 +79,6 @@ optimizer.ema_every = 2
 "#,
 ];
 
-struct Silent;
-
-impl Display for Silent {
-    fn line(&mut self, _: &str) {}
-    fn status(&mut self, _: &Status, _: &Metrics) {}
-    fn logged(&mut self, _: &Metrics) {}
-}
-
 fn tiny(changes: &[&str]) -> Experiment {
     experiment(TINY, changes)
 }
@@ -125,9 +119,9 @@ fn start<'s>(experiment: &'s Experiment, options: Options, device: &Device) -> T
 fn bits(state: &State, device: &Device) -> Vec<u8> {
     let moments =
         state.moments.values().flat_map(|moments| moments.first.iter().chain([&moments.second]));
-    let arrays = state.weights.values().map(|weight| &weight.array).chain(moments);
+    let tensors = state.weights.values().map(|weight| &weight.tensor).chain(moments);
     let steps = state.moments.values().map(|moments| moments.steps as u8);
-    arrays.flat_map(|array| array.fetch(device).unwrap().bytes().to_vec()).chain(steps).collect()
+    tensors.flat_map(|tensor| tensor.fetch(device).unwrap().bytes().to_vec()).chain(steps).collect()
 }
 
 fn json_lines(path: &Path) -> Vec<serde_json::Value> {

@@ -31,7 +31,8 @@ fn variants() -> [Experiment; 3] {
 #[test]
 fn ten_steps_and_ten_more_equal_twenty() {
     for experiment in variants() {
-        let (whole, halves) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let whole = tempfile::tempdir().unwrap();
+        let halves = tempfile::tempdir().unwrap();
         train_to(&experiment, whole.path(), 20);
         train_to(&experiment, halves.path(), 10);
         train_to(&experiment, halves.path(), 20);
@@ -52,13 +53,15 @@ fn a_signal_at_any_moment_loses_no_bit() {
     for (experiment, patience) in
         variants().into_iter().zip([1500; 3]).chain(others(&[]).zip([8000; 5]))
     {
-        let (whole, interrupted) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let whole = tempfile::tempdir().unwrap();
+        let interrupted = tempfile::tempdir().unwrap();
         train_to(&experiment, whole.path(), 20);
         let mut stopped_before_update = BTreeSet::new();
         for round in 0.. {
+            assert!(round < 10_000, "the run gets no further");
             let device = Device::for_tests(Precision::F32);
-            let (stop, countdown) =
-                (device.stop_flag(), Rc::new(Cell::new(50 + round * 997 % patience)));
+            let stop = device.stop_flag();
+            let countdown = Rc::new(Cell::new(50 + round * 997 % patience));
             let device = device.on_reserve(move |_| {
                 stop.fetch_or(
                     countdown.replace(countdown.get().max(1) - 1) == 0,
@@ -67,10 +70,14 @@ fn a_signal_at_any_moment_loses_no_bit() {
                 Ok(())
             });
             let mut silent = Silent;
-            let Ok(mut trainer) =
-                Trainer::start(&experiment, options(interrupted.path(), 20), device, &mut silent)
-            else {
-                continue;
+            let mut trainer = match Trainer::start(
+                &experiment,
+                options(interrupted.path(), 20),
+                device,
+                &mut silent,
+            ) {
+                Err(error) if error.downcast_ref() == Some(&DeviceError::Stopped) => continue,
+                started => started.unwrap(),
             };
             let trained = trainer.train();
             trainer.close(&trained).unwrap();
@@ -84,7 +91,7 @@ fn a_signal_at_any_moment_loses_no_bit() {
                 0..experiment
                     .recipe
                     .stage(gantrain_recipe::SchedulePoint::START)
-                    .layout()
+                    .spec()
                     .updates
                     .len()
             )
@@ -95,8 +102,9 @@ fn a_signal_at_any_moment_loses_no_bit() {
 
 #[test]
 fn a_kill_during_a_save_leaves_a_run_that_resumes() {
-    let (experiment, whole, killed) =
-        (tiny(&[]), tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let experiment = tiny(&[]);
+    let whole = tempfile::tempdir().unwrap();
+    let killed = tempfile::tempdir().unwrap();
     train_to(&experiment, whole.path(), 20);
     train_to(&experiment, killed.path(), 10);
     train_to(&experiment, killed.path(), 13);
@@ -117,12 +125,13 @@ fn a_kill_during_a_save_leaves_a_run_that_resumes() {
 
 #[test]
 fn the_variants_noise_follows_the_fakes_score_and_survives_a_resume() {
-    let (experiment, out) = (tiny(&LEAST_SQUARES), tempfile::tempdir().unwrap());
+    let experiment = tiny(&LEAST_SQUARES);
+    let out = tempfile::tempdir().unwrap();
     let device = Device::for_tests(Precision::F32);
     train_to(&experiment, out.path(), 2);
     let loss_on_reals = |score: Option<f64>| {
         let mut trainer = start(&experiment, options(out.path(), 3), &device);
-        let buffer = &mut trainer.state.weights.get_mut("noise.fake_score").unwrap().array;
+        let buffer = &mut trainer.state.weights.get_mut("noise.fake_score").unwrap().tensor;
         assert_ne!(buffer.to_vec(&device), [0.0]);
         if let Some(score) = score {
             *buffer = device.full([1; 4], score).unwrap().into();

@@ -33,8 +33,9 @@ fn step_and_preview(trainer: &mut Trainer) {
 #[test]
 #[ignore = "needs the stand-in driver"]
 fn refusing_any_allocation_of_a_step_is_noticed_and_leaks_nothing() {
-    let (experiment, out, (driver, gpu)) =
-        (small(), tempfile::tempdir().unwrap(), fresh_gpu(1024 * MIB));
+    let experiment = small();
+    let out = tempfile::tempdir().unwrap();
+    let (driver, gpu) = fresh_gpu(1024 * MIB);
     let mut trainer = start(&experiment, options(out.path(), u64::MAX), &gpu);
     let mut counted = |nth: Option<u64>| {
         let before = [Field::Allocations, Field::Refused].map(|field| driver.get(field));
@@ -47,14 +48,15 @@ fn refusing_any_allocation_of_a_step_is_noticed_and_leaks_nothing() {
             "an update was lost or repeated"
         );
         let weights = Vec::from_iter(
-            trainer.state.weights.values().filter_map(|weight| weight.array.on_device()),
+            trainer.state.weights.values().filter_map(|weight| weight.tensor.on_device()),
         );
         gpu.verify(&Vec::from_iter(&weights)).unwrap();
         gpu.recover();
         (driver.get(Field::Allocations) - before[0], driver.get(Field::Refused) - before[1])
     };
     (0..3).for_each(|_| _ = counted(None));
-    let (total, baseline) = (counted(None).0, driver.get(Field::Used));
+    let total = counted(None).0;
+    let baseline = driver.get(Field::Used);
 
     let stride =
         std::env::var("GANTRAIN_REFUSAL_STRIDE").map_or(1, |stride| stride.parse().unwrap());
@@ -83,8 +85,9 @@ fn refusing_any_allocation_of_a_step_is_noticed_and_leaks_nothing() {
 #[test]
 #[ignore = "needs the stand-in driver"]
 fn an_update_waits_for_the_gpu_twice() {
-    let (experiment, out, (driver, gpu)) =
-        (small(), tempfile::tempdir().unwrap(), fresh_gpu(1024 * MIB));
+    let experiment = small();
+    let out = tempfile::tempdir().unwrap();
+    let (driver, gpu) = fresh_gpu(1024 * MIB);
     let mut trainer = start(&experiment, options(out.path(), u64::MAX), &gpu);
     (0..3).for_each(|_| trainer.take_step().unwrap());
     let before = driver.get(Field::Waits);
@@ -99,7 +102,8 @@ fn a_failure_that_slice_assign_erases_is_still_noticed() {
     let (driver, gpu) = fresh_gpu(1024 * MIB);
     let dims = [2, 8, 16, 16];
     let erased_failure = |refuse: bool| -> Result<_> {
-        let (clean, destination) = (gpu.full([1, 8, 16, 16], 1.0)?, gpu.full(dims, 0.0)?);
+        let clean = gpu.full([1, 8, 16, 16], 1.0)?;
+        let destination = gpu.full(dims, 0.0)?;
         gpu.verify(&[&clean, &destination])?;
         let reads_as_sound = std::cell::Cell::new(false);
         let assemble = |[destination, clean]: [Tensor<4>; 2]| {
@@ -144,8 +148,9 @@ fn highest_peak(trainer: &Trainer) -> u64 {
 #[test]
 #[ignore = "needs the stand-in driver"]
 fn slow_plans_tighten_for_a_neighbour_and_grow_back_when_it_leaves() {
-    let (experiment, out, (driver, gpu)) =
-        (hungry(), tempfile::tempdir().unwrap(), fresh_gpu(2048 * MIB));
+    let experiment = hungry();
+    let out = tempfile::tempdir().unwrap();
+    let (driver, gpu) = fresh_gpu(2048 * MIB);
     let mut trainer = start(&experiment, options(out.path(), u64::MAX), &gpu);
     let is_split = |trainer: &Trainer| {
         trainer.executor.record().passes.iter().any(|pass| pass.chunk < pass.batch_size)
@@ -176,8 +181,9 @@ fn slow_plans_tighten_for_a_neighbour_and_grow_back_when_it_leaves() {
 #[ignore = "needs the stand-in driver"]
 fn slow_a_cap_holds_by_the_drivers_count() {
     const CAP: u64 = 250 * MIB;
-    let (experiment, out, (driver, _)) =
-        (hungry(), tempfile::tempdir().unwrap(), fresh_gpu(8192 * MIB));
+    let experiment = hungry();
+    let out = tempfile::tempdir().unwrap();
+    let (driver, _) = fresh_gpu(8192 * MIB);
     driver.set(Field::Peak, 0);
     start(&experiment, options(out.path(), 2), &gpu_with_budget(CAP)).run().1.unwrap();
     assert!(!events(out.path(), "remedy").is_empty());
@@ -186,7 +192,7 @@ fn slow_a_cap_holds_by_the_drivers_count() {
 
 #[test]
 #[ignore = "needs the stand-in driver"]
-fn one_array_may_take_more_than_a_quarter_of_the_gpu_and_leaves_no_large_pages() {
+fn one_tensor_may_take_more_than_a_quarter_of_the_gpu_and_leaves_no_large_pages() {
     let (driver, gpu) = fresh_gpu(1024 * MIB);
     let before = driver.get(Field::Used);
     gpu.verify(&[&gpu.full([1, 1, 1, 150 << 20], 0.0).unwrap()]).unwrap();
@@ -201,11 +207,11 @@ fn one_array_may_take_more_than_a_quarter_of_the_gpu_and_leaves_no_large_pages()
 fn the_hosts_budget_sees_what_is_fetched_and_the_drivers_pinned_copy() {
     const BYTES: u64 = 64 * MIB;
     let (_driver, gpu) = fresh_gpu(1024 * MIB);
-    let array = gpu.full([1, 1, 1, BYTES as usize / 4], 0.0).unwrap();
-    gpu.verify(&[&array]).unwrap();
+    let tensor = gpu.full([1, 1, 1, BYTES as usize / 4], 0.0).unwrap();
+    gpu.verify(&[&tensor]).unwrap();
     gpu.recover();
     let before = gpu.occupied_on_host();
-    let fetched = [(); 4].map(|()| gpu.fetch_one(&array).unwrap());
+    let fetched = [(); 4].map(|()| gpu.fetch_one(&tensor).unwrap());
     let copies = || (gpu.occupied_on_host() - before + BYTES / 2) / BYTES;
     assert_eq!(copies(), fetched.len() as u64);
     gpu.reconcile();

@@ -1,6 +1,7 @@
 //! On a card that really computes.
 
 use gantrain_device::Precision;
+use gantrain_host::testing::largest_difference;
 
 use super::*;
 
@@ -10,11 +11,10 @@ fn assert_same_weights(actual: &Trainer, expected: &Trainer, bound: f64) {
             .state
             .weights
             .values()
-            .flat_map(|weight| weight.array.to_vec(&trainer.device))
+            .flat_map(|weight| weight.tensor.to_vec(&trainer.device))
             .collect::<Vec<_>>()
     };
-    let worst =
-        values(actual).iter().zip(values(expected)).map(|(a, b)| (a - b).abs()).fold(0.0, f64::max);
+    let worst = largest_difference(&values(actual), &values(expected));
     assert!(worst <= bound, "weights differ by {worst:e}");
 }
 
@@ -24,8 +24,10 @@ fn a_run_moves_between_the_cpu_and_a_gpu() {
     // A large epsilon keeps Adam from turning the rounding in a tiny gradient into a whole step.
     let experiment =
         tiny(&["model.resolution=4", "optimizer.epsilon=0.01", "optimizer.learning_rate=0.05"]);
-    let (cpu, gpu) = (Device::for_tests(Precision::F32), Device::gpu_for_tests().unwrap());
-    let (mixed, alone) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let cpu = Device::for_tests(Precision::F32);
+    let gpu = Device::gpu_for_tests().unwrap();
+    let mixed = tempfile::tempdir().unwrap();
+    let alone = tempfile::tempdir().unwrap();
     for (device, last_step) in [(&cpu, 1), (&gpu, 3)] {
         start(&experiment, options(mixed.path(), last_step), device).run().1.unwrap();
     }
@@ -42,40 +44,33 @@ fn a_run_moves_between_the_cpu_and_a_gpu() {
 #[test]
 #[ignore = "needs wgpu"]
 fn wgpu_recovers_from_a_refused_buffer_with_an_unchanged_result() {
-    use gantrain_engine::nn;
     use gantrain_engine::{Attempt, RunMode};
     use gantrain_fit::Task;
+    use gantrain_graph::Tensor;
 
     const SIDE: usize = 1024;
-    let (gpu, largest) = gantrain_device::gpu::testing::gpu_without_array_limit();
-    let (experiment, out) = (tiny(&[]), tempfile::tempdir().unwrap());
+    let (gpu, largest) = gantrain_device::gpu::testing::gpu_without_tensor_limit();
+    let experiment = tiny(&[]);
+    let out = tempfile::tempdir().unwrap();
     let mut trainer = start(&experiment, options(out.path(), 1), &gpu);
     let batch_size = largest as usize / (16 * SIDE * SIDE) + 2;
     let value = |sample: usize, index: usize| (sample + index % 1000) as f64;
-    let (seen, wrong) = (std::cell::Cell::new(0), std::cell::Cell::new(0));
+    let seen = std::cell::Cell::new(0);
+    let wrong = std::cell::Cell::new(0);
     let work = |attempt: &mut Attempt| {
         seen.set(0);
-        attempt.pass("sample", |pass| {
-            let there_and_back =
-                |tape: &mut _, x| nn::upsample(tape, x).and_then(|x| nn::downsample(tape, x));
-            pass.each_chunk(true, |pass| {
-                let output = pass.map(&pass.input([1, SIDE, SIDE], value)?, there_and_back)?;
-                pass.show(&output, |actual| {
-                    let index = seen.replace(seen.get() + 1);
-                    wrong.set(
-                        wrong.get()
-                            + usize::from(
-                                actual != value(index / (SIDE * SIDE), index % (SIDE * SIDE)),
-                            ),
-                    );
-                })
-            })
-        })
+        let output = Tensor::from_fn([1, SIDE, SIDE], value).upsample2x().avg_pool2x();
+        let mut check = |_, actual: f64| {
+            let index = seen.replace(seen.get() + 1);
+            let expected = value(index / (SIDE * SIDE), index % (SIDE * SIDE));
+            wrong.set(wrong.get() + usize::from(actual != expected));
+        };
+        attempt.infer("sample", &[output], &mut check, &drop)
     };
     let task = Task {
         step: 1,
         stage: "test",
-        role: RunMode::Sampling,
+        run_mode: RunMode::Sampling,
         batch_size,
         samples: batch_size,
         memory_only: false,

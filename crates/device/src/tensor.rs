@@ -1,0 +1,224 @@
+//! The values that the engine computes with.
+
+use std::cell::{Cell, OnceCell};
+use std::rc::Rc;
+
+use burn::backend::Flex;
+use burn::backend::flex::FlexTensor;
+use burn::tensor::{DType, Tensor, TensorData};
+
+use super::Dims;
+use super::stored::Offloaded;
+
+/// `f32` or `f64`.
+pub(super) trait Element: burn::tensor::Element + bytemuck::Pod {}
+
+impl Element for f32 {}
+impl Element for f64 {}
+
+/// Evaluates `$body` with `$T` as the element type of `$precision`.
+macro_rules! with_element {
+    ($precision:expr, $T:ident => $body:expr) => {
+        match $precision {
+            $crate::Precision::Bf16 | $crate::Precision::F32 => {
+                type $T = f32;
+                $body
+            }
+            $crate::Precision::F64 => {
+                type $T = f64;
+                $body
+            }
+        }
+    };
+}
+pub(super) use with_element;
+
+/// A tensor that no holder ever sees change. Clones share their memory.
+#[derive(Clone)]
+pub struct RawTensor {
+    dims: Dims,
+    pub(super) contents: Rc<Contents>,
+}
+
+pub(super) struct Contents {
+    storage: Storage,
+    charge: OnceCell<Charge>,
+    /// A copy off the device, so that parking the array again is free.
+    pub offloaded: OnceCell<Rc<Offloaded>>,
+    /// Likewise, a copy of half the size.
+    pub packed: OnceCell<Rc<Offloaded>>,
+    /// Whether bf16 holds every element exactly.
+    pub is_rounded: Cell<bool>,
+}
+
+enum Storage {
+    /// Always contiguous, and never a view that pins something larger.
+    Host(FlexTensor),
+    #[cfg(feature = "gpu")]
+    Gpu(Box<Tensor<4>>),
+    /// On a dry run.
+    Nothing,
+}
+
+/// Counts the arrays that the host's allocator does not see.
+#[derive(Clone, Default)]
+pub struct ByteCounter(Rc<Cell<u64>>);
+
+struct Charge {
+    bytes: u64,
+    counter: ByteCounter,
+}
+
+impl ByteCounter {
+    pub fn total(&self) -> u64 {
+        self.0.get()
+    }
+
+    /// Counts `bytes` until the array and its clones are gone.
+    pub(super) fn charge(&self, tensor: RawTensor, bytes: u64) -> RawTensor {
+        tensor.contents.charge.get_or_init(|| {
+            self.0.set(self.total().saturating_add(bytes));
+            Charge { bytes, counter: self.clone() }
+        });
+        tensor
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.counter.0.set(self.counter.total().saturating_sub(self.bytes));
+    }
+}
+
+impl RawTensor {
+    pub fn dims(&self) -> Dims {
+        self.dims
+    }
+
+    pub fn samples(&self) -> usize {
+        self.dims[0]
+    }
+
+    pub fn elements(&self) -> usize {
+        self.dims.iter().product()
+    }
+
+    pub fn reshape(self, dims: Dims) -> Self {
+        assert_eq!(self.elements(), dims.iter().product::<usize>(), "reshaping to {dims:?}");
+        Self { dims, ..self }
+    }
+
+    fn new(dims: Dims, storage: Storage) -> Self {
+        let contents = Contents {
+            storage,
+            charge: OnceCell::new(),
+            offloaded: OnceCell::new(),
+            packed: OnceCell::new(),
+            is_rounded: Cell::new(false),
+        };
+        Self { dims, contents: Rc::new(contents) }
+    }
+
+    pub(super) fn sharing(contents: Rc<Contents>, dims: Dims) -> Self {
+        Self { dims, contents }
+    }
+
+    pub(super) fn meta(dims: Dims) -> Self {
+        Self::new(dims, Storage::Nothing)
+    }
+
+    pub(super) fn is_meta(&self) -> bool {
+        matches!(self.contents.storage, Storage::Nothing)
+    }
+
+    /// Whether nothing else holds the array, so that it may be overwritten. If so, it forgets its copies.
+    pub(super) fn claim(&mut self) -> bool {
+        Rc::get_mut(&mut self.contents)
+            .map(|contents| {
+                (contents.offloaded.take(), contents.packed.take(), contents.is_rounded.take())
+            })
+            .is_some()
+    }
+
+    pub(super) fn from_vec<T: Element>(values: Vec<T>, dims: Dims) -> Self {
+        Self::on_host(FlexTensor::from_data(TensorData::new(values, dims)), dims)
+    }
+
+    pub(super) fn on_host(tensor: FlexTensor, dims: Dims) -> Self {
+        Self::new(dims, Storage::Host(tensor.to_contiguous()))
+    }
+
+    #[cfg(feature = "gpu")]
+    pub(super) fn on_gpu(tensor: Tensor<4>) -> Self {
+        Self::new(tensor.dims(), Storage::Gpu(Box::new(tensor)))
+    }
+
+    /// A bf16 tensor counts as an array of half as many elements.
+    #[cfg(feature = "gpu")]
+    pub(super) fn packed_on_gpu(tensor: Tensor<4>, dims: Dims) -> Self {
+        Self::new(dims, Storage::Gpu(Box::new(tensor)))
+    }
+
+    #[cfg(feature = "gpu")]
+    pub(super) fn as_stored_on_gpu(&self) -> Tensor<4> {
+        match &self.contents.storage {
+            Storage::Gpu(tensor) => Tensor::clone(tensor),
+            _ => unreachable!("the array is not on a card"),
+        }
+    }
+
+    pub(super) fn to_burn(&self) -> Tensor<4> {
+        match &self.contents.storage {
+            #[cfg(feature = "gpu")]
+            Storage::Gpu(tensor) if tensor.dims() == self.dims => Tensor::clone(tensor),
+            #[cfg(feature = "gpu")]
+            Storage::Gpu(tensor) => Tensor::clone(tensor).reshape(self.dims),
+            _ => Tensor::from_primitive::<Flex>(self.host().reshape(self.dims.into())),
+        }
+    }
+
+    pub(super) fn slice<T: Element>(&self) -> &[T] {
+        self.host().storage()
+    }
+
+    /// The array must have been [claimed](Self::claim).
+    pub(super) fn slice_mut<T: Element>(&mut self) -> &mut [T] {
+        match Rc::get_mut(&mut self.contents).map(|contents| &mut contents.storage) {
+            Some(Storage::Host(tensor)) => tensor.storage_mut(),
+            _ => unreachable!("the array is shared, or not on the host"),
+        }
+    }
+
+    pub(super) fn host(&self) -> &FlexTensor {
+        match &self.contents.storage {
+            Storage::Host(tensor) => tensor,
+            _ => unreachable!("the array is not on the host"),
+        }
+    }
+}
+
+/// An array's elements on the host, known to be sound. A dry run's has none.
+pub struct HostTensor(pub(super) RawTensor);
+
+impl HostTensor {
+    /// In the machine's byte order.
+    pub fn bytes(&self) -> &[u8] {
+        self.0.host().bytes()
+    }
+
+    pub fn for_each(&self, mut visit: impl FnMut(f64)) {
+        match &self.0.contents.storage {
+            Storage::Nothing => {}
+            _ if self.0.host().dtype() == DType::F32 => {
+                self.0.slice::<f32>().iter().for_each(|&value| visit(value.into()))
+            }
+            _ => self.0.slice::<f64>().iter().for_each(|&value| visit(value)),
+        }
+    }
+
+    pub fn sum(&self) -> f64 {
+        let mut sum = 0.0;
+        self.for_each(|value| sum += value);
+        sum
+    }
+}

@@ -1,0 +1,69 @@
+//! A value for every sample, held as separate chunks so that none pins the rest and each can be offloaded.
+
+use std::ops::Range;
+
+use gantrain_device::{Device, RawTensor, Result, SavedTensor};
+
+use crate::tape::{DualTensor, Slot, Tape, Variable, gather};
+
+/// A value that is waiting for its next use, on the device or off it.
+pub type SavedDual = DualTensor<SavedTensor>;
+
+#[derive(Clone, Default)]
+pub struct ChunkedTensor {
+    pub chunks: Vec<SavedDual>,
+    /// It has no batch axis, and its first chunk serves for all.
+    pub is_shared: bool,
+}
+
+impl SavedDual {
+    pub fn of(tensor: SavedTensor) -> Self {
+        Self { primal: Variable { tensor, slot: None }, tangent: None }
+    }
+
+    pub fn load(self, device: &Device) -> Result<DualTensor> {
+        self.convert(|saved| saved.load(device))
+    }
+}
+
+impl DualTensor {
+    pub fn save(self) -> SavedDual {
+        let save = |Variable { tensor, slot }: Variable| Variable { tensor: tensor.into(), slot };
+        SavedDual { primal: save(self.primal), tangent: self.tangent.map(save) }
+    }
+}
+
+impl ChunkedTensor {
+    pub fn of(chunks: Vec<SavedDual>) -> Self {
+        Self { chunks, is_shared: false }
+    }
+
+    pub fn slots(&mut self) -> impl Iterator<Item = &mut Option<Slot>> {
+        self.chunks.iter_mut().flat_map(DualTensor::slots)
+    }
+
+    /// The rows in each chunk, counted from 0.
+    pub fn ranges(&self) -> Vec<Range<usize>> {
+        let next = |end: &mut usize, chunk: &SavedDual| {
+            Some(std::mem::replace(end, *end + chunk.primal.tensor.dims()[0])..*end)
+        };
+        self.chunks.iter().scan(0, next).collect()
+    }
+
+    /// These rows, whichever chunks hold them.
+    pub fn rows(&self, wanted: &Range<usize>, device: &Device) -> Result<RawTensor> {
+        let tensors = Vec::from_iter(self.chunks.iter().map(|chunk| chunk.primal.tensor.clone()));
+        gather(device, &tensors, &self.ranges(), wanted)
+    }
+}
+
+impl Tape<'_> {
+    /// Offloads the value if the plan says so, or else packs it to bf16 if that loses nothing.
+    pub(crate) fn shrink(&self, value: &SavedDual) -> Result<()> {
+        let mut parts = [&value.primal].into_iter().chain(&value.tangent);
+        parts.try_for_each(|part| match self.offloads_activations {
+            true => part.tensor.offload(self.device),
+            false => part.tensor.pack(self.device),
+        })
+    }
+}

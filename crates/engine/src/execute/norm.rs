@@ -1,0 +1,113 @@
+//! The parts of normalization layers, with their tangents.
+
+use gantrain_device::{Affine, Result};
+
+use super::functions::{reciprocal, sqrt};
+use crate::tape::{DualTensor, Tape, Variable};
+
+const ADAIN_EPSILON: f64 = 1e-5;
+/// Keeps the gradient of a flat channel finite.
+const LEAST_VARIANCE: f64 = 1e-24;
+
+pub fn variance(tape: &mut Tape, x: DualTensor, mean: &DualTensor) -> Result<DualTensor> {
+    let centered = || (x.primal.clone(), &mean.primal);
+    let primal = tape.plane_covariances(centered(), centered())?;
+    let carry = |tangent| {
+        let covariances = tape.plane_covariances(centered(), tangent)?;
+        tape.scale(covariances, 2.0)
+    };
+    let tangent = x.tangent.clone().zip(mean.tangent.as_ref()).map(carry).transpose()?;
+    Ok(DualTensor { primal, tangent })
+}
+
+/// With s = γ/√(variance + ε), y = (x − mean)·s + β, and so ẏ = (ẋ − meaṅ)·s + (x − mean)·ṡ.
+pub fn normalize(
+    tape: &mut Tape,
+    x: DualTensor,
+    [mean, variance]: [DualTensor; 2],
+    learned: Option<[Variable; 2]>,
+    epsilon: f64,
+) -> Result<DualTensor> {
+    let dims = variance.dims();
+    let centered = |center: &Variable, scale: &Variable| Affine {
+        center: Some(center.clone()),
+        ..Affine::scale(scale.clone())
+    };
+    let mut scale = tape.custom_op([variance.primal.clone()], dims, move |[variance]| {
+        reciprocal(sqrt(variance + epsilon))
+    })?;
+    let mut shift = None;
+    if let Some([weight, bias]) = learned {
+        scale = tape.affine(scale, Affine::scale(weight))?;
+        shift = Some(bias);
+    }
+
+    let mut tangent = None;
+    if let (Some(moved), Some(mean_moved), Some(variance_moved)) =
+        (x.tangent, &mean.tangent, variance.tangent)
+    {
+        let scale_moved = tape.custom_op(
+            [scale.clone(), variance.primal, variance_moved],
+            dims,
+            move |[scale, variance, moved]| scale * moved * -0.5 / (variance + epsilon),
+        )?;
+        let direct = tape.affine(moved, centered(mean_moved, &scale))?;
+        let through_scale = tape.affine(x.primal.clone(), centered(&mean.primal, &scale_moved))?;
+        tangent = Some(tape.add(direct, through_scale)?);
+    }
+    let primal = tape.affine(x.primal, Affine { shift, ..centered(&mean.primal, &scale) })?;
+    Ok(DualTensor { primal, tangent })
+}
+
+pub fn adain(
+    tape: &mut Tape,
+    x: Variable,
+    [mean, variance, scale, shift]: [Variable; 4],
+) -> Result<Variable> {
+    let count = (x.dims()[2] * x.dims()[3]) as f64;
+    let unbiased = count / (count - 1.0).max(1.0);
+    let scale = tape.custom_op([variance, scale], mean.dims(), move |[variance, scale]| {
+        scale / (sqrt(variance * unbiased + LEAST_VARIANCE) + ADAIN_EPSILON)
+    })?;
+    tape.affine(x, Affine { center: Some(mean), scale: Some(scale), shift: Some(shift) })
+}
+
+/// With r = √(mean(x²) + ε), y = x/r, and so ẏ = (ẋ − x·mean(x·ẋ)/r²)/r.
+pub fn pixel_norm(tape: &mut Tape, x: DualTensor, epsilon: f64) -> Result<DualTensor> {
+    let dims = x.dims();
+    let carry = |tangent| {
+        tape.custom_op([x.primal.clone(), tangent], dims, move |[x, tangent]| {
+            let squared = x.clone().square().mean_dim(1) + epsilon;
+            let along = (x.clone() * tangent.clone()).mean_dim(1) / squared.clone();
+            (tangent - x * along) / sqrt(squared)
+        })
+    };
+    let tangent = x.tangent.map(carry).transpose()?;
+    Ok(DualTensor { primal: tape.pixel_norm(x.primal, epsilon)?, tangent })
+}
+
+/// y = x·s + b, and so ẏ = ẋ·s + x·ṡ + ḃ.
+pub fn scale_shift(
+    tape: &mut Tape,
+    x: DualTensor,
+    scale: Option<DualTensor>,
+    shift: Option<DualTensor>,
+) -> Result<DualTensor> {
+    let (scale, scale_moved) = scale.map(|scale| (scale.primal, scale.tangent)).unzip();
+    let (shift, shift_moved) = shift.map(|shift| (shift.primal, shift.tangent)).unzip();
+    let direct = match (x.tangent, scale.clone()) {
+        (Some(moved), Some(scale)) => Some(tape.affine(moved, Affine::scale(scale))?),
+        (moved, _) => moved,
+    };
+    let through_scale = scale_moved.flatten();
+    let through_scale = through_scale
+        .map(|moved| tape.affine(x.primal.clone(), Affine::scale(moved)))
+        .transpose()?;
+    let mut tangent = tape.add_present(direct, through_scale)?;
+    if let Some(moved) = shift_moved.flatten() {
+        let so_far = tangent.map_or_else(|| tape.full(x.primal.dims(), 0.0), Ok)?;
+        tangent = Some(tape.affine(so_far, Affine::shift(moved))?);
+    }
+    let primal = tape.affine(x.primal, Affine { center: None, scale, shift })?;
+    Ok(DualTensor { primal, tangent })
+}

@@ -1,0 +1,130 @@
+//! Gradient penalties, exactly, with first-order differentiation only.
+//!
+//! Let g = ∇ₓD and v = ∂penalty/∂g. With v held constant, the penalty's gradient for the weights
+//! equals that of v·g, which is D's directional derivative along v. So one sweep finds g, and a
+//! second carries v through D as a tangent and is differentiated like any other forward.
+
+use gantrain_device::Result;
+use gantrain_graph::Tensor;
+use gantrain_graph::ir::{Node, Op, ancestors, node};
+
+use super::Context;
+use super::segments::{OnRoot, run_program};
+use crate::Pass;
+use crate::chunked::{ChunkedTensor, SavedDual};
+use crate::schedule::{Group, Program};
+
+/// The programs for one `grad`.
+struct Sweeps<'g> {
+    gradient: &'g Tensor,
+    points: Program,
+    frozen: Program,
+    with_tangent: Program,
+}
+
+pub fn run<'a>(
+    pass: &mut Pass<'a>,
+    context: &'a Context<'a>,
+    group: &Group,
+    on_root: OnRoot<'_, 'a>,
+) -> Result<()> {
+    let roots = Vec::from_iter(group.roots.iter().map(|root| &root.tensor));
+    let is_held = |node: &Node| context.held.borrow().contains_key(&node.id);
+    let mut tensors = ancestors(roots.iter().copied(), &is_held);
+    tensors.retain(|tensor| !is_held(node(tensor)));
+    let is_coupled = tensors.iter().any(|tensor| node(tensor).op.couples_samples());
+    tensors.retain(|tensor| matches!(node(tensor).op, Op::Grad));
+
+    let compile = |pass: &mut Pass, root: &Tensor, given: &[&Tensor]| {
+        context.compile(&pass.tape, &[root], given, group.size)
+    };
+    let mut all_sweeps = Vec::new();
+    for &gradient in &tensors {
+        let [scores, points] = [0, 1].map(|input| &node(gradient).inputs[input]);
+        all_sweeps.push(Sweeps {
+            gradient,
+            points: pass.frozen(|pass| compile(pass, points, &[]))?,
+            frozen: pass.frozen(|pass| compile(pass, scores, &[points]))?,
+            with_tangent: compile(pass, scores, &[points])?,
+        });
+    }
+    let penalty = context.compile(&pass.tape, &roots, &tensors, group.size)?;
+
+    let mut work = |pass: &mut Pass<'a>| {
+        let mut all_points = Vec::new();
+        let mut gradients = Vec::new();
+        for sweeps in &all_sweeps {
+            let (points, gradient) = pass.frozen(|pass| sweeps.first(pass, context))?;
+            all_points.push(points);
+            gradients.push(as_leaves(pass, gradient));
+        }
+        run_program(pass, context, &penalty, gradients.clone(), on_root)?;
+        for ((sweeps, points), gradient) in all_sweeps.iter().zip(all_points).zip(gradients) {
+            let directions = take_gradients(pass, gradient)?;
+            sweeps.second(pass, context, points, directions)?;
+        }
+        Ok(())
+    };
+    if is_coupled { work(pass) } else { pass.accumulate(&mut work) }
+}
+
+impl Sweeps<'_> {
+    /// Gives the points, and the gradient there.
+    fn first<'a>(
+        &self,
+        pass: &mut Pass<'a>,
+        context: &'a Context<'a>,
+    ) -> Result<(ChunkedTensor, ChunkedTensor)> {
+        let mut points = ChunkedTensor::default();
+        run_program(pass, context, &self.points, Vec::new(), &mut |tape, _, chunk| {
+            let chunk = chunk.detached().save();
+            tape.shrink(&chunk)?;
+            points.chunks.push(chunk);
+            Ok(())
+        })?;
+        let leaves = as_leaves(pass, points.clone());
+        run_program(pass, context, &self.frozen, vec![leaves.clone()], &mut |tape, _, scores| {
+            tape.seed(&scores.primal, 1.0)
+        })?;
+        let gradient = take_gradients(pass, leaves)?;
+        if pass.tape.produced.observed.is_some() {
+            for (range, chunk) in pass.ranges.clone().iter().zip(&gradient.chunks) {
+                pass.tape.enter(range);
+                pass.tape.tap(self.gradient, &chunk.clone().load(pass.tape.device)?.primal)?;
+            }
+        }
+        Ok((points, gradient))
+    }
+
+    fn second<'a>(
+        &self,
+        pass: &mut Pass<'a>,
+        context: &'a Context<'a>,
+        mut points: ChunkedTensor,
+        directions: ChunkedTensor,
+    ) -> Result<()> {
+        for (point, direction) in points.chunks.iter_mut().zip(directions.chunks) {
+            point.tangent = Some(direction.primal);
+        }
+        run_program(pass, context, &self.with_tangent, vec![points], &mut |tape, _, scores| {
+            tape.seed(&scores.tangent.expect("the scores depend on the points"), 1.0)
+        })
+    }
+}
+
+fn as_leaves(pass: &mut Pass, mut tensor: ChunkedTensor) -> ChunkedTensor {
+    tensor.chunks.iter_mut().for_each(|chunk| chunk.primal.slot = Some(pass.tape.new_slot()));
+    tensor
+}
+
+fn take_gradients(pass: &mut Pass, leaves: ChunkedTensor) -> Result<ChunkedTensor> {
+    let tape = &mut pass.tape;
+    let gradient_of = |leaf: SavedDual| {
+        let found = leaf.primal.slot.as_ref().and_then(|slot| tape.take_gradient(slot));
+        let gradient =
+            found.map_or_else(|| tape.device.full(leaf.primal.tensor.dims(), 0.0), Ok)?;
+        let gradient = SavedDual::of(gradient.into());
+        tape.shrink(&gradient).map(|()| gradient)
+    };
+    leaves.chunks.into_iter().map(gradient_of).collect::<Result<_>>().map(ChunkedTensor::of)
+}

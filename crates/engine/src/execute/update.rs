@@ -1,0 +1,179 @@
+//! Computes one update of a training step.
+
+use gantrain_device::{Result, SavedTensor};
+use gantrain_graph::ir::{Exchange, Op, node};
+use gantrain_graph::{PENALTY, Step, Tensor, Update, trace_step};
+use gantrain_host::HostMemory;
+
+use super::segments::run_program;
+use super::{Context, GRAPH_BYTES, penalty, spectral};
+use crate::chunked::{ChunkedTensor, SavedDual};
+use crate::schedule::{Group, Purpose, Root, Schedule};
+use crate::state::STASH_PREFIX;
+use crate::tape::{DualTensor, Tape};
+use crate::{Attempt, Pass};
+
+impl Attempt<'_> {
+    /// Computes the gradients of the update called `name`, in the step that `describe` writes.
+    pub fn train(
+        &mut self,
+        updates: &[Update],
+        name: &'static str,
+        describe: &dyn Fn(&mut Step),
+    ) -> Result<()> {
+        let index = updates.iter().position(|update| update.name == name);
+        let index = index.unwrap_or_else(|| panic!("the step has no update called `{name}`"));
+        let selection = self.selection;
+        let context = Context::default();
+        let schedule = self.pass(name, |Pass { tape, .. }| {
+            tape.device.reserve_on_host(GRAPH_BYTES)?;
+            let buffer_shape = |name: &str| {
+                <[usize; 3]>::try_from(&tape.state.entry(name).shape[..])
+                    .expect("it holds an image")
+            };
+            let graph = trace_step(updates, &buffer_shape, describe);
+            let schedule = Schedule::new(&graph, updates, index, selection);
+            for (tensor, name) in &schedule.stashed {
+                context.held.borrow_mut().insert(node(tensor).id, stashed(tape, tensor, name)?);
+            }
+            spectral::iterate(tape, &context, &schedule.power_iterations)?;
+            Ok(schedule)
+        })?;
+
+        let completions = spectral::completions(&context, &schedule.groups);
+        for (group, completed) in schedule.groups.iter().zip(completions) {
+            self.pass(if group.is_penalty { PENALTY } else { name }, |pass| {
+                match group.has_loss() {
+                    true => run_group(pass, &context, group)?,
+                    false => pass.frozen(|pass| run_group(pass, &context, group))?,
+                }
+                context.held.borrow_mut().retain(|id, _| !group.releases.contains(id));
+                let tape = &mut pass.tape;
+                completed.into_iter().try_for_each(|own| spectral::complete(tape, &context, own))
+            })?;
+        }
+        if schedule.running_means.is_empty() {
+            return Ok(());
+        }
+        self.pass(name, |Pass { tape, .. }| {
+            let mut effects = schedule.running_means.iter();
+            effects.try_for_each(|effect| update_running_mean(tape, &context, effect))
+        })
+    }
+}
+
+fn run_group<'a>(pass: &mut Pass<'a>, context: &'a Context<'a>, group: &Group) -> Result<()> {
+    let mut results = vec![ChunkedTensor::default(); group.roots.len()];
+    let mut on_root = |tape: &mut Tape<'a>, index: usize, value: DualTensor| {
+        take_root(tape, &group.roots[index], value, &mut results[index].chunks)
+    };
+    if group.is_penalty {
+        return penalty::run(pass, context, group, &mut on_root);
+    }
+    let roots = Vec::from_iter(group.roots.iter().map(|root| &root.tensor));
+    let program = context.compile(&pass.tape, &roots, &[], group.size)?;
+    run_program(pass, context, &program, Vec::new(), &mut on_root)?;
+
+    let tape = &mut pass.tape;
+    for (Root { tensor, purpose }, result) in group.roots.iter().zip(results) {
+        let (held, result) = match purpose {
+            Purpose::Hold => (tensor, result),
+            Purpose::Pool(pool) => (pool, exchange(tape, pool, result)),
+            Purpose::Stash(name) => {
+                let [rows, channels, height, width] = node(tensor).dims;
+                for (sample, value) in result.chunks.into_iter().enumerate() {
+                    let shape = [rows * channels, height, width];
+                    tape.set_buffer(&stash_name(name, sample), &shape, value.primal.tensor);
+                }
+                continue;
+            }
+            Purpose::Loss { .. } | Purpose::Compute => continue,
+        };
+        context.held.borrow_mut().insert(node(held).id, result);
+    }
+    Ok(())
+}
+
+/// Seeds a loss, or adds the chunk to `kept`. What goes into the state is kept sample by sample,
+/// so that it does not depend on the plan.
+fn take_root(
+    tape: &mut Tape,
+    root: &Root,
+    value: DualTensor,
+    kept: &mut Vec<SavedDual>,
+) -> Result<()> {
+    let own = node(&root.tensor);
+    match root.purpose {
+        Purpose::Loss { name, factor, weight } => {
+            tape.minimize(name, &value.primal, factor, weight)?
+        }
+        _ if own.is_shared && !kept.is_empty() => {}
+        Purpose::Compute => {}
+        Purpose::Hold => {
+            kept.push(value.detached().save());
+            tape.shrink(&kept[kept.len() - 1])?;
+        }
+        Purpose::Stash(_) | Purpose::Pool(_) => {
+            let rows = value.dims()[0];
+            let chunk = ChunkedTensor::of(vec![value.detached().save()]);
+            for start in (0..rows).step_by(own.dims[0]) {
+                let sample =
+                    SavedTensor::from(chunk.rows(&(start..start + own.dims[0]), tape.device)?);
+                if tape.offloads_activations {
+                    sample.offload(tape.device)?;
+                }
+                kept.push(SavedDual::of(sample));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn stash_name(name: &str, sample: usize) -> String {
+    format!("{STASH_PREFIX}{name}.{sample}")
+}
+
+/// An update that is only being tried for its memory, before the earlier ones have run, gets zeros.
+fn stashed(tape: &Tape, tensor: &Tensor, name: &str) -> Result<ChunkedTensor> {
+    let own = node(tensor);
+    let sample = |sample| match tape.latest(&stash_name(name, sample)) {
+        Some(entry) => Ok(SavedDual::of(entry.tensor.clone().reshape(own.dims))),
+        None => Ok(SavedDual::of(tape.device.full(own.dims, 0.0)?.into())),
+    };
+    let samples = if own.is_shared { 1 } else { tape.batch_size };
+    (0..samples).map(sample).collect::<Result<_>>().map(ChunkedTensor::of)
+}
+
+fn exchange(tape: &mut Tape, pool: &Tensor, mut images: ChunkedTensor) -> ChunkedTensor {
+    let pool = node(pool);
+    let Op::ImagePool(exchanges) = &pool.op else { unreachable!("only a pool exchanges") };
+    for (image, exchange) in images.chunks.iter_mut().zip(exchanges) {
+        let (Exchange::Store(slot) | Exchange::Swap(slot)) = exchange else { continue };
+        let old = tape.latest(slot).filter(|_| matches!(exchange, Exchange::Swap(_))).cloned();
+        let new = image.primal.tensor.clone();
+        tape.set_buffer(slot, &new.dims()[1..], new);
+        // Images of different sizes cannot share a batch.
+        if let Some(old) = old.filter(|old| old.shape == pool.dims[1..]) {
+            image.primal.tensor = old.tensor.reshape(pool.dims);
+        }
+    }
+    images
+}
+
+fn update_running_mean(tape: &mut Tape, context: &Context, effect: &Tensor) -> Result<()> {
+    let effect = node(effect);
+    let Op::RunningMean { buffer, decay, variance_over } = &effect.op else {
+        unreachable!("the schedule lists only running means here")
+    };
+    let batch_means = context.batch_means.borrow();
+    // A dropped penalty has not computed its statistics.
+    let Some(value) = batch_means.get(&node(&effect.inputs[0]).id) else { return Ok(()) };
+    let correction = variance_over.map_or(1.0, |each| {
+        let count = (each * tape.batch_size) as f64;
+        count / (count - 1.0).max(1.0)
+    });
+    let old = tape.read(buffer)?;
+    let new = tape.device.weighted_sum((&old, *decay), (value, (1.0 - decay) * correction))?;
+    tape.set_buffer(&buffer.name, &buffer.shape, new.into());
+    Ok(())
+}

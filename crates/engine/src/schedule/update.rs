@@ -1,0 +1,276 @@
+//! Decides what one update of a step computes.
+//!
+//! Only values cross from one update to the next, since the process may stop between them. So a
+//! tensor that a later update uses is computed again there. If its weights have changed by then,
+//! the last update that can still compute it stashes it in the state instead.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use gantrain_graph::ir::{Node, Op, ancestors, gradient_path, node};
+use gantrain_graph::{Param, StepGraph, Tensor, Update};
+
+use super::groups::{self, Group, Purpose, Root};
+
+/// Changes to what an update computes. All but the first are for tests.
+#[derive(Clone, Copy, Default)]
+pub struct Selection {
+    pub drops_penalties: bool,
+    pub only_penalties: bool,
+    /// Takes the weights to be those that the step began with, so that nothing needs a stash.
+    pub is_isolated: bool,
+    /// Also computes the named tensors that no loss depends on.
+    pub computes_named: bool,
+}
+
+pub struct Schedule {
+    /// What earlier updates have stashed, with its name.
+    pub stashed: Vec<(Tensor, String)>,
+    /// In order, and whether this update is the one that stores the result.
+    pub power_iterations: Vec<(Tensor, bool)>,
+    pub groups: Vec<Group>,
+    pub running_means: Vec<Tensor>,
+}
+
+/// Sets of updates have one bit for each.
+#[derive(Clone, Copy)]
+struct Facts {
+    /// The updates that give it a gradient.
+    trained_by: u64,
+    /// For a leaf, the updates that change it.
+    changed_by: u64,
+    /// The last update before which its own weights are still those that it was made with.
+    own_valid_until: usize,
+    /// Likewise for everything that it is computed from.
+    valid_until: usize,
+    is_penalty: bool,
+}
+
+struct Analysis<'g> {
+    graph: &'g StepGraph,
+    facts: HashMap<u64, Facts>,
+    /// What lies between a penalty's points and its scores.
+    inside_penalty: HashSet<u64>,
+}
+
+impl<'g> Analysis<'g> {
+    fn new(graph: &'g StepGraph, updates: &[Update]) -> Self {
+        let mut analysis = Self { graph, facts: HashMap::new(), inside_penalty: HashSet::new() };
+        let losses = graph.updates.iter().flat_map(|update| &update.losses);
+        let roots = losses.map(|loss| &loss.values).chain(&graph.effects).chain(&graph.named);
+        for node in ancestors(roots, &|_| false).into_iter().map(node) {
+            let facts = analysis.facts_of(node, updates);
+            analysis.facts.insert(node.id, facts);
+            if let (Op::Grad, [scores, points]) = (&node.op, &node.inputs[..]) {
+                let path = gradient_path(scores, points).into_iter();
+                analysis.inside_penalty.extend(path.map(|tensor| self::node(tensor).id));
+            }
+        }
+        analysis
+    }
+
+    /// The update that was being described when the node was made.
+    fn time(&self, node: &Node) -> usize {
+        let updates = &self.graph.updates;
+        updates.partition_point(|update| update.last_id < node.id).min(updates.len() - 1)
+    }
+
+    fn facts_of(&self, own: &Node, updates: &[Update]) -> Facts {
+        let mut facts = Facts {
+            trained_by: 0,
+            changed_by: 0,
+            own_valid_until: usize::MAX,
+            valid_until: usize::MAX,
+            is_penalty: matches!(own.op, Op::Grad),
+        };
+        if let Op::Param(param) = &own.op {
+            let trainers = (0..updates.len()).filter(|&index| updates[index].trains(param));
+            facts.trained_by = trainers.fold(0, |set, index| set | 1 << index);
+            facts.changed_by = if param.is_buffer { self.writers(param) } else { facts.trained_by };
+            return facts;
+        }
+        let time = self.time(own);
+        for input in own.inputs.iter().map(|input| self.facts[&node(input).id]) {
+            facts.trained_by |= if own.op.passes_gradient() { input.trained_by } else { 0 };
+            facts.changed_by |= input.changed_by;
+            facts.is_penalty |= input.is_penalty;
+            // An input that was already out of date comes from a stash, which stays as it is.
+            if input.valid_until >= time {
+                facts.valid_until = facts.valid_until.min(input.valid_until);
+            }
+        }
+        if !own.is_leaf {
+            // A pool changes itself.
+            let changes = std::mem::take(&mut facts.changed_by) >> time
+                | u64::from(matches!(own.op, Op::ImagePool(_)));
+            if changes != 0 {
+                facts.own_valid_until = time + changes.trailing_zeros() as usize;
+                facts.valid_until = facts.valid_until.min(facts.own_valid_until);
+            }
+        }
+        facts
+    }
+
+    fn writers(&self, param: &Param) -> u64 {
+        let writes = |effect: &&Node| matches!(&effect.op, Op::RunningMean { buffer, .. } if buffer.name == param.name);
+        let effects = self.graph.effects.iter().map(node).filter(writes);
+        effects.fold(0, |set, effect| set | 1 << self.time(effect))
+    }
+
+    /// Whether the update differentiates through the node, which then cannot be taken as a constant.
+    fn is_differentiated(&self, node: &Node, update: usize) -> bool {
+        self.facts[&node.id].trained_by >> update & 1 == 1 || self.inside_penalty.contains(&node.id)
+    }
+
+    fn is_stashed(&self, node: &Node, update: usize) -> bool {
+        self.facts[&node.id].valid_until < update && !self.is_differentiated(node, update)
+    }
+
+    fn stash_name(&self, node: &Node) -> String {
+        node.name.get().map_or_else(|| format!("{}", node.id - self.graph.first_id), str::to_owned)
+    }
+
+    fn losses(&self, update: usize) -> Vec<Root> {
+        let losses = self.graph.updates[update].losses.iter();
+        Vec::from_iter(losses.map(|loss| Root {
+            tensor: loss.values.clone(),
+            purpose: Purpose::Loss { name: loss.name, factor: loss.factor, weight: loss.weight },
+        }))
+    }
+}
+
+/// What an update needs, as far as the updates after it have shown.
+struct Needs<'g> {
+    roots: Vec<Root>,
+    stashed: Vec<Tensor>,
+    /// The effects that it stores, and whether nothing depends on them.
+    effects: Vec<(&'g Tensor, bool)>,
+}
+
+/// A buffer advances once for each forward that the recipe describes, in the last update that
+/// computes that forward. So this goes through the updates from the last to `index`.
+fn needs<'g>(
+    analysis: &Analysis<'g>,
+    updates: &[Update],
+    index: usize,
+    is_isolated: bool,
+) -> Needs<'g> {
+    let mut stashes = BTreeMap::<String, Tensor>::new();
+    let mut waiting = Vec::from_iter(&analysis.graph.effects);
+    let mut update = updates.len();
+    loop {
+        update -= 1;
+        let is_fresh = is_isolated && update == index;
+        let stops = |node: &Node| !is_fresh && analysis.is_stashed(node, update);
+        let computed = |roots: &[Root]| {
+            let nodes = ancestors(roots.iter().map(|root| &root.tensor), &stops).into_iter();
+            HashSet::<u64>::from_iter(
+                nodes.map(node).filter(|node| !stops(node)).map(|node| node.id),
+            )
+        };
+
+        let mut roots = analysis.losses(update);
+        for (name, tensor) in &stashes {
+            if analysis.facts[&node(tensor).id].valid_until == update {
+                roots.push(Root { tensor: tensor.clone(), purpose: Purpose::Stash(name.clone()) });
+            }
+        }
+        let for_losses = computed(&roots);
+        let is_own = |effect: &&Tensor| analysis.time(node(effect)) == update;
+        for effect in waiting.iter().copied().filter(is_own).map(source) {
+            let is_statistic = !node(effect).is_leaf;
+            if is_statistic && !for_losses.contains(&node(effect).id) {
+                roots.push(Root { tensor: effect.clone(), purpose: Purpose::Compute });
+            }
+        }
+        let all = computed(&roots);
+        let is_used = |effect: &Tensor| all.contains(&node(source(effect)).id);
+        let due = waiting.extract_if(.., |effect| is_own(effect) || is_used(effect));
+        let effects = Vec::from_iter(due.map(|effect| (effect, !is_used(effect))));
+
+        let mut stashed = Vec::new();
+        for tensor in ancestors(roots.iter().map(|root| &root.tensor), &stops) {
+            let own = node(tensor);
+            if stops(own) {
+                let name = analysis.stash_name(own);
+                let namesake = stashes.entry(name.clone()).or_insert_with(|| tensor.clone());
+                assert!(node(namesake).id == own.id, "two tensors of the step are named `{name}`");
+                stashed.push(tensor.clone());
+            }
+            assert!(
+                is_fresh || stops(own) || analysis.facts[&own.id].own_valid_until >= update,
+                "the update `{}` needs a gradient through weights that `{}` has changed since that \
+                 forward. Run the forward again after `optimize`, or detach its result",
+                updates[update].name,
+                updates[analysis.facts[&own.id].own_valid_until].name,
+            );
+        }
+        if update == index {
+            return Needs { roots, stashed, effects };
+        }
+    }
+}
+
+/// What has to be computed for an effect to take place.
+fn source(effect: &Tensor) -> &Tensor {
+    match node(effect).op {
+        Op::RunningMean { .. } => &node(effect).inputs[0],
+        _ => effect,
+    }
+}
+
+impl Schedule {
+    pub fn new(graph: &StepGraph, updates: &[Update], index: usize, selection: Selection) -> Self {
+        let analysis = Analysis::new(graph, updates);
+        let Needs { mut roots, stashed, effects } =
+            needs(&analysis, updates, index, selection.is_isolated);
+        let facts = |tensor: &Tensor| analysis.facts[&node(tensor).id];
+        assert!(
+            roots
+                .iter()
+                .any(|root| root.is_loss() && facts(&root.tensor).trained_by >> index & 1 == 1),
+            "no loss of the update `{}` has a gradient for the weights `{}`",
+            updates[index].name,
+            updates[index].network
+        );
+
+        roots.retain(|root| match facts(&root.tensor).is_penalty {
+            true => !selection.drops_penalties,
+            false => !selection.only_penalties,
+        });
+        for tensor in graph.named.iter().filter(|_| selection.computes_named) {
+            if analysis.time(node(tensor)) == index && !facts(tensor).is_penalty {
+                roots.push(Root { tensor: tensor.clone(), purpose: Purpose::Compute });
+            }
+        }
+        let stashed_ids = HashSet::<u64>::from_iter(stashed.iter().map(|tensor| node(tensor).id));
+        let groups = groups::form(
+            roots,
+            &groups::Rules {
+                is_stashed: &|node| stashed_ids.contains(&node.id),
+                is_differentiated: &|node| analysis.is_differentiated(node, index),
+                is_trained: &|node| analysis.facts[&node.id].trained_by >> index & 1 == 1,
+                is_penalty: &|node| analysis.facts[&node.id].is_penalty,
+            },
+        );
+
+        let (iterations, running_means): (Vec<_>, Vec<_>) =
+            effects.into_iter().partition(|(effect, _)| node(effect).is_leaf);
+        let stores = HashSet::<u64>::from_iter(iterations.iter().map(|(own, _)| node(own).id));
+        let unused =
+            iterations.iter().filter(|(_, is_unused)| *is_unused && !selection.only_penalties);
+        let used = groups.iter().flat_map(|group| &group.spectral_norms);
+        let power_iterations = BTreeMap::from_iter(
+            unused.map(|&(own, _)| own).chain(used).map(|own| (node(own).id, own.clone())),
+        );
+        Self {
+            stashed: Vec::from_iter(
+                stashed.iter().map(|tensor| (tensor.clone(), analysis.stash_name(node(tensor)))),
+            ),
+            power_iterations: Vec::from_iter(
+                power_iterations.into_iter().map(|(id, own)| (own, stores.contains(&id))),
+            ),
+            running_means: running_means.into_iter().map(|(effect, _)| effect.clone()).collect(),
+            groups,
+        }
+    }
+}

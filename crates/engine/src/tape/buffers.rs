@@ -1,0 +1,57 @@
+//! What a pass produces besides gradients: losses, and new values of buffers, which are staged
+//! until the update commits.
+
+use gantrain_device::{RawTensor, Result, SavedTensor};
+use gantrain_graph::Param;
+
+use super::{Slot, Tape, Variable};
+use crate::StateEntry;
+
+impl Tape<'_> {
+    /// Adds `factor · weight` times the batch mean of `losses`, one for each sample of the chunk, to
+    /// what the update minimizes. It is logged without `weight`.
+    pub fn minimize(
+        &mut self,
+        name: &'static str,
+        losses: &Variable,
+        factor: f64,
+        weight: f64,
+    ) -> Result<()> {
+        let device = self.device;
+        let share = factor / self.batch_size as f64;
+        self.seed(losses, factor * weight / self.batch_size as f64)?;
+        let sum = device.sum(&losses.tensor)?;
+        let total = match self.produced.losses.get(name) {
+            Some(total) => device.weighted_sum((total, 1.0), (&sum, share))?,
+            None => device.scale(sum, share)?,
+        };
+        self.produced.losses.insert(name, total);
+        Ok(())
+    }
+
+    /// Shows the elements to `visit`, in order.
+    pub fn to_host(&self, x: &Variable, visit: &mut dyn FnMut(f64)) -> Result<()> {
+        self.device.fetch_one(&x.tensor).map(|values| values.for_each(visit))
+    }
+
+    /// A buffer's latest value: staged by this attempt, or else committed.
+    pub(crate) fn latest(&self, name: &str) -> Option<&StateEntry> {
+        self.produced.staged.get(name).or_else(|| self.state.weights.get(name))
+    }
+
+    pub(crate) fn read(&self, buffer: &Param) -> Result<RawTensor> {
+        match self.produced.staged.get(&*buffer.name) {
+            Some(staged) => Ok(staged.tensor.load(self.device)?.reshape(buffer.dims)),
+            None => Ok(self.param(buffer)?.tensor),
+        }
+    }
+
+    pub(crate) fn set_buffer(&mut self, name: &str, shape: &[usize], value: SavedTensor) {
+        let tensor = value.reshape(StateEntry::dims_for(shape));
+        self.produced.staged.insert(name.to_owned(), StateEntry { shape: shape.to_vec(), tensor });
+    }
+
+    pub(crate) fn take_weight_gradient(&mut self, name: &str) -> Option<RawTensor> {
+        self.take_gradient(&Slot::Param(name.into()))
+    }
+}

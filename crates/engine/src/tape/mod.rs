@@ -1,0 +1,347 @@
+//! The record of a forward computation, which runs backward to give gradients.
+//!
+//! It is a stack of closures that the pass owns, so dropping it frees everything, and a region or
+//! a chunk can push its own work on top and unwind just that.
+
+mod buffers;
+mod cat;
+mod checkpoint;
+mod conv;
+mod ops;
+mod planes;
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::rc::Rc;
+
+pub(crate) use cat::gather;
+pub(crate) use checkpoint::ChunkBody;
+use gantrain_device::{Device, Dims, Precision, RawTensor, Result, SavedTensor};
+use gantrain_graph::Param;
+use gantrain_graph::ir::Node;
+
+use crate::attempt::PassOutputs;
+use crate::{Offload, Pass, Plan, RunMode, State};
+
+/// Gradients or new values, by the name of their weight.
+pub type NamedTensors = BTreeMap<Rc<str>, RawTensor>;
+
+/// Where a gradient is gathered.
+#[derive(Clone, PartialEq)]
+pub(crate) enum Slot {
+    Param(Rc<str>),
+    Activation(u64),
+}
+
+/// An array on the tape. One without a slot is a constant.
+#[derive(Clone)]
+pub struct Variable<A = RawTensor> {
+    pub(crate) tensor: A,
+    pub(crate) slot: Option<Slot>,
+}
+
+impl Variable {
+    pub(crate) fn constant(tensor: RawTensor) -> Self {
+        Self { tensor, slot: None }
+    }
+
+    pub fn dims(&self) -> Dims {
+        self.tensor.dims()
+    }
+}
+
+/// What layers take and return: an activation and, inside a gradient penalty, its tangent.
+#[derive(Clone)]
+pub struct DualTensor<A = RawTensor> {
+    pub primal: Variable<A>,
+    pub tangent: Option<Variable<A>>,
+}
+
+impl From<Variable> for DualTensor {
+    fn from(primal: Variable) -> Self {
+        Self { primal, tangent: None }
+    }
+}
+
+impl<A> DualTensor<A> {
+    pub(crate) fn slots(&mut self) -> impl Iterator<Item = &mut Option<Slot>> {
+        std::iter::once(&mut self.primal).chain(&mut self.tangent).map(|var| &mut var.slot)
+    }
+
+    pub(crate) fn convert<B>(self, convert: impl Fn(A) -> Result<B>) -> Result<DualTensor<B>> {
+        let convert = |Variable { tensor, slot }| Ok(Variable { tensor: convert(tensor)?, slot });
+        Ok(DualTensor {
+            primal: convert(self.primal)?,
+            tangent: self.tangent.map(convert).transpose()?,
+        })
+    }
+}
+
+impl DualTensor {
+    pub fn dims(&self) -> Dims {
+        self.primal.dims()
+    }
+
+    /// Applies a linear operation, which is its own derivative.
+    pub fn map_linear(
+        self,
+        mut operation: impl FnMut(Variable) -> Result<Variable>,
+    ) -> Result<Self> {
+        Ok(Self {
+            primal: operation(self.primal)?,
+            tangent: self.tangent.map(operation).transpose()?,
+        })
+    }
+
+    /// For a layer that cannot carry a tangent.
+    #[track_caller]
+    pub fn outside_penalty(self) -> Variable {
+        assert!(
+            self.tangent.is_none(),
+            "an operation with no second derivative follows a penalty's points"
+        );
+        self.primal
+    }
+
+    /// The same value, through which no gradient flows.
+    pub fn detached(&self) -> Self {
+        Variable::constant(self.primal.tensor.clone()).into()
+    }
+}
+
+/// What a checkpointed segment must restore before it runs again.
+#[derive(Clone, Copy)]
+pub(crate) struct Mode {
+    pub recording: bool,
+    pub weights_frozen: bool,
+    /// Levels of segments from here inward that are recomputed.
+    pub recompute: u8,
+    /// The place in the whole batch of the chunk's first sample.
+    pub first_sample: usize,
+    pub samples: usize,
+}
+
+type Backward<'a> = Box<dyn FnOnce(&mut Pass<'a>) -> Result<()> + 'a>;
+
+pub struct Tape<'a> {
+    pub(crate) device: &'a Device,
+    pub(crate) mode: Mode,
+    pub(crate) state: &'a State,
+    pub(crate) batch_size: usize,
+    pub(crate) offloads_activations: bool,
+    pub(crate) nodes: Vec<Backward<'a>>,
+    pub(crate) produced: &'a mut PassOutputs,
+    run_mode: RunMode,
+    /// The present operation rounds its activations to bf16.
+    in_half: bool,
+    activation_gradients: HashMap<u64, RawTensor>,
+    weight_gradients: &'a mut NamedTensors,
+    slots_made: u64,
+}
+
+impl<'a> Tape<'a> {
+    pub(crate) fn new(
+        device: &'a Device,
+        state: &'a State,
+        run_mode: RunMode,
+        Plan { recompute, offload, .. }: Plan,
+        batch_size: usize,
+        weight_gradients: &'a mut NamedTensors,
+        produced: &'a mut PassOutputs,
+    ) -> Self {
+        Self {
+            device,
+            mode: Mode {
+                recording: run_mode != RunMode::Sampling,
+                weights_frozen: false,
+                recompute,
+                first_sample: 0,
+                samples: batch_size,
+            },
+            state,
+            batch_size,
+            offloads_activations: offload == Offload::Activations,
+            nodes: Vec::new(),
+            produced,
+            run_mode,
+            in_half: false,
+            activation_gradients: HashMap::new(),
+            weight_gradients,
+            slots_made: 0,
+        }
+    }
+
+    /// Moves on to the chunk of these samples.
+    pub(crate) fn enter(&mut self, samples: &Range<usize>) {
+        self.mode.first_sample = samples.start;
+        self.mode.samples = samples.len();
+    }
+
+    /// The rows of a tensor that belong to this chunk.
+    pub(crate) fn rows_of(&self, node: &Node) -> Range<usize> {
+        let Mode { first_sample, samples, .. } = self.mode;
+        let rows = node.dims[0];
+        if node.is_shared { 0..rows } else { first_sample * rows..(first_sample + samples) * rows }
+    }
+
+    /// Mixed precision applies inside modules. Losses, which are outside them, stay in f32.
+    pub(crate) fn set_precision_for(&mut self, node: &Node) {
+        self.in_half = self.device.precision() == Precision::Bf16 && node.scope.is_some();
+    }
+
+    /// Whether the weight gets a gradient now.
+    pub(crate) fn trains(&self, param: &Param) -> bool {
+        let RunMode::Training { network } = self.run_mode else { return false };
+        !self.mode.weights_frozen && !param.is_buffer && param.name.starts_with(network)
+    }
+
+    pub fn param(&self, param: &Param) -> Result<Variable> {
+        let stored = match self.run_mode {
+            RunMode::Training { .. } => self.state.weight(&param.name),
+            RunMode::Sampling => self.state.ema_weight(&param.name),
+        };
+        Ok(Variable {
+            tensor: stored.load(self.device)?.reshape(param.dims),
+            slot: self.trains(param).then(|| Slot::Param(param.name.clone())),
+        })
+    }
+
+    /// An array that is no part of the state.
+    pub fn constant(&self, tensor: &RawTensor) -> Variable {
+        Variable::constant(tensor.clone())
+    }
+
+    pub(crate) fn full(&self, dims: Dims, value: f64) -> Result<Variable> {
+        self.device.full(dims, value).map(Variable::constant)
+    }
+
+    /// This chunk's part of `element(place of the sample in the whole batch, index within the sample)`.
+    pub(crate) fn draw(
+        &self,
+        shape: [usize; 3],
+        element: &dyn Fn(usize, usize) -> f64,
+    ) -> Result<Variable> {
+        let Mode { first_sample, samples, .. } = self.mode;
+        let dims = [samples, shape[0], shape[1], shape[2]];
+        let values =
+            self.device.generate(dims, |sample, index| element(first_sample + sample, index));
+        values.map(Variable::constant)
+    }
+
+    /// Like `draw`, for data, which `verify` may move by its last digit.
+    pub fn input(
+        &self,
+        shape: [usize; 3],
+        element: &dyn Fn(usize, usize) -> f64,
+    ) -> Result<Variable> {
+        let Some(key) = self.produced.jitter else { return self.draw(shape, element) };
+        let is_half = self.device.precision() == Precision::Bf16;
+        let last_digit = if is_half { 2f64.powi(-8) } else { f32::EPSILON.into() };
+        self.draw(shape, &|sample, index| {
+            let direction = key.at(sample).at(index).uniform() - 0.5;
+            element(sample, index) * (1.0 + last_digit.copysign(direction))
+        })
+    }
+
+    pub(crate) fn new_slot(&mut self) -> Slot {
+        self.slots_made += 1;
+        Slot::Activation(self.slots_made)
+    }
+
+    /// Under mixed precision, rounds an activation. Statistics, which have one number for each plane, stay f32.
+    pub(crate) fn activation(&self, tensor: RawTensor) -> Result<RawTensor> {
+        if self.in_half && tensor.dims()[2..] != [1, 1] {
+            self.device.round(tensor)
+        } else {
+            Ok(tensor)
+        }
+    }
+
+    /// Holds an array for backward, if `needed`, in as little memory as loses nothing.
+    pub(crate) fn save(&self, tensor: &RawTensor, needed: bool) -> Result<SavedTensor> {
+        let saved = SavedTensor::from(tensor.clone());
+        if needed && self.mode.recording {
+            saved.pack(self.device)?
+        }
+        Ok(saved)
+    }
+
+    /// Puts an operation's output on the tape. `backward` receives the output's gradient, and is
+    /// skipped if there is none. It should capture only the arrays that it needs.
+    pub(crate) fn record(
+        &mut self,
+        tensor: RawTensor,
+        tracked: bool,
+        backward: impl FnOnce(&mut Self, RawTensor) -> Result<()> + 'a,
+    ) -> Result<Variable> {
+        let tensor = self.activation(tensor)?;
+        Ok(self.record_as_it_is(tensor, tracked, backward))
+    }
+
+    pub(crate) fn record_as_it_is(
+        &mut self,
+        tensor: RawTensor,
+        tracked: bool,
+        backward: impl FnOnce(&mut Self, RawTensor) -> Result<()> + 'a,
+    ) -> Variable {
+        let slot = tracked.then(|| self.new_slot());
+        if let Some(slot) = slot.clone() {
+            self.push(move |tape| match tape.take_gradient(&slot) {
+                Some(upstream) => backward(tape, upstream),
+                None => Ok(()),
+            });
+        }
+        Variable { tensor, slot }
+    }
+
+    pub(crate) fn push(&mut self, node: impl FnOnce(&mut Self) -> Result<()> + 'a) {
+        if self.mode.recording {
+            self.nodes.push(Box::new(|pass| node(&mut pass.tape)));
+        }
+    }
+
+    pub(crate) fn add_gradient(&mut self, slot: &Slot, gradient: RawTensor) -> Result<()> {
+        let total = match self.take_gradient(slot) {
+            Some(earlier) => self.device.add(earlier, &gradient, 1.0)?,
+            None => gradient,
+        };
+        match slot {
+            Slot::Param(name) => self.weight_gradients.insert(name.clone(), total),
+            Slot::Activation(id) => self.activation_gradients.insert(*id, total),
+        };
+        Ok(())
+    }
+
+    /// Lets `add` work on the gradient so far, or on zeros, which saves an array for the new term.
+    pub(crate) fn add_to_gradient(
+        &mut self,
+        slot: &Slot,
+        dims: Dims,
+        add: impl FnOnce(RawTensor) -> Result<RawTensor>,
+    ) -> Result<()> {
+        let total = self.take_gradient(slot).map_or_else(|| self.device.full(dims, 0.0), Ok)?;
+        self.add_gradient(slot, add(total)?)
+    }
+
+    pub(crate) fn take_gradient(&mut self, slot: &Slot) -> Option<RawTensor> {
+        match slot {
+            Slot::Param(name) => self.weight_gradients.remove(name),
+            Slot::Activation(id) => self.activation_gradients.remove(id),
+        }
+    }
+
+    /// Adds `weight` times the sum of `var`'s elements to what is being differentiated.
+    pub(crate) fn seed(&mut self, var: &Variable, weight: f64) -> Result<()> {
+        match &var.slot {
+            Some(slot) => self.add_gradient(slot, self.device.full(var.dims(), weight)?),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn in_mode<T>(&mut self, mode: Mode, work: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = std::mem::replace(&mut self.mode, mode);
+        let result = work(self);
+        self.mode = outer;
+        result
+    }
+}

@@ -1,0 +1,220 @@
+//! What a [`Tensor`] records. The engine reads this; recipes never do.
+
+use std::cell::Cell;
+use std::collections::HashSet;
+use std::ops::Range;
+use std::rc::Rc;
+
+use gantrain_host::random::RngKey;
+pub use gantrain_kernels::{Axis, ConvConfig, Dims, Resampling, UnaryOp};
+
+use crate::{Param, Tensor};
+
+/// From a sample's place in the whole batch, and an index within that sample.
+pub type ElementFn = Box<dyn Fn(usize, usize) -> f64>;
+
+/// From the number of the iteration and the state before it, to the state after it.
+pub type LoopBody = Box<dyn Fn(usize, &Tensor) -> Tensor>;
+
+/// Inputs are named in brackets where their order is not obvious.
+pub enum Op {
+    Input(ElementFn),
+    Param(Param),
+    /// The state that an [`Op::Iterate`] hands to its body.
+    Placeholder,
+    /// A weight divided by its largest singular value. Only a convolution may take it.
+    SpectralNorm(Box<SpectralNorm>),
+    /// `scale · (x ∗ weight) + bias`, of `[x, weight, bias?]`.
+    Conv {
+        config: ConvConfig,
+        scale: f64,
+        is_transposed: bool,
+    },
+    LeakyRelu(f64),
+    Unary(UnaryOp),
+    Function(Function),
+    Scale(f64),
+    Shift(f64),
+    WeightedSum(f64, f64),
+    Mul,
+    /// Of `[x, scale?, shift?]`, where those have one number for each channel.
+    ScaleShift {
+        has_scale: bool,
+    },
+    Dropout {
+        probability: f64,
+        key: RngKey,
+    },
+    Cat(Axis),
+    Narrow(Axis, Range<usize>),
+    Reshape,
+    Broadcast,
+    /// Swaps rows and columns.
+    Transpose,
+    Upsample2x,
+    AvgPool2x,
+    Resample(Resampling),
+    Matmul {
+        transposed: [bool; 2],
+    },
+    Softmax(Axis),
+    /// 1 at the largest element of each row, and 0 elsewhere.
+    OneHotArgmax,
+    SpatialMean,
+    /// Of `[x, mean]`. The mean gets no gradient, since its true one is zero.
+    SpatialVariance,
+    /// Of `[x, mean, variance, weight?, bias?]`.
+    Normalize {
+        epsilon: f64,
+    },
+    /// Of `[x, mean, variance, scale, shift]`.
+    AdaIn,
+    PixelNorm {
+        epsilon: f64,
+    },
+    SquaredNorm,
+    /// Of `[logits, targets]`.
+    CrossEntropy,
+    BatchMean,
+    MinibatchStddev {
+        group_size: Option<usize>,
+        per_pixel: bool,
+    },
+    Detach,
+    /// The gradient of the sum of `[outputs, _]` with respect to `[_, x]`.
+    Grad,
+    /// When the update commits, `buffer` keeps a share `decay` of itself and takes the rest from the
+    /// input. A variance over so many values of each sample gets Bessel's correction first.
+    RunningMean {
+        buffer: Box<Param>,
+        decay: f64,
+        variance_over: Option<usize>,
+    },
+    /// What happens to each sample.
+    ImagePool(Vec<Exchange>),
+    Iterate {
+        count: usize,
+        body: LoopBody,
+    },
+}
+
+/// Elementwise functions that have no kernel of their own, since they only meet small tensors.
+#[derive(Clone, Copy)]
+pub enum Function {
+    Gelu,
+    Softplus,
+    Sqrt,
+    Clamp(f64, f64),
+}
+
+pub struct SpectralNorm {
+    pub weight: Param,
+    pub u: Param,
+    pub v: Param,
+    pub is_transposed: bool,
+}
+
+/// The strings name buffers.
+pub enum Exchange {
+    Pass,
+    Store(String),
+    Swap(String),
+}
+
+impl Op {
+    /// Whether one sample's result depends on the others.
+    pub fn couples_samples(&self) -> bool {
+        matches!(self, Self::BatchMean | Self::MinibatchStddev { .. })
+    }
+
+    pub fn passes_gradient(&self) -> bool {
+        !matches!(self, Self::Detach | Self::OneHotArgmax | Self::ImagePool(_))
+    }
+}
+
+pub struct Node {
+    /// Ids rise in the order that tensors are made, which is also a valid order to compute them in.
+    pub id: u64,
+    pub op: Op,
+    pub inputs: Vec<Tensor>,
+    /// The first is the number of rows that each sample has, unless the tensor is shared.
+    pub dims: Dims,
+    /// It has no batch axis: a weight, or a statistic of the whole batch.
+    pub is_shared: bool,
+    /// It is an input, or made of weights alone, and so costs less to make again than to keep.
+    pub is_leaf: bool,
+    /// A convolution or some other heavy operation comes before it.
+    pub is_costly: bool,
+    /// The innermost call of a module that it was made in.
+    pub scope: Option<Rc<Scope>>,
+    pub name: Cell<Option<&'static str>>,
+}
+
+/// One call of a module.
+pub struct Scope {
+    pub id: u64,
+    pub parent: Option<Rc<Scope>>,
+    pub(crate) convs: Cell<usize>,
+    pub(crate) holds_block: Cell<bool>,
+    /// It is a part of a network with several convolutions, and the innermost such.
+    pub(crate) is_block: Cell<bool>,
+}
+
+impl Node {
+    fn scopes(&self) -> impl Iterator<Item = &Scope> {
+        std::iter::successors(self.scope.as_deref(), |scope| scope.parent.as_deref())
+    }
+
+    /// The outermost call of a module that it was made in.
+    pub fn network(&self) -> Option<u64> {
+        self.scopes().last().map(|scope| scope.id)
+    }
+
+    pub fn block(&self) -> Option<u64> {
+        self.scopes().find(|scope| scope.is_block.get()).map(|scope| scope.id)
+    }
+
+    pub fn elements(&self) -> usize {
+        self.dims.iter().fold(1, |product, &dim| product.saturating_mul(dim))
+    }
+}
+
+pub fn node(tensor: &Tensor) -> &Node {
+    &tensor.0
+}
+
+pub fn placeholder(like: &Tensor) -> Tensor {
+    Tensor::record(Op::Placeholder, Vec::new(), like.0.dims, false)
+}
+
+/// `roots` and all that they are computed from, in order. It does not look behind a node that `stops`.
+pub fn ancestors<'t>(
+    roots: impl IntoIterator<Item = &'t Tensor>,
+    stops: &dyn Fn(&Node) -> bool,
+) -> Vec<&'t Tensor> {
+    let mut waiting = Vec::from_iter(roots);
+    let mut seen = HashSet::new();
+    let mut found = Vec::new();
+    while let Some(next) = waiting.pop() {
+        if seen.insert(next.0.id) {
+            found.push(next);
+            if !stops(&next.0) {
+                waiting.extend(&next.0.inputs);
+            }
+        }
+    }
+    found.sort_unstable_by_key(|tensor| tensor.0.id);
+    found
+}
+
+/// The operations through which a gradient flows from `output` back to `x`.
+pub fn gradient_path<'t>(output: &'t Tensor, x: &Tensor) -> Vec<&'t Tensor> {
+    let mut reached = HashSet::from([x.0.id]);
+    let mut path = ancestors([output], &|node| node.id <= x.0.id || !node.op.passes_gradient());
+    path.retain(|Tensor(node)| {
+        node.op.passes_gradient()
+            && node.inputs.iter().any(|input| reached.contains(&input.0.id))
+            && reached.insert(node.id)
+    });
+    path
+}

@@ -1,0 +1,177 @@
+//! A model's weights, and the optimizers that train them.
+
+use crate::Param;
+use crate::nn::VarBuilder;
+
+/// The name of the pass that computes gradient penalties.
+pub const PENALTY: &str = "penalty";
+/// Plans are stored under an update's name, beside those of these passes.
+const RESERVED: [&str; 4] = [PENALTY, "sample", "eval", "inception"];
+/// The engine keeps a set of updates in one word.
+const MOST_UPDATES: usize = 64;
+
+/// The weights of a stage of training, and the updates that each step makes to them.
+#[non_exhaustive]
+pub struct ModelSpec {
+    #[doc(hidden)]
+    pub params: Vec<Param>,
+    #[doc(hidden)]
+    pub updates: Vec<Update>,
+    #[doc(hidden)]
+    pub optimizer_resets: u64,
+}
+
+impl ModelSpec {
+    /// Takes every weight that was made through `vb`. `updates` are in the order that a step makes
+    /// them, and each weight must belong to exactly one.
+    #[track_caller]
+    pub fn new(vb: &VarBuilder, updates: &[Update]) -> Self {
+        let params = vb.params();
+        assert!(updates.len() <= MOST_UPDATES, "a step has at most {MOST_UPDATES} updates");
+        for (index, update) in updates.iter().enumerate() {
+            let name = update.name;
+            assert!(
+                !RESERVED.contains(&name),
+                "`{name}` is reserved; give the update another name"
+            );
+            let is_repeated = updates[..index].iter().any(|earlier| earlier.name == name);
+            assert!(!is_repeated, "two updates are called `{name}`");
+            let others = [update.ema.map(|ema| ema.network), update.own_rate.map(|own| own.0)];
+            for prefix in others.into_iter().flatten().chain([update.network]) {
+                assert!(
+                    params.iter().any(|param| param.name.starts_with(prefix)),
+                    "the update `{name}` names `{prefix}`, and no weight's name starts with that"
+                );
+            }
+        }
+        for param in params.iter().filter(|param| !param.is_buffer) {
+            let count = updates.iter().filter(|update| update.trains(param)).count();
+            assert!(count == 1, "{count} updates train `{}`, and exactly one must", param.name);
+        }
+        Self { params, updates: updates.to_vec(), optimizer_resets: 0 }
+    }
+
+    /// The optimizers start afresh whenever this number differs from the previous stage's.
+    pub fn optimizer_resets(self, count: u64) -> Self {
+        Self { optimizer_resets: count, ..self }
+    }
+
+    /// The first parts of the weights' names.
+    #[doc(hidden)]
+    pub fn networks(&self) -> Vec<&str> {
+        let weights = self.params.iter().filter(|param| !param.is_buffer);
+        let mut networks = Vec::from_iter(weights.filter_map(|param| param.name.split('.').next()));
+        networks.sort_unstable();
+        networks.dedup();
+        networks
+    }
+
+    #[doc(hidden)]
+    pub fn has_ema(&self, param: &Param) -> bool {
+        let mut emas = self.updates.iter().filter_map(|update| update.ema);
+        emas.any(|ema| param.name.starts_with(ema.network))
+    }
+}
+
+/// One optimizer's turn in a step.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Update {
+    #[doc(hidden)]
+    pub name: &'static str,
+    #[doc(hidden)]
+    pub network: &'static str,
+    #[doc(hidden)]
+    pub adam: Adam,
+    #[doc(hidden)]
+    pub ema: Option<Ema>,
+    #[doc(hidden)]
+    pub clip: Option<f64>,
+    #[doc(hidden)]
+    pub own_rate: Option<(&'static str, f64)>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Ema {
+    pub network: &'static str,
+    pub decay: f64,
+}
+
+impl Update {
+    /// Trains the weights whose names start with `network`, such as `"gen."`. Logs and `fit.toml`
+    /// call the update `name`.
+    pub fn new(name: &'static str, network: &'static str, adam: Adam) -> Self {
+        Self { name, network, adam, ema: None, clip: None, own_rate: None }
+    }
+
+    /// Afterwards it moves an exponential moving average of `network`, which sampling then uses.
+    /// A decay of 1 leaves the average as it is, and `None` keeps no average.
+    pub fn ema(self, network: &'static str, decay: impl Into<Option<f64>>) -> Self {
+        Self { ema: decay.into().map(|decay| Ema { network, decay }), ..self }
+    }
+
+    /// As `clip_grad_norm_`. A limit of 0 clips nothing.
+    pub fn clip_grad_norm(self, max_norm: f64) -> Self {
+        Self { clip: (max_norm > 0.0).then_some(max_norm), ..self }
+    }
+
+    /// Gives the weights whose names start with `prefix` another learning rate.
+    pub fn lr_for(self, prefix: &'static str, lr: f64) -> Self {
+        Self { own_rate: Some((prefix, lr)), ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn trains(&self, param: &Param) -> bool {
+        !param.is_buffer && param.name.starts_with(self.network)
+    }
+}
+
+/// The settings of `torch.optim.Adam`.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Adam {
+    #[doc(hidden)]
+    pub rate: f64,
+    #[doc(hidden)]
+    pub beta1: f64,
+    #[doc(hidden)]
+    pub beta2: f64,
+    #[doc(hidden)]
+    pub epsilon: f64,
+    #[doc(hidden)]
+    pub placement: EpsilonPlacement,
+    #[doc(hidden)]
+    pub weight_decay: f64,
+}
+
+/// Where epsilon meets the root of the second moment.
+#[derive(Clone, Copy, Debug)]
+pub enum EpsilonPlacement {
+    /// TensorFlow.
+    BeforeBiasCorrection,
+    /// PyTorch.
+    AfterBiasCorrection,
+}
+
+impl Adam {
+    /// With an epsilon of 1e-8 and no weight decay.
+    pub fn new(lr: f64, beta1: f64, beta2: f64) -> Self {
+        let placement = EpsilonPlacement::AfterBiasCorrection;
+        Self { rate: lr, beta1, beta2, epsilon: 1e-8, placement, weight_decay: 0.0 }
+    }
+
+    /// Sets the number that is added to the root of the second moment.
+    pub fn eps(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// Adds this much of each weight to its gradient.
+    pub fn weight_decay(self, weight_decay: f64) -> Self {
+        Self { weight_decay, ..self }
+    }
+
+    /// Adds epsilon before the bias correction, as TensorFlow does.
+    pub fn like_tensorflow(self) -> Self {
+        Self { placement: EpsilonPlacement::BeforeBiasCorrection, ..self }
+    }
+}

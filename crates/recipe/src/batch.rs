@@ -1,0 +1,72 @@
+//! A loaded batch, as a recipe sees it.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use gantrain_data::ImageBatch;
+use gantrain_graph::Tensor;
+use gantrain_host::random::RngKey;
+
+/// The data of one step. Images have values from −1 to 1.
+pub struct Batch {
+    images: Rc<ImageBatch>,
+    key: RngKey,
+}
+
+impl Batch {
+    #[doc(hidden)]
+    pub fn new(images: ImageBatch, key: RngKey) -> Self {
+        Self { images: images.into(), key }
+    }
+
+    /// The number of samples. The end of an epoch may have fewer than were asked for.
+    pub fn size(&self) -> usize {
+        self.images.len()
+    }
+
+    /// The first image of each sample, which is usually its only one.
+    pub fn images(&self) -> Tensor {
+        self.part(0)
+    }
+
+    /// One image of each sample: 0 or 1 of a pair.
+    #[track_caller]
+    pub fn part(&self, part: usize) -> Tensor {
+        let parts = self.images.parts();
+        assert!(part < parts, "a sample has {parts} images; see `Recipe::dataset_kind`");
+        let images = self.images.clone();
+        Tensor::from_fn(images.dims(part), move |sample, index| images.value(sample, part, index))
+    }
+
+    /// Each sample's class. Without classes they are all 0.
+    pub fn labels(&self) -> Vec<usize> {
+        (0..self.size()).map(|sample| self.images.label(sample)).collect()
+    }
+
+    /// The places of these samples among all that the run has been shown.
+    pub fn positions(&self) -> Range<u64> {
+        self.images.position()..self.images.position() + self.size() as u64
+    }
+
+    /// The source of this step's random numbers for one purpose, such as `"latents"`. It depends
+    /// only on the seed, the step and the purpose, so retries and resumes draw the same values.
+    pub fn rng(&self, purpose: &str) -> RngKey {
+        self.key.named(purpose)
+    }
+
+    /// The first `count` numbers that its list gives each sample.
+    #[doc(hidden)]
+    pub fn conditions(&self, count: usize) -> Tensor {
+        let images = self.images.clone();
+        Tensor::from_fn([count, 1, 1], move |sample, index| images.condition(sample, index))
+    }
+
+    /// For each sample, the next one's image.
+    #[doc(hidden)]
+    pub fn rolled(&self) -> Tensor {
+        let images = self.images.clone();
+        Tensor::from_fn(images.dims(0), move |sample, index| {
+            images.value((sample + 1) % images.len(), 0, index)
+        })
+    }
+}

@@ -1,0 +1,197 @@
+//! What sampling and evaluation ask of a recipe.
+
+use std::f64::consts::FRAC_PI_2;
+use std::ops::Range;
+use std::rc::Rc;
+
+use anyhow::Result;
+use gantrain_data::ChwImage;
+use gantrain_graph::Tensor;
+use gantrain_host::error::bad_input;
+use gantrain_host::random::RngKey;
+use gantrain_host::{DeviceError, HostMemory, meter};
+
+/// All that is random about one image.
+#[derive(Clone, Copy)]
+pub struct Seed {
+    numbers: [u64; 2],
+    /// How far it is from the first number's image to the second's.
+    share: f64,
+}
+
+impl Seed {
+    pub fn new(number: u64) -> Self {
+        Self::between([number; 2], 0.0)
+    }
+
+    pub fn between(numbers: [u64; 2], share: f64) -> Self {
+        Self { numbers, share }
+    }
+
+    /// Standard normal, also between two seeds, since the way there is a quarter of a circle.
+    fn normal(self, stream: usize, index: usize) -> f64 {
+        let draw = |end: usize| RngKey::new(self.numbers[end]).at(stream).at(index).normal();
+        if self.share == 0.0 {
+            return draw(0);
+        }
+        let (sine, cosine) = (self.share * FRAC_PI_2).sin_cos();
+        cosine * draw(0) + sine * draw(1)
+    }
+}
+
+/// What a user may choose for some recipes.
+#[derive(Default)]
+pub struct SampleOptions {
+    /// From the second domain to the first.
+    pub reversed: bool,
+    /// Each is the name of a tag, and that of the attribute to give it.
+    pub attributes: Vec<(String, String)>,
+    /// Each is the name of a tag, and an image that has the style to give it.
+    pub references: Vec<(String, ChwImage)>,
+}
+
+impl SampleOptions {
+    /// In the words of the command line.
+    pub fn describe(&self) -> String {
+        let tags = self.attributes.iter().map(|(tag, attribute)| format!("{tag}={attribute}"));
+        Vec::from_iter(self.reversed.then(|| "reverse".to_owned()).into_iter().chain(tags))
+            .join(" ")
+    }
+
+    pub fn check(&self, may_reverse: bool, has_tags: bool) -> Result<()> {
+        if self.reversed && !may_reverse {
+            return Err(bad_input!("only CycleGAN translates both ways; leave out --reverse"));
+        }
+        if !(has_tags || self.attributes.is_empty() && self.references.is_empty()) {
+            return Err(bad_input!("only HiSD has tags; leave out --tag and --reference"));
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Inputs {
+    None,
+    /// One of any size, with so many channels. The output has the same size.
+    Image(usize),
+    /// A few of one class, in the shape of the training images.
+    Episode,
+}
+
+/// Which network makes images, and from what.
+pub struct GeneratorInfo {
+    /// The start of the names of the weights that it uses.
+    #[doc(hidden)]
+    pub network: &'static str,
+    #[doc(hidden)]
+    pub inputs: Inputs,
+    #[doc(hidden)]
+    pub channels: usize,
+    /// Whether there are images between those of two seeds.
+    #[doc(hidden)]
+    pub has_latent: bool,
+    /// How many images to make of each input, unless told.
+    #[doc(hidden)]
+    pub variations: usize,
+    /// The parts of a sample of the data that are inputs.
+    #[doc(hidden)]
+    pub input_parts: Range<usize>,
+    /// The part that outputs should look like.
+    #[doc(hidden)]
+    pub real_part: usize,
+    /// If not all, the labels of the samples that serve as inputs, and as real images.
+    #[doc(hidden)]
+    pub labels: Option<[Vec<usize>; 2]>,
+}
+
+impl GeneratorInfo {
+    /// The weights whose names start with `network` make images of so many channels from noise.
+    pub fn from_noise(network: &'static str, channels: usize) -> Self {
+        Self {
+            network,
+            inputs: Inputs::None,
+            channels,
+            has_latent: true,
+            variations: 1,
+            input_parts: 0..0,
+            real_part: 0,
+            labels: None,
+        }
+    }
+
+    /// They translate part `from` of a pair, 0 or 1, to the other. `channels` are those of both parts.
+    pub fn translating(network: &'static str, channels: [usize; 2], from: usize) -> Self {
+        Self {
+            inputs: Inputs::Image(channels[from]),
+            has_latent: false,
+            input_parts: from..from + 1,
+            real_part: 1 - from,
+            ..Self::from_noise(network, channels[1 - from])
+        }
+    }
+}
+
+/// A batch of images to make, one for each seed.
+#[derive(Clone)]
+pub struct SampleRequest {
+    seeds: Rc<[Seed]>,
+    inputs: Vec<Tensor>,
+    #[doc(hidden)]
+    pub reversed: bool,
+    #[doc(hidden)]
+    pub attributes: Vec<(String, String)>,
+    #[doc(hidden)]
+    pub references: Vec<(String, Tensor)>,
+}
+
+impl SampleRequest {
+    /// The options have passed [`Stage::generator_for`](super::Stage::generator_for).
+    #[doc(hidden)]
+    pub fn new(
+        seeds: &[Seed],
+        inputs: &[ChwImage],
+        options: &SampleOptions,
+        host: &dyn HostMemory,
+    ) -> Result<Self, DeviceError> {
+        let tensor = |image: &ChwImage| {
+            host.reserve_on_host(meter::footprint(image.pixels.len()))?;
+            let pixels = image.pixels.clone();
+            Ok(Tensor::from_fn(image.dims, move |_, index| ChwImage::value_of(pixels[index])))
+        };
+        let references =
+            options.references.iter().map(|(tag, image)| Ok((tag.clone(), tensor(image)?)));
+        Ok(Self {
+            seeds: seeds.into(),
+            inputs: inputs.iter().map(tensor).collect::<Result<_, DeviceError>>()?,
+            reversed: options.reversed,
+            attributes: options.attributes.clone(),
+            references: references.collect::<Result<_, DeviceError>>()?,
+        })
+    }
+
+    pub(crate) fn of_tensors(seeds: Rc<[Seed]>, inputs: Vec<Tensor>) -> Self {
+        Self { seeds, inputs, reversed: false, attributes: Vec::new(), references: Vec::new() }
+    }
+
+    /// The seed of each image, as `gantrain sample --seeds` takes them.
+    pub fn seeds(&self) -> Vec<u64> {
+        self.seeds.iter().map(|seed| seed.numbers[0]).collect()
+    }
+
+    /// Standard normal values that depend on each image's seed alone, and that move smoothly when
+    /// sampling interpolates between seeds. Each `stream` is independent of the others.
+    pub fn noise(&self, shape: [usize; 3], stream: usize) -> Tensor {
+        let seeds = self.seeds.clone();
+        Tensor::from_fn(shape, move |sample, index| seeds[sample].normal(stream, index))
+    }
+
+    /// The images to start from, if the generator takes any.
+    pub fn inputs(&self) -> &[Tensor] {
+        &self.inputs
+    }
+
+    /// A key for other randomness, such as dropout, from the first seed.
+    pub fn rng(&self) -> RngKey {
+        RngKey::new(self.seeds[0].numbers[0])
+    }
+}
