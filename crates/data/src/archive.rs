@@ -37,7 +37,7 @@ impl Archive {
         Ok(Self { path: path.to_owned(), zip: zip.map_err(|error| unreadable(path, error))? })
     }
 
-    /// Each file's relative name, and its length when unpacked.
+    /// Calls `visit` with each file's relative name, its entry and its uncompressed length.
     pub fn for_each(&self, mut visit: impl FnMut(&Path, Member, u64) -> Result<()>) -> Result<()> {
         let mut buffer = vec![0; 4 * RECOMMENDED_BUFFER_SIZE];
         let mut entries = self.zip.entries(&mut buffer);
@@ -67,7 +67,7 @@ impl Archive {
         Ok(())
     }
 
-    /// It checks the checksum at the end.
+    /// Opens a member for reading. The reader verifies the checksum when it reaches the end.
     pub fn open(&self, member: Member) -> io::Result<impl Read> {
         let entry = self
             .zip
@@ -82,7 +82,7 @@ impl Archive {
     }
 }
 
-/// Names in older encodings stay distinct.
+/// Percent-escapes a name that is not UTF-8, so that names in older encodings stay distinct.
 fn readable(name: &[u8]) -> String {
     str::from_utf8(name).map_or_else(
         |_| {

@@ -1,4 +1,4 @@
-//! Finds pairs, domains or classes in what the user pointed at.
+//! Finds pairs, domains or classes in the data at `data.path`.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -23,7 +23,7 @@ use super::source::{Selection, Source};
 use crate::DataPath;
 
 const SYNTHETIC_IMAGES: usize = 1 << 20;
-/// Schedules that count epochs should stay near their real length.
+/// Small enough that schedules which count epochs stay near their real length.
 const SYNTHETIC_PAIRS: usize = 1000;
 const SYNTHETIC_PER_CLASS: usize = 40;
 const HELD_OUT: [&str; 2] = ["val", "test"];
@@ -65,7 +65,7 @@ impl DatasetKind {
     }
 }
 
-/// Classes by name, each a stretch of one source.
+/// Classes by name, each a range of one source.
 type Classes = (Arc<dyn Source>, Vec<(String, Range<usize>)>);
 
 enum Found<'p> {
@@ -90,12 +90,13 @@ impl Dataset {
                 (training, held_out)
             }
             DatasetKind::Classes { training, shots } => found.classes(training, shots, host)?,
-            DatasetKind::Lists(ref families) => (found.lists(families, host)?, Vec::new()),
+            DatasetKind::Lists(ref tags) => (found.lists(tags, host)?, Vec::new()),
         };
         Ok(Self { dataset_kind, training, held_out, list_schedule: ListSchedule::default() })
     }
 
-    /// A folder without the files that only their content shows to be images, as the first release read it.
+    /// Opens a folder with only the files that have an image extension, as the first release read
+    /// it.
     pub fn by_extension(path: &DataPath, host: &dyn HostMemory) -> Option<Self> {
         let DataPath::Path(root) = path else { return None };
         let mut listing = Listing::scan(root, host).ok()?;
@@ -240,10 +241,10 @@ impl Found<'_> {
         Ok((groups(classes), groups(unseen)))
     }
 
-    fn lists(self, families: &[TagLists], host: &dyn HostMemory) -> Result<Vec<Group>> {
-        let names = families.iter().flat_map(|family| &family.lists);
+    fn lists(self, tags: &[TagLists], host: &dyn HostMemory) -> Result<Vec<Group>> {
+        let names = tags.iter().flat_map(|tag| &tag.lists);
         let (path, (source, classes)): (PathBuf, Classes) = match self {
-            Self::Folder(root) if root.is_dir() => return lists::read_all(root, families, host),
+            Self::Folder(root) if root.is_dir() => return lists::read_all(root, tags, host),
             Self::Folder(archive) => {
                 (archive.to_owned(), by_subfolder(Folder::scan(archive, host)?))
             }
@@ -277,7 +278,7 @@ fn synthetic(parts: usize, members: Range<usize>) -> Group {
     Group::new(Collection::Synthetic(parts), members)
 }
 
-/// `trainA`, `train_A`, `train/A` or `A/train`, and the same for B.
+/// Finds `trainA`, `train_A`, `train/A` or `A/train`, and the same for B.
 fn two_folders(root: &Folder, phase: &str) -> Option<[Folder; 2]> {
     let namings = ["A", "B"].map(|side| {
         [
@@ -335,9 +336,9 @@ fn by_label(labels: &[u8], source: Arc<dyn Source>) -> Classes {
         .iter()
         .zip(0..)
         .for_each(|(&label, index)| members.entry(label).or_default().push(index));
-    let stretch = |end: &mut usize, (label, members): (&u8, &Vec<u32>)| {
+    let class_range = |end: &mut usize, (label, members): (&u8, &Vec<u32>)| {
         Some((label.to_string(), std::mem::replace(end, *end + members.len())..*end))
     };
-    let classes = members.iter().scan(0, stretch).collect();
+    let classes = members.iter().scan(0, class_range).collect();
     (Arc::new(Selection { source, indices: members.into_values().flatten().collect() }), classes)
 }

@@ -1,4 +1,4 @@
-//! Pictures outside a batch: those that a user gives to a generator, and those that it makes.
+//! Images outside a batch: those that a user gives to a generator, and those that it makes.
 
 use std::path::{Path, PathBuf};
 
@@ -26,7 +26,7 @@ impl ChwImage {
         Ok(Self { dims, pixels: vec![0; len] })
     }
 
-    /// From rows of interleaved red, green and blue.
+    /// Converts 8-bit RGB in HWC order.
     pub fn from_rgb(
         values: &[u8],
         size: [usize; 2],
@@ -46,7 +46,7 @@ impl ChwImage {
         Ok(Self::of(part, channels))
     }
 
-    /// The reverse of [`Self::from_rgb`].
+    /// The inverse of [`Self::from_rgb`].
     pub fn write_rgb(&self, values: &mut [u8]) {
         let plane = self.dims[1] * self.dims[2];
         for (index, value) in values.iter_mut().enumerate() {
@@ -62,12 +62,12 @@ impl ChwImage {
         Self::value_of(self.pixels[index])
     }
 
-    /// In [−1, 1].
+    /// Maps a byte to [−1, 1].
     pub fn value_of(shade: u8) -> f64 {
         f64::from(shade) / 127.5 - 1.0
     }
 
-    /// The reverse of [`Self::value_of`].
+    /// The inverse of [`Self::value_of`].
     pub fn shade(value: f64) -> u8 {
         ((value + 1.0) * 127.5).round() as u8
     }
@@ -118,7 +118,7 @@ impl ImageFile<'_> {
         self.folder.path(self.index)
     }
 
-    /// Its path inside the folder that was named, or else its name.
+    /// The file's path inside the folder that was named, or else its file name.
     pub fn relative(self) -> PathBuf {
         self.folder.relative(self.index)
     }
@@ -129,7 +129,7 @@ impl ImageFile<'_> {
         let mut allowance = 0;
         loop {
             let mut render =
-                |picture: DecodedImage| shape.render(picture, 0..picture.width, plain(), &mut part);
+                |image: DecodedImage| shape.render(image, 0..image.width, plain(), &mut part);
             match self.folder.read(
                 self.index,
                 &|width, height| shape.workspace(width, height),
@@ -147,7 +147,7 @@ impl ImageFile<'_> {
         }
     }
 
-    /// For a file that cannot be done without.
+    /// Like [`Self::read`], but a file that cannot be decoded is an error.
     pub fn read_sound(self, shape: Shape, host: &dyn HostMemory) -> Result<ChwImage> {
         self.read(shape, host)?.map_err(|problem| bad_input!("{problem}; give another image"))
     }

@@ -1,4 +1,4 @@
-//! Small copies of large files, kept in a nameless temporary file, so that a stage at a low
+//! Small copies of large files, kept in an anonymous temporary file, so that a stage at a low
 //! resolution decodes each image only once.
 
 use std::fs::File;
@@ -12,17 +12,18 @@ use gantrain_image::Part;
 use super::{Resize, Shape};
 
 const LARGEST: u64 = 4 * GIB;
-/// Larger pictures take longer to train on than to decode.
+/// Larger images take longer to train on than to decode.
 const LARGEST_SIDE: usize = 128;
 
 pub struct Cache {
     pub shape: Shape,
-    /// And which of its slots are filled.
+    /// The file, and which of its slots are filled.
     file: Mutex<(File, Vec<bool>)>,
 }
 
 impl Cache {
-    /// Only for pictures that come out the same each time, and if there is a disk.
+    /// Returns `None` unless the images are small and come out the same each time, and there is a
+    /// scratch disk.
     pub fn open(shape: Shape, count: usize, host: &dyn HostMemory) -> Option<Self> {
         let is_repeatable = !matches!(shape.resize, Resize::Crop(_)) && !shape.follows_size();
         let is_small = shape.size.iter().all(|&side| side <= LARGEST_SIDE)
@@ -31,7 +32,7 @@ impl Cache {
         Some(Self { shape, file: Mutex::new((file, vec![false; count])) })
     }
 
-    /// A cache that fails is only an empty one.
+    /// Fills `part` and returns true on a hit. An I/O error counts as a miss.
     pub fn get(&self, index: usize, part: &mut Part) -> bool {
         let (file, filled) = &mut *self.file.lock().unwrap_or_else(PoisonError::into_inner);
         part.size = self.shape.size;

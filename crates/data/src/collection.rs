@@ -54,24 +54,24 @@ impl Collection {
         &self,
         index: usize,
         shapes: [Shape; 2],
-        choices: Augmentation,
+        augmentation: Augmentation,
         allowance: u64,
         parts: &mut [Part],
     ) -> Result<Read> {
         let workspace = self.workspace(shapes[0]);
         let whole = |source: &Arc<dyn Source>, shape: Shape, part: &mut Part| {
-            source.read(index, &workspace, allowance, &mut |picture| {
-                shape.render(picture, 0..picture.width, choices, part)
+            source.read(index, &workspace, allowance, &mut |image| {
+                shape.render(image, 0..image.width, augmentation, part)
             })
         };
         match self {
             Self::Synthetic(count) => in_turn(parts, |place, part| {
-                Ok(noise(index * count + place, shapes[place], choices, part))
+                Ok(noise(index * count + place, shapes[place], augmentation, part))
             }),
             Self::Single(source) => whole(source, shapes[0], &mut parts[0]),
             Self::SideBySide { source, swapped } => {
-                source.read(index, &workspace, allowance, &mut |picture| {
-                    let half = picture.width / 2;
+                source.read(index, &workspace, allowance, &mut |image| {
+                    let half = image.width / 2;
                     if half == 0 {
                         return Ok(Read::Damaged(
                             source.name(index),
@@ -81,13 +81,13 @@ impl Collection {
                     // An odd column would put the halves out of line, unless both are stretched.
                     let halves = [
                         0..half,
-                        half..if shapes[0].follows_size() { 2 * half } else { picture.width },
+                        half..if shapes[0].follows_size() { 2 * half } else { image.width },
                     ];
                     in_turn(parts, |place, part| {
                         shapes[place].render(
-                            picture,
+                            image,
                             halves[place ^ usize::from(*swapped)].clone(),
-                            choices,
+                            augmentation,
                             part,
                         )
                     })
@@ -107,12 +107,12 @@ impl Collection {
     }
 
     fn workspace(&self, shape: Shape) -> impl Fn(u32, u32) -> u64 + use<> {
-        let pictures = if let Self::SideBySide { .. } = self { 2 } else { 1 };
-        move |width: u32, height| shape.workspace(width.div_ceil(pictures), height)
+        let images = if let Self::SideBySide { .. } = self { 2 } else { 1 };
+        move |width: u32, height| shape.workspace(width.div_ceil(images), height)
     }
 }
 
-/// Stops at the first part that is not done.
+/// Stops at the first part whose outcome is not [`Read::Done`].
 fn in_turn(
     parts: &mut [Part],
     mut read: impl FnMut(usize, &mut Part) -> Result<Read>,
@@ -121,7 +121,7 @@ fn in_turn(
     reads.find(|read| !matches!(read, Ok(Read::Done))).unwrap_or(Ok(Read::Done))
 }
 
-fn noise(index: usize, shape: Shape, choices: Augmentation, part: &mut Part) -> Read {
+fn noise(index: usize, shape: Shape, augmentation: Augmentation, part: &mut Part) -> Read {
     part.size = shape.size;
     if let Some(bytes) = part.make_room(shape.channels) {
         return Read::Outgrows(bytes);
@@ -131,6 +131,6 @@ fn noise(index: usize, shape: Shape, choices: Augmentation, part: &mut Part) -> 
         .iter_mut()
         .enumerate()
         .for_each(|(index, value)| *value = key.at(index).below(256) as u8);
-    part.flip_if(choices.flipped);
+    part.flip_if(augmentation.flipped);
     Read::Done
 }

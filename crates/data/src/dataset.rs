@@ -17,7 +17,7 @@ pub struct Dataset {
     pub(super) dataset_kind: DatasetKind,
     /// The one group, the two domains, the classes or the lists.
     pub(super) training: Vec<Group>,
-    /// Likewise, or empty.
+    /// The same groups for evaluation, or empty.
     pub(super) held_out: Vec<Group>,
     pub(super) list_schedule: ListSchedule,
 }
@@ -26,7 +26,7 @@ pub struct Dataset {
 pub(super) struct Group {
     pub collection: Collection,
     pub members: Range<usize>,
-    /// The same count of numbers for each member.
+    /// The members' condition vectors, of equal length and end to end.
     pub conditions: Arc<[f32]>,
 }
 
@@ -81,7 +81,8 @@ impl Item<'_> {
         parts[0].flip_if(self.choices.flipped);
         Ok(Read::Done)
     }
-    /// A damaged item always gives way to the one after it, so the run stays reproducible.
+
+    /// A damaged item is always replaced by the next one, so the run stays reproducible.
     pub fn move_on(&mut self) {
         let members = &self.group.members;
         self.index = if self.index + 1 < members.end { self.index + 1 } else { members.start };
@@ -130,7 +131,7 @@ impl Dataset {
         }
     }
 
-    /// Those of a member of a list. Lists without any have zeros.
+    /// One element of a list member's condition vector. Lists without conditions give zeros.
     pub(super) fn condition(&self, list: usize, member: usize, index: usize) -> f64 {
         let Group { members, conditions, .. } = &self.training[list];
         conditions
@@ -139,7 +140,7 @@ impl Dataset {
             .map_or(0.0, f64::from)
     }
 
-    /// How many pictures there are, if they are slow to read and all come from one source.
+    /// How many images there are, if they are slow to read and all come from one source.
     pub(super) fn worth_caching(&self) -> Option<usize> {
         let is_one_source =
             matches!(self.dataset_kind, DatasetKind::Single | DatasetKind::Classes { .. });
@@ -151,7 +152,7 @@ impl Dataset {
             .map(|source| source.len())
     }
 
-    /// A few damaged files are passed over. More mean that something else is wrong.
+    /// How many damaged files may be skipped. More mean that something else is wrong.
     pub fn most_damaged(&self) -> usize {
         let len = self.epoch_len(false);
         (len / 20).max((len / 4).clamp(1, 10))
@@ -175,7 +176,7 @@ impl Dataset {
     ) -> (usize, Vec<Item<'_>>) {
         let groups = self.groups(request.held_out);
         let item = request.item(key, sample, self.epoch_len(request.held_out));
-        let draw = |group: usize, place: usize, key| {
+        let item_at = |group: usize, place: usize, key| {
             let group = &groups[group];
             Item {
                 group,
@@ -184,7 +185,7 @@ impl Dataset {
             }
         };
         match self.dataset_kind {
-            DatasetKind::Single | DatasetKind::Paired { .. } => (0, vec![draw(0, item, key)]),
+            DatasetKind::Single | DatasetKind::Paired { .. } => (0, vec![item_at(0, item, key)]),
             DatasetKind::Unpaired { .. } => {
                 let other = key.named("second domain");
                 let partner = match request.order {
@@ -192,25 +193,25 @@ impl Dataset {
                     _ => other.with(request.position(sample)).below(groups[1].members.len() as u64)
                         as usize,
                 };
-                (0, vec![draw(0, item, key), draw(1, partner, other)])
+                (0, vec![item_at(0, item, key), item_at(1, partner, other)])
             }
-            DatasetKind::Lists(ref families) if request.held_out => {
+            DatasetKind::Lists(ref tags) if request.held_out => {
                 let list =
-                    ListSchedule::list_of(families, key.named("preview"), request.position(sample));
-                (list, vec![draw(list, item, key)])
+                    ListSchedule::list_of(tags, key.named("preview"), request.position(sample));
+                (list, vec![item_at(list, item, key)])
             }
             // Each list goes through its own epochs.
-            DatasetKind::Lists(ref families) => {
+            DatasetKind::Lists(ref tags) => {
                 let batch = request.batch_size as u64;
                 let turn = request.images_seen / request.batch_size as u64;
-                let list = ListSchedule::list_of(families, key, turn);
+                let list = ListSchedule::list_of(tags, key, turn);
                 let own = BatchRequest {
-                    images_seen: batch * self.list_schedule.earlier_turns(families, key, turn),
+                    images_seen: batch * self.list_schedule.earlier_turns(tags, key, turn),
                     ..request
                 };
                 (
                     list,
-                    vec![draw(
+                    vec![item_at(
                         list,
                         own.item(key.at(list), sample, groups[list].members.len()),
                         key,
@@ -224,7 +225,10 @@ impl Dataset {
                 let shot = |shot| {
                     episode.shuffle(shot as u64, groups[class].members.len() as u64) as usize
                 };
-                (class, (0..shots).map(|place| draw(class, shot(place), key.at(place))).collect())
+                (
+                    class,
+                    (0..shots).map(|place| item_at(class, shot(place), key.at(place))).collect(),
+                )
             }
         }
     }

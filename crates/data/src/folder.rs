@@ -14,8 +14,8 @@ use gantrain_image::{Read, Visitor, Workspace, decode};
 use super::listing::Listing;
 use super::source::Source;
 
-/// How many files stand for the whole folder when the loader's allowance is chosen.
-const SURVEYED: usize = 32;
+/// How many files are sampled to choose the loader's memory allowance.
+const SAMPLED: usize = 32;
 const LARGEST_FILE: u64 = 4 * GIB;
 
 #[derive(Clone)]
@@ -159,7 +159,7 @@ impl Source for Folder {
             _ => None,
         };
         let usual = (0..self.len())
-            .step_by(self.len().div_ceil(SURVEYED))
+            .step_by(self.len().div_ceil(SAMPLED))
             .filter_map(need)
             .max()
             .unwrap_or(0);
@@ -182,7 +182,7 @@ impl Source for Folder {
         let Some(rest) = allowance.checked_sub(for_file) else { return Ok(Read::Needs(for_file)) };
         let bytes = match self.listing.contents(self.files.start + index) {
             Ok(bytes) => bytes,
-            // Trouble with the disk may pass, and is no reason to skip the file.
+            // A disk error may be transient, and is no reason to skip the file.
             Err(error)
                 if error.raw_os_error().is_some() || error.kind() == ErrorKind::Interrupted =>
             {

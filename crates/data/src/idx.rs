@@ -17,7 +17,7 @@ const BUILTIN_NAME: &str = "the built-in images";
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const UNSIGNED_BYTE: u8 = 0x08;
 const LARGEST: u64 = 64 * GIB;
-/// The header's promise is only trusted this far ahead of the bytes that have arrived.
+/// The size in the header is only trusted this far ahead of the bytes that have arrived.
 const PIECE: usize = 4 << 20;
 
 pub struct Idx {
@@ -121,7 +121,8 @@ impl Idx {
         &self.path
     }
 
-    /// From the file beside this one that has `labels-idx1` in place of `images-idx3` in its name.
+    /// Reads the labels from the file beside this one that has `labels-idx1` in place of
+    /// `images-idx3` in its name.
     pub fn labels(&self) -> Result<Vec<u8>> {
         let name = self.path.file_name().unwrap_or_default().to_string_lossy();
         let path =

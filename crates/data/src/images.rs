@@ -17,15 +17,15 @@ pub struct ImageBatch {
 
 pub(super) struct Sample {
     pub parts: Vec<Part>,
-    /// Its class or list, where there are any.
+    /// The sample's class or list, where there are any.
     pub label: usize,
-    /// The index of its last item.
+    /// The index of the sample's last item.
     pub member: usize,
     pub is_read: bool,
 }
 
 impl ImageBatch {
-    /// The end of an epoch may have fewer samples than were asked for.
+    /// The number of samples. An epoch's last batch may have fewer than were asked for.
     pub fn len(&self) -> usize {
         self.samples.len()
     }
@@ -34,7 +34,7 @@ impl ImageBatch {
         self.samples.truncate(len);
     }
 
-    /// The images in each sample.
+    /// The number of images in each sample.
     pub fn parts(&self) -> usize {
         self.samples[0].parts.len()
     }
@@ -50,7 +50,7 @@ impl ImageBatch {
         [self.request.shape_of(part).channels, height, width]
     }
 
-    /// In [−1, 1]. `index` runs over channels, rows and columns.
+    /// One pixel value in [−1, 1]. `index` is in CHW order.
     pub fn value(&self, sample: usize, part: usize, index: usize) -> f64 {
         ChwImage::value_of(self.samples[sample].parts[part].pixels[index])
     }
@@ -66,7 +66,7 @@ impl ImageBatch {
         Ok(bitmap)
     }
 
-    /// One of the numbers that its list gives a sample.
+    /// One element of the condition vector that a sample has in its list.
     pub fn condition(&self, sample: usize, index: usize) -> f64 {
         let Sample { label, member, .. } = self.samples[sample];
         self.dataset.condition(label, member, index)

@@ -1,7 +1,7 @@
-//! Training images: where they come from, which come when, and a loader that reads ahead.
+//! Training images: where they come from, their order, and a loader that prefetches them.
 //!
-//! A source holds numbered pictures. A data set arranges sources as its recipe needs them, and
-//! makes samples, each of one or more parts: an image, a pair, or an episode.
+//! A source holds numbered images. A data set arranges sources as its recipe needs them, and makes
+//! samples, each of one or more parts: an image, a pair, or an episode.
 
 mod archive;
 mod arrange;

@@ -25,7 +25,7 @@ pub struct Listing {
 
 pub struct Listed {
     name: Range<u32>,
-    /// Its place in the order in which the files were found.
+    /// The file's index in the order in which the files were found.
     found: u32,
     pub len: u64,
 }
@@ -35,7 +35,7 @@ impl Listing {
         Self { root: root.to_owned(), names: Vec::new(), files: Vec::new(), archive: None }
     }
 
-    /// Sorted, so that the order is the same on every file system.
+    /// Lists the images, sorted so that the order is the same on every file system.
     pub fn scan(root: &Path, host: &dyn HostMemory) -> Result<Self> {
         let mut listing = Self::new(root);
         if root.is_dir() {
@@ -86,7 +86,7 @@ impl Listing {
         self.archive.is_some()
     }
 
-    /// An error without a system's code means that the file itself is damaged.
+    /// Reads a whole file. An error without an OS error code means that the file itself is damaged.
     pub fn contents(&self, index: usize) -> io::Result<Vec<u8>> {
         let Listed { found, len, .. } = self.files[index];
         let mut bytes = Vec::with_capacity(len as usize + 1);
@@ -99,7 +99,7 @@ impl Listing {
                 .take(len + 1)
                 .read_to_end(&mut bytes)?,
         };
-        // Passing over it would make the run depend on when it changed.
+        // Skipping a file that has changed would make the run depend on when it changed.
         if bytes.len() as u64 == len {
             Ok(bytes)
         } else {
@@ -175,7 +175,7 @@ fn is_hidden(name: &OsStr) -> bool {
     name.as_encoded_bytes().starts_with(b".")
 }
 
-/// Hidden files, and the pictures of a run that was started inside the data.
+/// Hidden files, and the images of a run that was started inside the data.
 fn is_left_out(entry: &DirEntry) -> bool {
     is_hidden(entry.file_name())
         || (entry.file_type().is_dir()

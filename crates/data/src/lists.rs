@@ -23,7 +23,7 @@ const LARGEST_LIST: u64 = GIB;
 /// Lists that exclude each other, such as the attributes of a tag.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TagLists {
-    /// The numbers after each path.
+    /// How many numbers follow each path: the length of the condition vector.
     pub conditions: usize,
     pub lists: Vec<String>,
 }
@@ -33,33 +33,33 @@ pub struct TagLists {
 pub struct ListSchedule(Mutex<(u64, BTreeMap<usize, u64>)>);
 
 impl ListSchedule {
-    /// A family, and then one of its lists, counted over all families.
-    pub fn list_of(families: &[TagLists], key: RngKey, turn: u64) -> usize {
+    /// Draws a tag, and then one of its lists. The result indexes the lists of all tags.
+    pub fn list_of(tags: &[TagLists], key: RngKey, turn: u64) -> usize {
         let key = key.named("list").with(turn);
-        let family = key.below(families.len() as u64) as usize;
-        families[..family].iter().map(|family| family.lists.len()).sum::<usize>()
-            + key.at(0).below(families[family].lists.len() as u64) as usize
+        let tag = key.below(tags.len() as u64) as usize;
+        tags[..tag].iter().map(|tag| tag.lists.len()).sum::<usize>()
+            + key.at(0).below(tags[tag].lists.len() as u64) as usize
     }
 
-    /// It remembers the last answer, since counting from the start takes long late in a run.
-    pub fn earlier_turns(&self, families: &[TagLists], key: RngKey, turn: u64) -> u64 {
+    /// How many earlier batches came from this batch's list. The counts are cached, since counting
+    /// from the start is slow late in a run.
+    pub fn earlier_turns(&self, tags: &[TagLists], key: RngKey, turn: u64) -> u64 {
         let (counted, counts) =
             &mut *self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         (*counted..turn)
-            .for_each(|turn| *counts.entry(Self::list_of(families, key, turn)).or_default() += 1);
+            .for_each(|turn| *counts.entry(Self::list_of(tags, key, turn)).or_default() += 1);
         (turn..*counted)
-            .for_each(|turn| *counts.entry(Self::list_of(families, key, turn)).or_default() -= 1);
+            .for_each(|turn| *counts.entry(Self::list_of(tags, key, turn)).or_default() -= 1);
         *counted = turn;
-        counts.get(&Self::list_of(families, key, turn)).copied().unwrap_or(0)
+        counts.get(&Self::list_of(tags, key, turn)).copied().unwrap_or(0)
     }
 }
 
-/// All lists share one table of paths, so more of them cost little memory.
-pub fn read_all(root: &Path, families: &[TagLists], host: &dyn HostMemory) -> Result<Vec<Group>> {
-    let (mut indices, mut lists) = (BTreeMap::<PathBuf, u32>::new(), Vec::new());
-    for (family, name) in
-        families.iter().flat_map(|family| family.lists.iter().map(move |name| (family, name)))
-    {
+/// Reads every tag's lists. They share one table of paths, so more of them cost little memory.
+pub fn read_all(root: &Path, tags: &[TagLists], host: &dyn HostMemory) -> Result<Vec<Group>> {
+    let mut indices = BTreeMap::<PathBuf, u32>::new();
+    let mut lists = Vec::new();
+    for (tag, name) in tags.iter().flat_map(|tag| tag.lists.iter().map(move |name| (tag, name))) {
         let path = root.join(name);
         let mut members = Vec::new();
         let mut conditions = Vec::new();
@@ -79,9 +79,9 @@ pub fn read_all(root: &Path, families: &[TagLists], host: &dyn HostMemory) -> Re
         if path.is_dir() {
             let folder = Folder::scan(&path, host)?;
             (0..folder.len())
-                .try_for_each(|index| add(folder.path(index), &vec![0.0; family.conditions]))?;
+                .try_for_each(|index| add(folder.path(index), &vec![0.0; tag.conditions]))?;
         } else {
-            read_list(&path, family.conditions, host, &mut add)?;
+            read_list(&path, tag.conditions, host, &mut add)?;
         }
         if members.is_empty() {
             return Err(bad_input!(
@@ -143,7 +143,8 @@ fn read_list(
     Ok(())
 }
 
-/// A path, which may have spaces, and then so many numbers. A blank line or a comment has neither.
+/// Parses a path, which may have spaces, and then `conditions` numbers. A blank line or a comment
+/// has neither.
 pub(super) fn parse_line(
     line: &str,
     conditions: usize,

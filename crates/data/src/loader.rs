@@ -1,4 +1,4 @@
-//! Reads the next batch on background threads while this one trains.
+//! Prefetches the next batch on background threads while the current one trains.
 //!
 //! The training thread owns the two batches' pixels, and the readers share a fixed allowance. An
 //! image that needs more is left for the training thread, which asks the budget first.
@@ -92,7 +92,7 @@ impl Loader {
         })
     }
 
-    /// Also starts on the batch that follows if nothing changes.
+    /// Loads a batch, and prefetches the next on the assumption that the request stays the same.
     pub fn load(&mut self, request: BatchRequest, host: &dyn HostMemory) -> Result<ImageBatch> {
         let mut images = loop {
             if !self.in_flight {
@@ -109,7 +109,8 @@ impl Loader {
         Ok(images)
     }
 
-    /// A batch for a preview, which leaves the reading ahead alone. If sizes vary, every image takes the first one's.
+    /// Loads a batch for a preview, without disturbing the prefetch. If sizes vary, every image
+    /// takes the first one's.
     pub fn load_aside(
         &mut self,
         mut request: BatchRequest,
@@ -126,7 +127,8 @@ impl Loader {
         self.complete(&mut images, host).map(|()| images)
     }
 
-    /// How many different images a part of the samples can be, and the order that goes through them.
+    /// How many different images a part of the samples can be, and the sampler that goes through
+    /// them.
     pub fn round_of(&self, held_out: bool, part: usize) -> (usize, Sampler) {
         let dataset = &self.reader.dataset;
         match dataset.dataset_kind {
@@ -151,7 +153,7 @@ impl Loader {
         std::mem::take(&mut self.newly_damaged)
     }
 
-    /// Reads what the readers left.
+    /// Reads, on the training thread, the samples that the background readers left unread.
     fn complete(
         &mut self,
         ImageBatch { request, samples, cache, .. }: &mut ImageBatch,
@@ -160,8 +162,8 @@ impl Loader {
         let reader = self.reader.clone();
         for (place, sample) in samples.iter_mut().enumerate().filter(|(_, sample)| !sample.is_read)
         {
-            reader.read(*request, place, sample, |draw, shapes, parts| {
-                self.read_here(draw, cache.as_deref(), shapes, parts, host).map(Some)
+            reader.read(*request, place, sample, |item, shapes, parts| {
+                self.read_here(item, cache.as_deref(), shapes, parts, host).map(Some)
             })?;
         }
         let sizes = |place: usize| samples[place].parts.iter().map(|part| part.size);
@@ -174,7 +176,7 @@ impl Loader {
                 .pick(*request, reader.key, place)
                 .1
                 .into_iter()
-                .map(|draw| draw.group.collection.name(draw.index));
+                .map(|item| item.group.collection.name(item.index));
             Vec::from_iter(names).join(" with ")
         });
         Err(bad_input!(
@@ -184,26 +186,26 @@ impl Loader {
 
     fn read_here(
         &mut self,
-        mut draw: Item,
+        mut item: Item,
         cache: Option<&Cache>,
         shapes: [Shape; 2],
         parts: &mut [Part],
         host: &dyn HostMemory,
     ) -> Result<usize> {
-        let collection = &draw.group.collection;
+        let collection = &item.group.collection;
         let mut allowance = 0;
-        let first = draw.index;
+        let first = item.index;
         loop {
-            match draw.read(cache, shapes, allowance, parts)? {
-                Read::Done => return Ok(draw.index),
+            match item.read(cache, shapes, allowance, parts)? {
+                Read::Done => return Ok(item.index),
                 Read::Damaged(name, cause) => {
                     if self.damaged.insert(name.clone()) {
                         self.newly_damaged.push((name.clone(), cause.clone()));
                     }
-                    draw.move_on();
+                    item.move_on();
                     let len = self.reader.dataset.epoch_len(false);
                     if self.damaged.len() > self.reader.dataset.most_damaged()
-                        || draw.index == first
+                        || item.index == first
                     {
                         return Err(bad_input!(
                             "{} of the {len} images cannot be decoded, which is too many to skip. The latest is {name}: {cause}. `gantrain data` lists them all. Mend the data, and start in a new folder",
@@ -213,7 +215,7 @@ impl Loader {
                 }
                 lack => {
                     lack.make_up(&mut allowance, parts, host)
-                        .with_context(|| format!("decoding {}", collection.name(draw.index)))?;
+                        .with_context(|| format!("decoding {}", collection.name(item.index)))?;
                     if let Read::Outgrows(bytes) = lack {
                         self.largest_part = self.largest_part.max(bytes);
                     }
@@ -268,21 +270,23 @@ impl Loader {
 }
 
 impl Reader {
-    /// A failure is left undone too: the training thread meets it again, and reports it.
+    /// Reads the samples that fit in `allowance`. One that fails is left unread too: the training
+    /// thread meets it again, and reports it.
     fn read_what_fits(
         &self,
         ImageBatch { request, samples, cache, .. }: &mut ImageBatch,
         allowance: u64,
     ) {
         samples.par_iter_mut().enumerate().for_each(|(place, sample)| {
-            let _ = self.read(*request, place, sample, |draw, shapes, parts| {
-                let read = draw.read(cache.as_deref(), shapes, allowance, parts)?;
-                Ok((read == Read::Done).then_some(draw.index))
+            let _ = self.read(*request, place, sample, |item, shapes, parts| {
+                let read = item.read(cache.as_deref(), shapes, allowance, parts)?;
+                Ok((read == Read::Done).then_some(item.index))
             });
         });
     }
 
-    /// Hands each of a sample's items to `read`, with its parts, for as long as that gives the index that it read.
+    /// Hands each of a sample's items to `read`, with its parts, and stops when that returns `None`
+    /// in place of the index that it read.
     fn read(
         &self,
         request: BatchRequest,
@@ -290,13 +294,13 @@ impl Reader {
         sample: &mut Sample,
         mut read: impl FnMut(Item, [Shape; 2], &mut [Part]) -> Result<Option<usize>>,
     ) -> Result<()> {
-        let (label, draws) = self.dataset.pick(request, self.key, place);
+        let (label, items) = self.dataset.pick(request, self.key, place);
         let mut next = 0;
-        for draw in draws {
-            let parts = next..next + draw.group.collection.parts();
+        for item in items {
+            let parts = next..next + item.group.collection.parts();
             next = parts.end;
             let shapes = [0, 1].map(|offset| request.shape_of(parts.start + offset));
-            let Some(member) = read(draw, shapes, &mut sample.parts[parts])? else { return Ok(()) };
+            let Some(member) = read(item, shapes, &mut sample.parts[parts])? else { return Ok(()) };
             sample.member = member;
         }
         (sample.label, sample.is_read) = (label, true);

@@ -19,14 +19,14 @@ const MAGIC: &[u8] = b"\x93NUMPY";
 const LARGEST_HEADER: u32 = 1 << 16;
 
 /// The range of the values, and the checksum, come from this many images.
-const SURVEYED: usize = 64;
+const SAMPLED: usize = 64;
 const BUFFER: usize = 64 * KIB as usize;
 
 pub struct Npy {
     path: PathBuf,
     start: u64,
     element: Element,
-    /// Class, image, row, column and channel.
+    /// The axes for class, image, row, column and channel.
     axes: [Axis; 5],
     has_classes: bool,
     /// The values of black and of white.
@@ -89,7 +89,7 @@ impl Npy {
         let mut least = 0.0;
         let mut most = 0.0;
         shape.iter().for_each(|len| crc.update(&len.to_le_bytes()));
-        for index in (0..npy.len()).step_by(npy.len().div_ceil(SURVEYED)) {
+        for index in (0..npy.len()).step_by(npy.len().div_ceil(SAMPLED)) {
             let report = |_, value: f64| {
                 crc.update(&value.to_le_bytes());
                 if value.is_finite() {
@@ -227,7 +227,7 @@ impl Element {
         .then_some(Self { kind, bytes, big_endian: plain.endianness() == Endianness::Big })
     }
 
-    /// From the first [`Self::bytes`] of `raw`. The rest are zero.
+    /// Decodes the first [`Self::bytes`] of `raw`. The rest are zero.
     fn decode(self, raw: [u8; 8]) -> f64 {
         let unused = 64 - 8 * self.bytes;
         let bits = if self.big_endian {
@@ -245,7 +245,7 @@ impl Element {
     }
 }
 
-/// Also gives where the values start, and the file's length.
+/// Returns the header, where the values start, and the file's length.
 fn read_header(path: &Path) -> io::Result<(NpyHeader, u64, u64)> {
     let mut file = File::open(path)?;
     let mut start = [0; 12];
@@ -274,7 +274,7 @@ fn read_axes(shape: &[u64], order: Order) -> Option<([Axis; 5], bool)> {
         .find(|&place| matches!(shape[place], 1 | 3 | 4))
         .map_or(absent, |place| axes.remove(place));
     match axes[..] {
-        // That is more likely one colour image than many that are three pixels wide.
+        // This shape is more likely one colour image than many that are three pixels wide.
         [_, _, columns] if shape.len() == 3 && matches!(columns.len, 3 | 4) => None,
         [image, rows, columns] => Some(([absent, image, rows, columns, channels], false)),
         [class, image, rows, columns] => Some(([class, image, rows, columns, channels], true)),

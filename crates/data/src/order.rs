@@ -7,7 +7,7 @@ use super::{Resize, Shape};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sampler {
-    /// Every item once, in a new order each time through. Batches run across the joins.
+    /// Every item once, in a new order each time through. Batches run across epoch boundaries.
     Epochs,
     /// Like `Epochs`, but each epoch ends in a short batch.
     KeepingLast { shuffled: bool },
@@ -26,7 +26,7 @@ pub struct BatchRequest {
     pub batch_size: usize,
     #[doc(hidden)]
     pub shape: Shape,
-    /// Of the second image of a pair, if they differ.
+    /// The channels of a pair's second image, if they differ from the first's.
     #[doc(hidden)]
     pub second_channels: Option<usize>,
     #[doc(hidden)]
@@ -64,7 +64,7 @@ impl BatchRequest {
         Self { held_out: true, ..self }
     }
 
-    /// The first batch, unflipped.
+    /// A request for the first batch, with no augmentation.
     #[doc(hidden)]
     pub fn new(batch_size: usize, shape: Shape, order: Sampler) -> Self {
         Self {
@@ -86,7 +86,7 @@ impl BatchRequest {
         }
     }
 
-    /// The samples that it gets, out of an epoch of `len`.
+    /// The number of samples in this batch, given an epoch of `len`.
     pub(super) fn samples(self, len: usize) -> usize {
         match self.order {
             Sampler::KeepingLast { .. } => {
@@ -104,7 +104,7 @@ impl BatchRequest {
         self.images_seen + sample as u64
     }
 
-    /// The item at a place in the batch, out of `len`.
+    /// The index, out of `len` items, of this batch's `sample`th sample.
     pub(super) fn item(self, key: RngKey, sample: usize, len: usize) -> usize {
         let position = self.position(sample);
         let len = len as u64;

@@ -1,4 +1,4 @@
-//! Line drawings of small pictures, which give the translation recipes a task on any such set.
+//! Line drawings of small images, which give the translation recipes a task on any such set.
 
 use std::sync::Arc;
 
@@ -36,8 +36,8 @@ impl Source for Outlines {
         allowance: u64,
         visit: Visitor,
     ) -> Result<Read> {
-        self.0.read(index, &with_drawing(workspace), allowance, &mut |picture| {
-            visit(DecodedImage { channels: 1, values: &draw(picture), ..picture })
+        self.0.read(index, &with_drawing(workspace), allowance, &mut |image| {
+            visit(DecodedImage { channels: 1, values: &draw(image), ..image })
         })
     }
 }
@@ -46,11 +46,11 @@ fn with_drawing(workspace: Workspace) -> impl Fn(u32, u32) -> u64 {
     |width, height| workspace(width, height) + u64::from(width) * u64::from(height)
 }
 
-fn draw(picture: DecodedImage) -> Vec<u8> {
-    let width = picture.width as usize;
-    let height = picture.height as usize;
+fn draw(image: DecodedImage) -> Vec<u8> {
+    let width = image.width as usize;
+    let height = image.height as usize;
     let at = |x: usize, y: usize| match x < width && y < height {
-        true => picture.values[(y * width + x) * picture.channels],
+        true => image.values[(y * width + x) * image.channels],
         false => 0,
     };
     let shade = |pixel: usize| {

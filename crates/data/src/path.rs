@@ -14,7 +14,7 @@ impl DataPath {
     pub const SYNTHETIC: &str = "synthetic";
     pub const BUILTIN: &str = "builtin:fashion-mnist";
 
-    /// As typed on the command line.
+    /// Parses a path as typed on the command line.
     pub fn named(path: &Path) -> Self {
         match path.to_str() {
             Some(Self::SYNTHETIC) => Self::Synthetic,

@@ -1,4 +1,4 @@
-//! Decodes every picture of a data set, to find out now what training would find out later.
+//! Decodes every image of a data set, to find out now what training would find out later.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -14,16 +14,16 @@ use rayon::prelude::*;
 use super::Dataset;
 use super::source::Source;
 
-/// Pictures between two looks at the progress, and at the signals.
+/// How many images are decoded between progress reports and checks for signals.
 const BATCH: usize = 64;
 
 #[derive(Default)]
 pub struct DataReport {
     pub accepted: usize,
-    /// By width and height.
+    /// The number of images of each width and height.
     pub sizes: BTreeMap<(u32, u32), usize>,
     pub formats: BTreeMap<&'static str, usize>,
-    /// Names and causes.
+    /// The name of each damaged file, and the cause.
     pub skipped: Vec<(String, String)>,
 }
 
@@ -33,8 +33,8 @@ enum Seen {
 }
 
 impl Dataset {
-    /// Each picture once, though classes share a source and lists may overlap.
-    fn pictures(&self) -> Vec<(&Arc<dyn Source>, usize)> {
+    /// Lists each image once, though classes share a source and lists may overlap.
+    fn images(&self) -> Vec<(&Arc<dyn Source>, usize)> {
         let groups = self.training.iter().chain(&self.held_out);
         let all = groups.flat_map(|group| {
             group
@@ -48,45 +48,46 @@ impl Dataset {
         all.filter(|(source, index)| !may_overlap || seen.insert(source.name(*index))).collect()
     }
 
-    /// `advance` hears how many are done, and of how many. With `dump`, each is also written there.
+    /// Decodes every image. `advance` is called with the number done and the total. With `dump`,
+    /// each image is also written there.
     pub fn report(
         &self,
         dump: Option<&Path>,
         host: &dyn HostMemory,
         advance: &dyn Fn(usize, usize),
     ) -> Result<DataReport> {
-        let pictures = self.pictures();
+        let images = self.images();
         let mut report = DataReport::default();
         let look = |&(source, index): &(&Arc<dyn Source>, usize), allowance| {
             let mut seen = None;
             let workspace = |width, height| {
                 if dump.is_some() { 8 * u64::from(width) * u64::from(height) } else { 0 }
             };
-            let read = source.read(index, &workspace, allowance, &mut |picture| {
-                seen = Some(Seen::Accepted((picture.width, picture.height), picture.format));
+            let read = source.read(index, &workspace, allowance, &mut |image| {
+                seen = Some(Seen::Accepted((image.width, image.height), image.format));
                 dump.map_or(Ok(()), |folder| {
-                    write(picture, &folder.join(source.relative(index)).with_added_extension("png"))
+                    write(image, &folder.join(source.relative(index)).with_added_extension("png"))
                 })
                 .map(|()| Read::Done)
             });
             read.map(|read| seen.unwrap_or(Seen::Other(read)))
         };
-        for (done, batch) in (0..).step_by(BATCH).zip(pictures.chunks(BATCH)) {
+        for (done, batch) in (0..).step_by(BATCH).zip(images.chunks(BATCH)) {
             if host.stop_requested() {
                 return Err(DeviceError::Stopped.into());
             }
-            advance(done, pictures.len());
+            advance(done, images.len());
             meter::set_ceiling(0);
             let allowance = host.room_on_host() / (2 * host.threads() as u64);
-            for (picture, seen) in batch
+            for (image, seen) in batch
                 .iter()
-                .zip(batch.par_iter().map(|picture| look(picture, allowance)).collect::<Vec<_>>())
+                .zip(batch.par_iter().map(|image| look(image, allowance)).collect::<Vec<_>>())
             {
                 let mut seen = seen?;
                 while let Seen::Other(Read::Needs(bytes)) = seen {
                     host.reserve_on_host(bytes)
-                        .with_context(|| format!("decoding {}", picture.0.name(picture.1)))?;
-                    seen = look(picture, bytes)?;
+                        .with_context(|| format!("decoding {}", image.0.name(image.1)))?;
+                    seen = look(image, bytes)?;
                 }
                 report.add(seen);
             }

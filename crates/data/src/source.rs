@@ -1,4 +1,4 @@
-//! Numbered pictures, wherever they are kept.
+//! Numbered images, wherever they are kept.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,26 +9,26 @@ use gantrain_image::{Read, Visitor, Workspace};
 pub trait Source: Send + Sync {
     fn len(&self) -> usize;
 
-    /// The same wherever the source is moved.
+    /// A checksum that stays the same wherever the source is moved.
     fn checksum(&self) -> u32;
 
-    /// For messages.
+    /// An image's name, for messages.
     fn name(&self, index: usize) -> String;
 
-    /// A path for it under another folder.
+    /// A relative path for writing the image under another folder.
     fn relative(&self, index: usize) -> PathBuf {
         format!("{index:06}").into()
     }
 
-    /// Whether reading a picture again costs much more than keeping a small copy.
+    /// Whether reading an image again costs much more than keeping a small copy.
     fn is_slow(&self) -> bool {
         false
     }
 
-    /// The memory that reading most of the pictures takes, leaving out those that take over `most`.
+    /// The memory that reading most of the images takes, leaving out those that take over `most`.
     fn usual_need(&self, workspace: Workspace, most: u64) -> u64;
 
-    /// Shows a picture to `visit`, unless that takes more memory than `allowance`.
+    /// Decodes an image and passes it to `visit`, unless that takes more memory than `allowance`.
     fn read(
         &self,
         index: usize,
@@ -38,7 +38,7 @@ pub trait Source: Send + Sync {
     ) -> Result<Read>;
 }
 
-/// Some of a source's pictures, in another order.
+/// Some of a source's images, in another order.
 pub struct Selection {
     pub source: Arc<dyn Source>,
     pub indices: Vec<u32>,

@@ -1,4 +1,4 @@
-//! What a CPU or a card has to provide. [`Device`](super::Device) adds the budget checks.
+//! What a CPU or a GPU has to provide. [`Device`](super::Device) adds the budget checks.
 
 use std::ops::Range;
 
@@ -8,11 +8,12 @@ use gantrain_kernels::{AdamStep, Affine, Axis, ConvShape, Resampling, UnaryOp};
 use super::tensor::ByteCounter;
 use super::{Dims, Limit, RawTensor, Result};
 
-/// An array less an optional number for each plane. A plane is one channel of one sample, and such
-/// numbers are shaped `[samples, channels, 1, 1]`, `[1, channels, 1, 1]` if all samples share them, or `[1; 4]`.
+/// A tensor minus an optional scalar for each plane. A plane is an H×W feature map: one channel of
+/// one sample. The scalars are shaped `[samples, channels, 1, 1]`, `[1, channels, 1, 1]` if all
+/// samples share them, or `[1; 4]`.
 pub type Centered<'a> = (&'a RawTensor, Option<&'a RawTensor>);
 
-/// Each plane of an array as a matrix.
+/// An operand of a batched matmul: each feature map is one matrix.
 #[derive(Clone, Copy)]
 pub struct MatmulArg<T> {
     pub planes: T,
@@ -47,19 +48,20 @@ pub enum OpCost {
     Conv(ConvShape),
     ConvInputGradient(ConvShape),
     ConvWeightGradient(ConvShape),
-    /// Of factors of these dimensions.
+    /// A matmul with operands of these dimensions.
     Matmul(Dims, Dims),
-    /// Of an input of these dimensions, or the adjoint.
+    /// A resampling of an input of these dimensions, or its adjoint.
     Resample(Resampling, Dims),
-    /// Built from whole-array operations, this takes so many temporaries of these dimensions.
+    /// An operation built from whole-tensor ones, which takes this many temporaries of these
+    /// dimensions.
     Passes(u64, Dims),
 }
 
-/// The arithmetic. Each method is documented on its namesake in `ops.rs`. One that takes an array by
-/// value may overwrite it, if it can [claim](RawTensor::claim) it.
+/// A backend's arithmetic. Each method is documented on its namesake in `ops.rs`. One that takes a
+/// tensor by value may overwrite it, if it can [claim](RawTensor::claim) it.
 pub trait Kernels {
     /// The most bytes that an operation allocates besides its result.
-    fn workspace(&self, work: OpCost) -> u64;
+    fn workspace(&self, cost: OpCost) -> u64;
 
     fn upload(&self, host: RawTensor) -> RawTensor;
     fn wrap(&self, tensor: Tensor<4>) -> RawTensor;
@@ -94,8 +96,9 @@ pub trait Kernels {
     fn plane_sums(&self, a: Centered, b: Option<Centered>, factor: f64) -> RawTensor;
     fn affine(&self, x: RawTensor, affine: Affine<&RawTensor>) -> RawTensor;
     fn add_scaled_planes(&self, total: RawTensor, x: Centered, scale: &RawTensor) -> RawTensor;
-    /// Without a gate, `x` is its own.
-    fn leaky_relu_backward(&self, x: RawTensor, gate: Option<&RawTensor>, slope: f64) -> RawTensor;
+    /// Without `signs`, `x` supplies its own, which is the forward pass.
+    fn leaky_relu_backward(&self, x: RawTensor, signs: Option<&RawTensor>, slope: f64)
+    -> RawTensor;
     fn unary(&self, x: RawTensor, unary: UnaryOp) -> RawTensor;
     fn unary_backward(&self, upstream: RawTensor, x: &RawTensor, unary: UnaryOp) -> RawTensor;
     fn add(&self, total: RawTensor, x: &RawTensor, factor: f64) -> RawTensor;
@@ -116,14 +119,14 @@ pub trait Kernels {
     fn softmax(&self, x: RawTensor, axis: Axis) -> RawTensor;
     fn softmax_gradient(&self, upstream: RawTensor, y: &RawTensor, axis: Axis) -> RawTensor;
     fn round(&self, x: RawTensor) -> RawTensor;
-    /// To bf16, as an array of `dims` that only `unpack` can read.
+    /// Converts to bf16, as a tensor of `dims` that only `unpack` can read.
     fn pack(&self, x: &RawTensor, dims: Dims) -> RawTensor;
     fn unpack(&self, packed: &RawTensor, dims: Dims) -> RawTensor;
     fn weighted_sum(&self, a: (&RawTensor, f64), b: (&RawTensor, f64)) -> RawTensor;
     fn scale(&self, x: RawTensor, factor: f64) -> RawTensor;
     fn upsample2x(&self, x: &RawTensor, factor: f64) -> RawTensor;
     fn sum_pool2x(&self, x: &RawTensor, factor: f64) -> RawTensor;
-    /// With `upstream`, the gradient.
+    /// With `upstream`, computes the input's gradient instead.
     fn pixel_norm(&self, x: &RawTensor, upstream: Option<&RawTensor>, epsilon: f64) -> RawTensor;
     fn cat(&self, axis: Axis, parts: &[(&RawTensor, Range<usize>)], dims: Dims) -> RawTensor;
     fn second_moment(&self, moment: &RawTensor, gradient: &RawTensor, decay: f64) -> RawTensor;
@@ -136,9 +139,10 @@ pub trait Kernels {
     ) -> RawTensor;
 }
 
-/// The memory and the failures. The defaults suit a device that computes at once and cannot fail.
+/// A backend's memory accounting and error handling. The defaults suit a device that computes
+/// synchronously and cannot fail.
 pub trait Backend: Kernels {
-    /// As `--device` takes it.
+    /// The device's name, as `--device` takes it.
     fn name(&self) -> String;
     fn describe(&self) -> String;
 
@@ -147,13 +151,13 @@ pub trait Backend: Kernels {
     }
 
     fn limit(&self) -> Limit;
-    /// The memory that an array of these dimensions occupies.
+    /// The memory that a tensor of these dimensions occupies.
     fn footprint(&self, dims: Dims) -> u64;
     /// What would be occupied with `more` bytes allocated.
     fn occupied_with(&self, more: u64) -> u64;
     fn admits(&self, occupied: u64) -> bool;
 
-    /// Where arrays are counted, unless the allocator does that.
+    /// Where tensors are counted, unless the allocator does that.
     fn counter(&self) -> Option<&ByteCounter> {
         None
     }
@@ -169,8 +173,8 @@ pub trait Backend: Kernels {
         Ok(())
     }
 
-    /// Waits, and succeeds only if these arrays and everything computed since the last
-    /// [`Self::discard_failures`] are sound.
+    /// Waits, and succeeds only if these tensors and everything computed since the last
+    /// [`Self::discard_failures`] are valid.
     fn verify(&self, _tensors: &[&RawTensor]) -> Result<()> {
         Ok(())
     }
@@ -180,7 +184,7 @@ pub trait Backend: Kernels {
         Ok(tensors.iter().copied().cloned().collect())
     }
 
-    /// Forgets failures. Every array that has not been verified must have been dropped.
+    /// Forgets failures. Every tensor that has not been verified must have been dropped.
     fn discard_failures(&self) {}
 
     /// Brings the limit up to date.

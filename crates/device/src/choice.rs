@@ -56,14 +56,14 @@ impl fmt::Display for DeviceChoice {
 pub struct DeviceRequest {
     pub choice: DeviceChoice,
     pub precision: Precision,
-    /// For the device, which may be the CPU.
+    /// The memory budget of the device, which may be the CPU.
     pub budget: Option<Limit>,
     pub host_budget: Option<Limit>,
 }
 
 impl Device {
-    /// Call this once, on the thread that will train. Computations halt once `stop` is set.
-    /// `note` hears why `auto` passed over a kind of card.
+    /// Call this once, on the thread that will train. Computations stop once `stop` is set. `note`
+    /// is told why `auto` skipped a GPU backend.
     pub fn open(
         request: DeviceRequest,
         stop: Arc<AtomicBool>,

@@ -1,4 +1,4 @@
-//! The CPU as a device: its arrays are the host's, and the allocator counts them.
+//! The CPU as a device: its tensors are the host's, and the allocator counts them.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -17,7 +17,7 @@ pub struct Cpu {
     budget: Rc<HostBudget>,
 }
 
-/// An array of `$dims`, from the vector that `$values` gives for the element type `$T`.
+/// A tensor of `$dims`, from the vector that `$values` gives for the element type `$T`.
 macro_rules! tensor {
     ($cpu:expr, $dims:expr, $T:ident => $values:expr) => {
         with_element!($cpu.precision, $T => RawTensor::from_vec::<$T>($values, $dims))

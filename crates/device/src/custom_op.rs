@@ -1,7 +1,8 @@
 //! Computations written in burn's tensor operations, and differentiated by burn.
 //!
 //! burn frees a graph only when it runs backward, so a graph is built only for that moment: the
-//! gradient evaluates the formula again, on fresh leaves. An abandoned attempt then leaks nothing.
+//! gradient evaluates the custom op again, on fresh leaves. An abandoned attempt then leaks
+//! nothing.
 
 use std::array::from_fn;
 
@@ -9,8 +10,8 @@ use burn::tensor::Tensor;
 
 use super::{Device, Dims, RawTensor, Result};
 
-/// Bounds on a formula's temporaries, in multiples of its inputs and output. A test holds every
-/// recipe to them; a formula that needs more should be written as two.
+/// Bounds on a custom op's temporaries, in multiples of its inputs and output. A test holds every
+/// recipe to them; a custom op that needs more should be written as two.
 const FORWARD_COPIES: u64 = 3;
 const BACKWARD_COPIES: u64 = 8;
 

@@ -1,4 +1,4 @@
-//! Where arrays live and are computed, within a memory budget.
+//! Where tensors live and are computed, within a memory budget.
 //!
 //! Every operation reserves its output and workspace first. On a [dry run](Device::dry_run) the
 //! same operations only count.
@@ -26,7 +26,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use backend::Backend;
 pub use backend::MatmulArg;
-/// For writing a [`CustomOp`].
+/// burn's tensor API, for writing a [`CustomOp`].
 pub use burn::tensor as burn_tensor;
 pub use choice::{DeviceChoice, DeviceRequest};
 pub use custom_op::CustomOp;
@@ -45,7 +45,7 @@ pub use tensor::{HostTensor, RawTensor};
 
 pub type Result<T> = std::result::Result<T, DeviceError>;
 
-/// The pass or chore in flight, for another thread to see.
+/// The name of the running pass or auxiliary task, for another thread to see.
 #[derive(Clone, Default)]
 pub struct Activity(Arc<Mutex<&'static str>>);
 
@@ -67,12 +67,12 @@ pub struct Device {
     stop: Arc<AtomicBool>,
     peak: Rc<Cell<u64>>,
     launches: Rc<Cell<u64>>,
-    /// Where the CPU parks arrays, if it may.
+    /// Where the CPU offloads tensors, if it may.
     scratch: Option<Rc<Scratch>>,
     offloaded_bytes: Rc<Cell<u64>>,
-    /// On a dry run, the bytes that its arrays would hold.
+    /// On a dry run, the bytes that its tensors would hold.
     meta: Option<ByteCounter>,
-    /// Whether a dry run runs out where the real one would.
+    /// Whether a dry run runs out of memory where the real device would.
     is_strict: bool,
     /// Real memory that a dry run takes to be free.
     uncounted: u64,
@@ -82,7 +82,8 @@ pub struct Device {
 }
 
 impl Device {
-    /// A twin that computes nothing and never runs out, but finds the same peaks.
+    /// A copy of the device whose tensors are only shapes, like PyTorch's `meta`. It computes
+    /// nothing and never runs out of memory, but finds the same peaks.
     pub fn dry_run(&self) -> Self {
         Self {
             meta: Some(self.meta.clone().unwrap_or_default()),
@@ -93,7 +94,8 @@ impl Device {
         }
     }
 
-    /// A dry run that does run out, as if `uncounted` bytes of what is held now were free.
+    /// A dry run that does run out of memory, as if `uncounted` bytes of what is held now were
+    /// free.
     pub fn meta_with_limit(&self, uncounted: u64) -> Self {
         Self { is_strict: true, uncounted, ..self.dry_run() }
     }
@@ -107,12 +109,13 @@ impl Device {
         self.host.learn(bytes, at_most)
     }
 
-    /// A learnt limit is a guess, and gives way before the experiment does.
+    /// Raises a limit learnt from OOM kills to `needed`, if it may. Such a limit is a guess, so it
+    /// is relaxed before the experiment is changed.
     pub fn stretch_limit(&self, limit: Limit, needed: u64) -> bool {
         limit.source == LimitSource::Kills && self.host.stretch(needed)
     }
 
-    /// A twin for work that must finish once it has begun.
+    /// A copy of the device for work that must finish once it has begun.
     pub fn ignoring_signals(&self) -> Self {
         Self { stop: Arc::default(), ..self.clone() }
     }
@@ -130,7 +133,7 @@ impl Device {
         }
     }
 
-    /// A twin in bf16, if the device has that.
+    /// A copy of the device that computes in bf16, if it supports that.
     pub fn in_bf16(&self) -> Option<Self> {
         (self.precision != Precision::F64 && self.backend.has_bf16())
             .then(|| Self { precision: Precision::Bf16, ..self.clone() })
@@ -156,7 +159,7 @@ impl Device {
         self.precision
     }
 
-    /// On the memory that holds the arrays.
+    /// The limit on the memory that holds the tensors.
     pub fn limit(&self) -> Limit {
         self.backend.limit()
     }
@@ -170,7 +173,7 @@ impl Device {
         self.host.occupied_with(0)
     }
 
-    /// The memory that an array of these dimensions occupies.
+    /// The memory that a tensor of these dimensions occupies.
     pub fn footprint(&self, dims: Dims) -> u64 {
         self.backend.footprint(dims)
     }
@@ -180,7 +183,7 @@ impl Device {
         self.backend.unverified_allowance()
     }
 
-    /// Asks leave to allocate `bytes` more where the arrays are.
+    /// Checks that `bytes` more may be allocated on the device.
     pub fn reserve_on_device(&self, bytes: u64) -> Result<()> {
         self.admit(bytes, self.occupied_with(bytes))
     }
@@ -196,7 +199,7 @@ impl Device {
         self.backend.reconcile();
     }
 
-    /// Clears up after a halt, once every array that was not verified has been dropped.
+    /// Cleans up after a [`DeviceError`], once every tensor that was not verified has been dropped.
     pub fn recover(&self) {
         self.backend.discard_failures();
         self.reconcile();
@@ -208,7 +211,7 @@ impl Device {
             .saturating_sub(self.uncounted)
     }
 
-    /// An array that is too large by itself counts as that much over the whole limit, so that the
+    /// A tensor that is too large by itself counts as that much over the whole limit, so that the
     /// search for a plan splits it like anything else.
     fn reserve_tensor(&self, dims: Dims, workspace: u64) -> Result<()> {
         let tensor = self.footprint(dims);
@@ -284,7 +287,7 @@ impl Device {
         Self::unlimited(precision).unwrap()
     }
 
-    /// The card that `GANTRAIN_TEST_DEVICE` names, if it is set.
+    /// The GPU that `GANTRAIN_TEST_DEVICE` names, if it is set.
     pub fn gpu_for_tests() -> Option<Self> {
         let choice = std::env::var("GANTRAIN_TEST_DEVICE").ok()?.parse().unwrap();
         // A test's thread ends, so it must not become a member of the pool.
@@ -294,7 +297,7 @@ impl Device {
         Some(Self::open(request, Arc::default(), &mut drop).unwrap())
     }
 
-    /// The CPU in both precisions, or else the card.
+    /// The CPU in both precisions, or else the GPU.
     pub fn all_for_tests() -> Vec<Self> {
         Self::gpu_for_tests().map_or_else(
             || [Precision::F64, Precision::F32].map(Self::for_tests).into(),

@@ -1,4 +1,4 @@
-//! The operations that touch large arrays. Each reserves its output and its kernel's workspace.
+//! The operations that touch large tensors. Each reserves its output and its kernel's workspace.
 
 use std::ops::Range;
 
@@ -73,7 +73,7 @@ impl Device {
         })
     }
 
-    /// The sum of all elements, as one.
+    /// The sum of all elements, as a one-element tensor.
     pub fn sum(&self, x: &RawTensor) -> Result<RawTensor> {
         self.run(SCALAR, OpCost::Passes(1, x.dims()), |backend| backend.sum(x))
     }
@@ -82,7 +82,7 @@ impl Device {
         self.run(SCALAR, OpCost::Passes(2, x.dims()), |backend| backend.sum_of_squares(x))
     }
 
-    /// `factor` times each plane's sum of `a`, or of the products of `a` and `b`.
+    /// `factor` times each feature map's sum of `a`, or of the products of `a` and `b`.
     pub fn plane_sums(&self, a: Centered, b: Option<Centered>, factor: f64) -> Result<RawTensor> {
         let dims @ [samples, channels, ..] = a.0.dims();
         self.run([samples, channels, 1, 1], OpCost::Passes(2, dims), |backend| {
@@ -94,7 +94,7 @@ impl Device {
         self.rewrite(x, |backend, x| backend.affine(x, affine))
     }
 
-    /// `total + x · scale`, with a scale for each plane.
+    /// `total + x · scale`, with a scale for each feature map.
     pub fn add_scaled_planes(
         &self,
         total: RawTensor,
@@ -108,21 +108,21 @@ impl Device {
         self.rewrite(x, |backend, x| backend.leaky_relu_backward(x, None, slope))
     }
 
-    /// `x` where `gate` is positive, and `slope · x` elsewhere.
+    /// `x` where `signs` is positive, and `slope · x` elsewhere.
     pub fn leaky_relu_backward(
         &self,
         x: RawTensor,
-        gate: &RawTensor,
+        signs: &RawTensor,
         slope: f64,
     ) -> Result<RawTensor> {
-        self.rewrite(x, |backend, x| backend.leaky_relu_backward(x, Some(gate), slope))
+        self.rewrite(x, |backend, x| backend.leaky_relu_backward(x, Some(signs), slope))
     }
 
     pub fn unary(&self, x: RawTensor, unary: UnaryOp) -> Result<RawTensor> {
         self.rewrite(x, |backend, x| backend.unary(x, unary))
     }
 
-    /// `upstream` times the curve's slope at `x`.
+    /// `upstream` times the op's derivative at `x`.
     pub fn unary_backward(
         &self,
         upstream: RawTensor,
@@ -144,8 +144,8 @@ impl Device {
     }
 
     pub fn resample(&self, x: &RawTensor, resampling: Resampling) -> Result<RawTensor> {
-        let work = OpCost::Resample(resampling, x.dims());
-        self.run(resampling.output(x.dims()), work, |backend| backend.resample(x, resampling))
+        let cost = OpCost::Resample(resampling, x.dims());
+        self.run(resampling.output(x.dims()), cost, |backend| backend.resample(x, resampling))
     }
 
     pub fn resample_gradient(
@@ -159,7 +159,7 @@ impl Device {
         })
     }
 
-    /// `scale · left · right`, plane by plane.
+    /// `scale · left · right`, with each feature map as a matrix.
     pub fn matmul(
         &self,
         left: MatmulArg<&RawTensor>,
@@ -176,10 +176,10 @@ impl Device {
         )
     }
 
-    /// Along the rows or the columns of each plane.
+    /// Softmax along the rows or the columns of each feature map.
     pub fn softmax(&self, x: RawTensor, axis: Axis) -> Result<RawTensor> {
-        let work = OpCost::Passes(2, x.dims());
-        self.overwrite(x, work, |backend, x| backend.softmax(x, axis))
+        let cost = OpCost::Passes(2, x.dims());
+        self.overwrite(x, cost, |backend, x| backend.softmax(x, axis))
     }
 
     /// `y` is the softmax's output.
@@ -194,7 +194,7 @@ impl Device {
         })
     }
 
-    /// To the nearest values that bf16 has.
+    /// Rounds each element to the nearest bf16 value.
     pub fn round(&self, x: RawTensor) -> Result<RawTensor> {
         if x.contents.is_rounded.get() {
             return Ok(x);
@@ -202,12 +202,12 @@ impl Device {
         self.rewrite(x, |backend, x| backend.round(x)).inspect(|y| y.contents.is_rounded.set(true))
     }
 
-    /// A card casts the operands of a convolution in bf16 by itself. The CPU needs them rounded.
+    /// A GPU casts the operands of a convolution in bf16 by itself. The CPU needs them rounded.
     fn operand(&self, x: &RawTensor, config: ConvConfig) -> Result<RawTensor> {
         if config.in_half && !self.is_on_gpu() { self.round(x.clone()) } else { Ok(x.clone()) }
     }
 
-    /// The weighted sum of two arrays of equal dimensions.
+    /// The weighted sum of two tensors of equal dimensions.
     pub fn weighted_sum(&self, a: (&RawTensor, f64), b: (&RawTensor, f64)) -> Result<RawTensor> {
         let dims = a.0.dims();
         assert_eq!(dims, b.0.dims());
@@ -260,7 +260,7 @@ impl Device {
         })
     }
 
-    /// Copies the given samples, or channels, of each part into one array.
+    /// Copies the given samples, or channels, of each part into one tensor.
     pub fn cat(&self, axis: Axis, parts: &[(&RawTensor, Range<usize>)]) -> Result<RawTensor> {
         let mut dims = parts[0].0.dims();
         dims[axis as usize] = parts.iter().map(|(_, range)| range.len()).sum();
@@ -292,8 +292,8 @@ impl Device {
         })
     }
 
-    /// Adam's whole step, over the old values. That is safe only where it cannot fail half way: on
-    /// the CPU, with arrays that nothing else holds. Elsewhere it gives `None` and changes nothing.
+    /// Adam's whole step, in place. That is safe only where it cannot fail half way: on the CPU,
+    /// with tensors that nothing else holds. Elsewhere it gives `None` and changes nothing.
     pub fn adam_step_in_place(
         &self,
         (weight, first, second): (&mut SavedTensor, Option<&mut SavedTensor>, &mut SavedTensor),
@@ -319,10 +319,10 @@ impl Device {
     fn run(
         &self,
         dims: Dims,
-        work: OpCost,
+        cost: OpCost,
         compute: impl FnOnce(&dyn Backend) -> RawTensor,
     ) -> Result<RawTensor> {
-        self.produce(dims, self.backend.workspace(work), compute)
+        self.produce(dims, self.backend.workspace(cost), compute)
     }
 
     /// An elementwise [`Self::overwrite`].
@@ -331,21 +331,21 @@ impl Device {
         x: RawTensor,
         compute: impl FnOnce(&dyn Backend, RawTensor) -> RawTensor,
     ) -> Result<RawTensor> {
-        let work = OpCost::Passes(1, x.dims());
-        self.overwrite(x, work, compute)
+        let cost = OpCost::Passes(1, x.dims());
+        self.overwrite(x, cost, compute)
     }
 
-    /// The CPU reuses an array that nothing else holds. A card may too, but does not promise to.
+    /// The CPU reuses a tensor that nothing else holds. A GPU may too, but does not promise to.
     fn overwrite(
         &self,
         mut x: RawTensor,
-        work: OpCost,
+        cost: OpCost,
         compute: impl FnOnce(&dyn Backend, RawTensor) -> RawTensor,
     ) -> Result<RawTensor> {
         if self.is_on_gpu() || !x.claim() {
-            return self.run(x.dims(), work, |backend| compute(backend, x));
+            return self.run(x.dims(), cost, |backend| compute(backend, x));
         }
-        self.reserve_on_device(self.backend.workspace(work))?;
+        self.reserve_on_device(self.backend.workspace(cost))?;
         Ok(if self.is_dry_run() { x } else { compute(&*self.backend, x) })
     }
 
@@ -362,7 +362,7 @@ impl Device {
         Ok(self.count(output))
     }
 
-    /// `None` on a dry run.
+    /// Runs `compute` on the backend, or returns `None` on a dry run.
     pub(super) fn launch<T>(&self, compute: impl FnOnce(&dyn Backend) -> T) -> Result<Option<T>> {
         let mut compute = Some(compute);
         let mut result = None;

@@ -1,23 +1,23 @@
-//! How often to repeat work that a card has cast [doubt](DeviceError::Unconfirmed) on.
+//! How often to retry work that ended in [`DeviceError::Unconfirmed`].
 //!
-//! A kernel that fails while it is being tried out does so once for each shape, so each repeat gets
+//! A kernel that fails while autotune is trying it does so once for each shape, so each retry gets
 //! further. One that fails every time stops the work at the same place.
 
 use super::{Device, DeviceError};
 
-/// Repeats that get no further, before the fault is taken to be real.
+/// How many retries may get no further before the fault is taken to be real.
 const MOST_STALLS: usize = 4;
 
 #[derive(Default)]
 pub struct AutotuneRetries {
-    /// The device's count of launches when the latest repeat began.
+    /// The device's count of launches when the latest retry began.
     began_at: Option<u64>,
     furthest: u64,
     stalls: usize,
 }
 
 impl AutotuneRetries {
-    /// Call it after each doubted try.
+    /// Whether to retry. Call it after each try that ends in [`DeviceError::Unconfirmed`].
     pub fn allow_repeat(&mut self, device: &Device) -> bool {
         let now = device.launches.get();
         let reached = self.began_at.replace(now).map_or(0, |began_at| now - began_at);
@@ -30,7 +30,7 @@ impl AutotuneRetries {
 }
 
 impl Device {
-    /// Repeats `work` while a card is trying out kernels.
+    /// Retries `work` while its failures may come from kernels that autotune is trying.
     pub fn retry_autotune<T>(
         &self,
         mut work: impl FnMut() -> anyhow::Result<T>,
@@ -55,7 +55,7 @@ mod tests {
     use super::*;
     use crate::Precision;
 
-    /// Work of 20 launches, whose nth try is doubted after `gets_to(n)` of them.
+    /// Work of 20 launches, whose nth try fails as unconfirmed after `gets_to(n)` of them.
     fn tries_and_success(gets_to: impl Fn(usize) -> usize) -> (usize, bool) {
         let device = Device::for_tests(Precision::F32);
         let mut tries = 0;

@@ -1,4 +1,4 @@
-//! Arrays that may be parked off the device: a card's in host memory, and the CPU's on disk.
+//! Tensors that may be offloaded: a GPU's to host memory, and the CPU's to disk.
 
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};
@@ -8,10 +8,10 @@ use gantrain_host::scratch::Block;
 use super::tensor::Contents;
 use super::{Device, DeviceError, Dims, HostTensor, RawTensor, Result};
 
-/// Fewer elements than this are not worth the trip.
+/// Tensors with fewer elements than this are not worth offloading.
 const SMALLEST_OFFLOADED: usize = 256;
 
-/// An array, wherever it is. Moving it changes no value, and so needs no `&mut`.
+/// A tensor that is on the device or offloaded. Moving it changes no value, and so needs no `&mut`.
 #[derive(Clone)]
 pub struct SavedTensor {
     dims: Dims,
@@ -21,14 +21,14 @@ pub struct SavedTensor {
 #[derive(Clone)]
 enum Place {
     OnDevice(RawTensor),
-    /// With the original, for as long as something else keeps that.
+    /// The offloaded copy, and the original for as long as something else keeps that alive.
     Offloaded(Rc<Offloaded>, Weak<Contents>),
 }
 
 pub(super) enum Offloaded {
     OnHost(RawTensor),
     OnDisk(Block),
-    /// Still on the device, in half the space.
+    /// Still on the device, as bf16 in half the space.
     Packed(RawTensor),
     Meta,
 }
@@ -55,7 +55,7 @@ impl SavedTensor {
         self.dims.iter().product::<usize>() >= SMALLEST_OFFLOADED
     }
 
-    /// The array, unless it is parked.
+    /// The tensor, unless it is offloaded.
     pub fn on_device(&self) -> Option<RawTensor> {
         match &*self.place.borrow() {
             Place::OnDevice(tensor) => Some(tensor.clone()),
@@ -63,7 +63,7 @@ impl SavedTensor {
         }
     }
 
-    /// The array, if it is on the device and nothing else holds it.
+    /// The tensor, if it is on the device and nothing else holds it.
     pub(super) fn claimed(&mut self) -> Option<&mut RawTensor> {
         match self.place.get_mut() {
             Place::OnDevice(tensor) => tensor.claim().then_some(tensor),
@@ -71,7 +71,7 @@ impl SavedTensor {
         }
     }
 
-    /// The array on the device. A parked one stays parked, and this is a copy.
+    /// The tensor on the device. An offloaded one stays offloaded, and this is a copy.
     pub fn load(&self, device: &Device) -> Result<RawTensor> {
         let (offloaded, original) = match &mut *self.place.borrow_mut() {
             Place::OnDevice(tensor) => return Ok(tensor.clone()),
@@ -88,7 +88,7 @@ impl SavedTensor {
         Ok(tensor)
     }
 
-    /// Like [`Device::fetch_one`], without going through a card.
+    /// Like [`Device::fetch_one`], without going through a GPU.
     pub fn fetch(&self, device: &Device) -> Result<HostTensor> {
         if let Place::Offloaded(offloaded, _) = &*self.place.borrow()
             && let Offloaded::OnHost(tensor) = &**offloaded
@@ -106,7 +106,7 @@ impl SavedTensor {
             Some(offloaded) => offloaded.clone(),
             None => Rc::new(device.offload(&tensor)?),
         };
-        // A dry run leaves no trace on a real array.
+        // A dry run leaves no trace on a real tensor.
         if tensor.is_meta() == device.is_dry_run() {
             tensor.contents.offloaded.get_or_init(|| offloaded.clone());
         }
@@ -114,7 +114,7 @@ impl SavedTensor {
         Ok(())
     }
 
-    /// Halves the memory of an array that has been [rounded](Device::round), which loses nothing.
+    /// Halves the memory of a tensor that has been [rounded](Device::round), which loses nothing.
     pub fn pack(&self, device: &Device) -> Result<()> {
         let Some(tensor) = self.on_device().filter(|tensor| tensor.contents.is_rounded.get())
         else {
@@ -147,7 +147,7 @@ impl SavedTensor {
 }
 
 impl Device {
-    /// Everything that has been written off the device so far.
+    /// The total bytes offloaded so far.
     pub fn offloaded_bytes(&self) -> u64 {
         self.offloaded_bytes.get()
     }

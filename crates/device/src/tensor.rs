@@ -43,9 +43,9 @@ pub struct RawTensor {
 pub(super) struct Contents {
     storage: Storage,
     charge: OnceCell<Charge>,
-    /// A copy off the device, so that parking the array again is free.
+    /// A copy off the device, so that offloading the tensor again is free.
     pub offloaded: OnceCell<Rc<Offloaded>>,
-    /// Likewise, a copy of half the size.
+    /// A bf16 copy of half the size, so that packing the tensor again is free.
     pub packed: OnceCell<Rc<Offloaded>>,
     /// Whether bf16 holds every element exactly.
     pub is_rounded: Cell<bool>,
@@ -56,11 +56,11 @@ enum Storage {
     Host(FlexTensor),
     #[cfg(feature = "gpu")]
     Gpu(Box<Tensor<4>>),
-    /// On a dry run.
+    /// A meta tensor, on a dry run.
     Nothing,
 }
 
-/// Counts the arrays that the host's allocator does not see.
+/// Counts the tensors that the host's allocator does not see.
 #[derive(Clone, Default)]
 pub struct ByteCounter(Rc<Cell<u64>>);
 
@@ -74,7 +74,7 @@ impl ByteCounter {
         self.0.get()
     }
 
-    /// Counts `bytes` until the array and its clones are gone.
+    /// Counts `bytes` until the tensor and its clones are gone.
     pub(super) fn charge(&self, tensor: RawTensor, bytes: u64) -> RawTensor {
         tensor.contents.charge.get_or_init(|| {
             self.0.set(self.total().saturating_add(bytes));
@@ -131,7 +131,8 @@ impl RawTensor {
         matches!(self.contents.storage, Storage::Nothing)
     }
 
-    /// Whether nothing else holds the array, so that it may be overwritten. If so, it forgets its copies.
+    /// Whether nothing else holds the tensor, so that it may be overwritten. If so, it forgets its
+    /// copies.
     pub(super) fn claim(&mut self) -> bool {
         Rc::get_mut(&mut self.contents)
             .map(|contents| {
@@ -153,7 +154,7 @@ impl RawTensor {
         Self::new(tensor.dims(), Storage::Gpu(Box::new(tensor)))
     }
 
-    /// A bf16 tensor counts as an array of half as many elements.
+    /// A bf16 tensor counts as a tensor of half as many elements.
     #[cfg(feature = "gpu")]
     pub(super) fn packed_on_gpu(tensor: Tensor<4>, dims: Dims) -> Self {
         Self::new(dims, Storage::Gpu(Box::new(tensor)))
@@ -181,7 +182,7 @@ impl RawTensor {
         self.host().storage()
     }
 
-    /// The array must have been [claimed](Self::claim).
+    /// The tensor must have been [claimed](Self::claim).
     pub(super) fn slice_mut<T: Element>(&mut self) -> &mut [T] {
         match Rc::get_mut(&mut self.contents).map(|contents| &mut contents.storage) {
             Some(Storage::Host(tensor)) => tensor.storage_mut(),
@@ -197,11 +198,11 @@ impl RawTensor {
     }
 }
 
-/// An array's elements on the host, known to be sound. A dry run's has none.
+/// A tensor's elements on the host, verified. A dry run's has none.
 pub struct HostTensor(pub(super) RawTensor);
 
 impl HostTensor {
-    /// In the machine's byte order.
+    /// The elements, in native byte order.
     pub fn bytes(&self) -> &[u8] {
         self.0.host().bytes()
     }

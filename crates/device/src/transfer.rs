@@ -1,4 +1,4 @@
-//! The way on and off the device.
+//! Copies to and from the device.
 
 use std::io;
 
@@ -8,7 +8,7 @@ use super::tensor::with_element;
 use super::{Device, Dims, HostTensor, RawTensor, Result, meter};
 
 impl Device {
-    /// An array whose elements are `element(sample, index within the sample)`.
+    /// A tensor whose elements are `element(sample, index within the sample)`.
     pub fn generate(&self, dims: Dims, element: impl Fn(usize, usize) -> f64) -> Result<RawTensor> {
         self.reserve_staging(dims)?;
         self.produce(dims, 0, |backend| {
@@ -23,7 +23,7 @@ impl Device {
         })
     }
 
-    /// The inverse of [`HostTensor::bytes`]. The array is verified.
+    /// The inverse of [`HostTensor::bytes`]. The tensor is verified.
     pub fn read_from(
         &self,
         dims: Dims,
@@ -42,16 +42,17 @@ impl Device {
         Ok(read.map(|()| tensor))
     }
 
-    /// A card fails silently, so nothing may be kept until this or [`Self::fetch`] has vouched
-    /// for it. Each call waits for the card.
+    /// A GPU fails silently, so nothing may be kept until this or [`Self::fetch`] has checked it.
+    /// Each call waits for the GPU.
     pub fn verify(&self, tensors: &[&RawTensor]) -> Result<()> {
         if self.is_dry_run() { Ok(()) } else { self.backend.verify(tensors) }
     }
 
-    /// Verifies the arrays and brings them to the host, in one wait.
+    /// Verifies the tensors and brings them to the host, in one wait.
     pub fn fetch(&self, tensors: &[&RawTensor]) -> Result<Vec<HostTensor>> {
         if self.is_on_gpu() {
-            // An image may be put in order on the card first. Weights are flat, so saving needs no room there.
+            // An image may be made contiguous on the GPU first. Weights are flat, so saving needs
+            // no room there.
             let images = tensors.iter().filter(|tensor| tensor.dims()[3] < tensor.elements());
             if let Some(bytes) =
                 images.map(|tensor| self.footprint(tensor.dims())).reduce(|a, b| a + b)
@@ -73,7 +74,7 @@ impl Device {
         Ok(self.fetch(&[tensor])?.remove(0))
     }
 
-    /// On its way to or from a card, an array is on the host twice: in our memory and the driver's.
+    /// On its way to or from a GPU, a tensor is on the host twice: in our memory and the driver's.
     pub(super) fn reserve_staging(&self, dims: Dims) -> Result<()> {
         match self.is_on_gpu() && !self.is_dry_run() {
             true => {

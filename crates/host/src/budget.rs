@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::{HostLimits, Limit, LimitSource, meter, process};
 use crate::size::{KIB, MIB};
 
-/// Stacks, heap fragments and buffers too small to be worth a check.
+/// An allowance for stacks, heap fragments and buffers too small to be worth a check.
 const UNMETERED: u64 = 2 * MIB;
 const UNMETERED_PER_THREAD: u64 = 128 * KIB;
 /// What the unmetered part may grow by before the next reconciliation.
@@ -20,7 +20,7 @@ pub struct HostBudget {
     least_unmetered: u64,
     unmetered: Cell<u64>,
     set_aside: Cell<u64>,
-    /// A limit that kills have taught, and how far it may stretch.
+    /// A limit learnt from OOM kills, and how far it may be raised.
     learnt: Cell<Option<(u64, u64)>>,
 }
 
@@ -72,7 +72,8 @@ impl HostBudget {
         self.set_aside.set(self.set_aside.get() + bytes);
     }
 
-    /// Corrects the meter by the kernel's count, and follows limits that are shared with others.
+    /// Corrects the allocator's count by the kernel's, and rereads limits that are shared with
+    /// other processes.
     pub fn reconcile(&self) {
         let unmetered = || process::resident_data().unwrap_or(0).saturating_sub(meter::held());
         let mut found = unmetered();

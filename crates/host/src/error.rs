@@ -1,4 +1,4 @@
-//! The error that the user can mend by changing what they gave.
+//! The error that the user can fix by changing their input.
 
 /// Bad arguments, config or data. The text names the file or key, and the fix.
 #[derive(Debug, thiserror::Error)]
@@ -14,7 +14,7 @@ macro_rules! bad_input {
 }
 pub use bad_input;
 
-/// The candidate that `typed` is most likely a slip for, if any is close.
+/// The candidate that `typed` is most likely a typo of, if any is close.
 pub fn closest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = typed.to_lowercase();
     let scored = candidates

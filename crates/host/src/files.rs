@@ -9,13 +9,14 @@ use anyhow::{Context, Result};
 use crate::error::bad_input;
 use crate::size::MIB;
 
-/// UTF-8, or what a byte-order mark says. Lines come back ending in LF. A binary file gives `None`.
+/// Decodes UTF-8, or what a byte-order mark says. Lines come back ending in LF. A binary file gives
+/// `None`.
 pub fn decode_text(bytes: Vec<u8>) -> Option<String> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     (!is_malformed && !text.contains('\0')).then(|| text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-/// For settings, where a large file is a mistake.
+/// Reads a file of settings, where a large file is a mistake.
 pub fn read_small_text(path: &Path) -> Result<String> {
     let name = path.display();
     let mut bytes = Vec::new();
@@ -33,12 +34,12 @@ pub fn starts_with(path: &Path, text: &str) -> bool {
         && start == text.as_bytes()
 }
 
-/// Makes the folder of a file that `--out` names, and sees that it can be written to.
+/// Makes the folder of a file that `--out` names, and checks that it can be written to.
 pub fn prepare_place(file: &Path) -> Result<()> {
     prepare_folder(file.parent().filter(|folder| *folder != "").unwrap_or(Path::new(".")))
 }
 
-/// Makes a folder that `--out` names, and sees that it can be written to.
+/// Makes a folder that `--out` names, and checks that it can be written to.
 pub fn prepare_folder(folder: &Path) -> Result<()> {
     let tried = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
     tried.map(drop).map_err(|error| {

@@ -33,7 +33,7 @@ pub enum LimitSource {
     FreeMemory,
     #[serde(rename = "free_on_card")]
     FreeOnGpu,
-    /// Learnt from being killed.
+    /// The limit was learnt from an OOM kill.
     Kills,
     Assumed,
 }
@@ -61,7 +61,7 @@ pub struct Limit {
     pub bytes: u64,
     pub source: LimitSource,
     pub memory: Memory,
-    /// Some devices also limit the size of one array.
+    /// Some devices also limit the size of one tensor.
     pub largest_tensor: Option<u64>,
 }
 

@@ -12,7 +12,7 @@ pub enum DeviceError {
     OutOfMemory { needed: u64, limit: Limit },
     #[error("stopped by a signal")]
     Stopped,
-    /// Something failed on the card, but perhaps only a kernel that was being tried out.
+    /// Something failed on the GPU, but perhaps only a kernel that autotune was trying.
     #[error("the device keeps reporting a failure that is not about memory: {0}")]
     Unconfirmed(String),
     #[error("the device failed, and not for lack of memory: {0}")]
@@ -39,6 +39,6 @@ pub trait HostMemory {
 
     fn stop_requested(&self) -> bool;
 
-    /// A nameless file on the scratch disk, if there is one.
+    /// An anonymous file on the scratch disk, if there is one.
     fn temporary_file(&self) -> Option<File>;
 }

@@ -15,7 +15,8 @@ const ALLOCATOR_HEADER: usize = 32;
 const HUGE_BLOCK: usize = 4 << 20;
 const SPARE_SLOTS: usize = 512;
 
-// Signed, since a small block may be freed by a thread on the other account.
+// Signed, since a small block may be added to one counter and freed by a thread that uses the
+// other.
 static LIVE: AtomicI64 = AtomicI64::new(0);
 static LIVE_IN_BACKGROUND: AtomicI64 = AtomicI64::new(0);
 static HIGHEST: AtomicI64 = AtomicI64::new(0);
@@ -75,7 +76,8 @@ pub fn set_ceiling(bytes: u64) {
     }
 }
 
-/// Room for spare blocks. Fresh pages are slow, but hoarding far past the peak helps no one.
+/// How many bytes of freed blocks may be cached. Fresh pages are slow, but caching far past the
+/// peak gains nothing.
 fn room_for_spares() -> u64 {
     let highest = HIGHEST.load(Relaxed).max(0) as u64;
     let ceiling = CEILING.load(Relaxed).min(highest + highest / 4);
@@ -176,7 +178,7 @@ impl Meter {
         account.fetch_sub(footprint(layout.size()) as i64, Relaxed);
     }
 
-    /// Sees to a block that the system has just given, or refused.
+    /// Uncounts a block that the system refused, and asks for huge pages for a large one.
     fn settle(pointer: *mut u8, layout: Layout) -> *mut u8 {
         if pointer.is_null() {
             Self::discharge(layout);

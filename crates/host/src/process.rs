@@ -1,5 +1,5 @@
-//! What the operating system knows about this process's memory. Elsewhere than on Linux the
-//! answers are `None`, and the meter stands alone.
+//! What the operating system knows about this process's memory. Elsewhere than on Linux the answers
+//! are `None`, and only the allocator's count is used.
 
 use std::fs;
 
@@ -64,7 +64,8 @@ mod heap {
         unsafe { libc::malloc_trim(0) };
     }
 
-    /// A fresh block then faults in 2 MiB at a time, and walking down its planes misses the TLB less.
+    /// With huge pages, a fresh block faults in 2 MiB at a time, and striding across its channels
+    /// misses the TLB less.
     pub fn ask_for_huge_pages(block: *mut u8, len: usize) {
         let offset = block.addr() % 4096;
         // SAFETY: this advice changes no contents, and is refused where it does not apply.

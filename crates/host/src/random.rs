@@ -14,7 +14,7 @@ pub fn split_mix(seed: u64, count: u64) -> u64 {
     z ^ (z >> 31)
 }
 
-/// Names one random value, or a family of them.
+/// The key of a counter-based RNG. It gives one random value, or derives further keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RngKey(u64);
 
@@ -23,34 +23,35 @@ impl RngKey {
         Self(0).with(seed)
     }
 
-    /// The family for a purpose. Unrolled inside a loop, it takes LLVM's vectoriser exponential time.
+    /// Derives the key for a named purpose. It is never inlined: unrolled inside a loop, it takes
+    /// LLVM's vectoriser exponential time.
     #[inline(never)]
     pub fn named(self, purpose: &str) -> Self {
         purpose.bytes().fold(self.with(purpose.len() as u64), |key, byte| key.with(byte.into()))
     }
 
-    /// The family for a step, an epoch or any other count.
+    /// Derives the key for a step, an epoch or any other count.
     pub fn with(self, count: u64) -> Self {
         Self(split_mix(self.0, count.wrapping_add(1)))
     }
 
-    /// The family for a sample or an element.
+    /// Derives the key for a sample or an element.
     pub fn at(self, index: usize) -> Self {
         self.with(index as u64)
     }
 
-    /// Uniform in [0, 1).
+    /// A uniform draw from [0, 1).
     pub fn uniform(self) -> f64 {
         (self.0 >> 11) as f64 / (1u64 << 53) as f64
     }
 
-    /// Standard normal, by the Box–Muller transform.
+    /// A standard normal draw, by the Box–Muller transform.
     pub fn normal(self) -> f64 {
         let radius = (-2.0 * (1.0 - self.uniform()).ln()).sqrt();
         radius * (std::f64::consts::TAU * self.with(0).uniform()).cos()
     }
 
-    /// Uniform in `0..bound`.
+    /// A uniform draw from `0..bound`.
     pub fn below(self, bound: u64) -> u64 {
         ((u128::from(self.0) * u128::from(bound)) >> 64) as u64
     }

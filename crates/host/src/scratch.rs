@@ -1,4 +1,4 @@
-//! The file in which the CPU parks arrays. It has no name, so the system removes it however the
+//! The file to which the CPU offloads tensors. It has no name, so the system removes it however the
 //! process ends.
 
 use std::cell::{Cell, RefCell};
@@ -12,14 +12,14 @@ use crate::DeviceError;
 use crate::error::bad_input;
 use crate::size::Size;
 
-/// Clusters name their node-local disks in these.
+/// Clusters name their node-local disks in these environment variables.
 const VARIABLES: [&str; 2] = ["SLURM_TMPDIR", "TMPDIR"];
 const FOLDERS: [&str; 2] = ["/tmp", "/var/tmp"];
 
 pub struct Scratch {
     file: File,
     folder: PathBuf,
-    /// Lengths by offset.
+    /// The free ranges: their lengths by offset.
     holes: RefCell<BTreeMap<u64, u64>>,
     end: Cell<u64>,
 }
@@ -32,7 +32,7 @@ pub struct Block {
 }
 
 impl Scratch {
-    /// In `folder`, or else in the first usual place that is on a disk, if any is.
+    /// Opens the file in `folder`, or else in the first usual place that is on a disk, if any is.
     pub fn find(folder: Option<&Path>) -> anyhow::Result<Option<Self>> {
         let open = |folder: &Path| {
             let opened = fs::create_dir_all(folder).and_then(|()| Self::open(folder));
@@ -86,7 +86,8 @@ impl Scratch {
         (&self.file).seek(SeekFrom::Start(offset)).map(|_| &self.file)
     }
 
-    /// The tightest hole, so that an array that replaces another takes its place.
+    /// Takes the smallest free range that fits, so that a tensor that replaces another takes its
+    /// place.
     fn allocate(&self, len: u64) -> u64 {
         let mut holes = self.holes.borrow_mut();
         let fitting = holes.iter().filter(|(_, hole)| **hole >= len);

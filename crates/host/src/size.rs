@@ -44,7 +44,7 @@ impl TryFrom<String> for Size {
 }
 
 impl From<Size> for String {
-    /// Unlike `Display`, this loses nothing.
+    /// Unlike `Display`, this does not round.
     fn from(Size(bytes): Size) -> Self {
         match bytes % MIB {
             0 => format!("{}MiB", bytes / MIB),

@@ -9,14 +9,14 @@ use crate::size::{GIB, MIB};
 /// Address space for the stacks of threads that start after the limit is read.
 const STACKS: u64 = 24 * MIB;
 const STACK_PER_CORE: u64 = 2 * MIB;
-/// Used where the system says nothing at all.
+/// The limit where the system says nothing at all.
 const FALLBACK: u64 = 4 * GIB;
 
 /// The limits on a process. Those that it shares with others change as it runs.
 pub struct HostLimits {
     root: PathBuf,
     fixed: Vec<Limit>,
-    /// A user who names a budget has decided what to do about the neighbours.
+    /// A user who names a budget has decided what to do about other processes.
     heed_free_memory: bool,
 }
 
@@ -35,7 +35,7 @@ impl HostLimits {
         Self { root: PathBuf::from("/nonexistent"), fixed, heed_free_memory: false }
     }
 
-    /// Whatever the files under a stand-in for `/` say.
+    /// Reads the limits from a mock of `/` at `root`.
     pub fn under(root: &Path) -> Self {
         Self { root: root.into(), fixed: Vec::new(), heed_free_memory: true }
     }

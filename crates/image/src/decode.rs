@@ -36,7 +36,8 @@ pub fn has_decodable_extension(name: &std::path::Path) -> bool {
     ImageFormat::from_path(name).is_ok_and(|format| format.reading_enabled())
 }
 
-/// By a file's first bytes. The signatures of BMP and PNM are two letters, so more has to fit there.
+/// Whether a file's first bytes are an image's. The signatures of BMP and PNM are only two letters,
+/// so more of their headers must match.
 pub fn starts_like_an_image(start: &[u8]) -> bool {
     match image::guess_format(start) {
         Ok(ImageFormat::Bmp) => start.get(6..10) == Some(&[0; 4]),
@@ -49,7 +50,8 @@ pub fn starts_like_an_image(start: &[u8]) -> bool {
     }
 }
 
-/// `allowance` is for decoding, beyond [`file_need`], and so is the result's need.
+/// Decodes `bytes` and passes the image to `visit`. Both `allowance` and a returned [`Read::Needs`]
+/// count only memory beyond [`file_need`].
 pub fn read(
     name: &dyn Fn() -> String,
     bytes: &[u8],
@@ -105,7 +107,7 @@ pub fn read(
             })
         }
         Ok(Err(refusal)) => Ok(refusal),
-        // A header whose metadata alone is larger than any picture is not to be believed.
+        // A header whose metadata alone is larger than any image is not to be believed.
         Err(ImageError::Limits(_)) if allowance < 16 * bytes.len() as u64 + 16 * DECODER_TABLES => {
             Ok(Read::Needs(2 * allowance + DECODER_TABLES))
         }
@@ -113,12 +115,12 @@ pub fn read(
     }
 }
 
-/// Gives a reason not to decode a picture of this size, given what it needs for so many pixels.
+/// Gives a reason not to decode an image of this size, given what it needs for so many pixels.
 pub trait SizeCheck: Fn((u32, u32), &dyn Fn(u64) -> u64) -> Option<Read> {}
 
 impl<F: Fn((u32, u32), &dyn Fn(u64) -> u64) -> Option<Read>> SizeCheck for F {}
 
-/// From RGBA to RGB.
+/// Converts RGBA to RGB, by compositing over white.
 pub fn lay_over_white(values: &mut Vec<u8>) {
     let pixels = values.len() / 4;
     for pixel in 0..pixels {
@@ -142,7 +144,7 @@ pub fn range_of(values: &[f32]) -> [f32; 2] {
         .map_or([least, most], |range| range.map(|value| value as f32))
 }
 
-/// To 8-bit grey or RGB.
+/// Converts to upright 8-bit grey or RGB.
 pub fn normalize(mut image: DynamicImage, orientation: Orientation) -> DynamicImage {
     let channels = image.color().channel_count().into();
     let floats: &mut [f32] = match &mut image {

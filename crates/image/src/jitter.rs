@@ -33,7 +33,7 @@ pub fn jitter(planes: &mut [u8], channels: usize, strength: f64, key: RngKey) {
     }
 }
 
-/// By a share of the colour wheel.
+/// Rotates the hue by a fraction of the colour wheel.
 fn turn_hue(colour @ [red, green, blue]: [f32; 3], turn: f32) -> [f32; 3] {
     let top = red.max(green).max(blue);
     let range = top - red.min(green).min(blue);

@@ -4,16 +4,18 @@ const SEQUENTIAL_FRAMES: [u8; 2] = [0xC0, 0xC1];
 const START_OF_SCAN: u8 = 0xDA;
 const END_OF_IMAGE: [u8; 2] = [0xFF, 0xD9];
 
-/// The decoder fills the rest of a file that is cut short with grey, and says nothing.
+/// Whether the file has its end marker. The decoder fills the rest of a file that is cut short with
+/// grey, and says nothing.
 pub fn is_complete(bytes: &[u8]) -> bool {
-    // A thumbnail has its own end, so the search starts at the picture's data.
+    // A thumbnail has its own end, so the search starts at the image's data.
     let data = segments(bytes)
         .find(|(marker, _)| *marker == START_OF_SCAN)
         .map_or(bytes, |(_, data)| data);
     data.windows(2).rev().any(|pair| pair == END_OF_IMAGE)
 }
 
-/// Whether it is decoded row by row. One with several scans holds every coefficient until the last.
+/// Whether the JPEG is decoded row by row. One with several scans holds every coefficient until the
+/// last.
 pub fn is_single_scan(bytes: &[u8]) -> bool {
     let components = |wanted: &[u8], place| {
         segments(bytes).find(|(marker, _)| wanted.contains(marker))?.1.get(place)

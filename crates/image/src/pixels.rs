@@ -3,10 +3,10 @@
 use anyhow::Result;
 use gantrain_host::{DeviceError, HostMemory, meter};
 
-/// In one picture: 16,384 squared.
+/// The most pixels in one image: 16,384 squared.
 pub const MOST_PIXELS: u64 = 1 << 28;
 
-/// Rows of interleaved 8-bit channels.
+/// An 8-bit image in HWC order.
 #[derive(Clone, Copy)]
 pub struct DecodedImage<'a> {
     pub width: u32,
@@ -14,7 +14,7 @@ pub struct DecodedImage<'a> {
     /// 1 or 3.
     pub channels: usize,
     pub values: &'a [u8],
-    /// What it was stored as.
+    /// The file format that it was stored in.
     pub format: &'static str,
 }
 
@@ -31,23 +31,23 @@ pub fn usual_range(least: f64, most: f64, are_floats: bool) -> Option<[f64; 2]> 
     usual.find(|&[black, white]| least >= black - slack * white && most <= white + slack * white)
 }
 
-/// The outcome of reading a picture within an allowance of memory.
+/// The outcome of reading an image within an allowance of memory.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Read {
     Done,
     Needs(u64),
-    /// The result takes this many bytes, which is more than was set aside for it.
+    /// The result takes this many bytes, which is more than its buffer's capacity.
     Outgrows(usize),
-    /// The picture of this name can be read but not decoded, for this reason.
+    /// The image of this name can be read but not decoded, for this reason.
     Damaged(String, String),
 }
 
-/// What a visitor allocates for a picture of this width and height.
+/// What a visitor allocates for an image of this width and height.
 pub type Workspace<'w> = &'w dyn Fn(u32, u32) -> u64;
 pub type Visitor<'v> = &'v mut dyn FnMut(DecodedImage) -> Result<Read>;
 
 impl Read {
-    /// Takes from the budget what this reading lacked, so that the next gets further.
+    /// Reserves the memory that this read lacked, so that a retry gets further.
     pub fn make_up(
         &self,
         allowance: &mut u64,
@@ -73,14 +73,14 @@ impl Read {
 #[derive(Default)]
 pub struct Part {
     pub size: [usize; 2],
-    /// The size that it was cropped from.
+    /// The size after resizing and before cropping.
     pub canvas: [usize; 2],
-    /// Channels, rows and columns. Only the training thread may allocate or free them.
+    /// The pixels, in CHW order. Only the training thread may allocate or free them.
     pub pixels: Vec<u8>,
 }
 
 impl Part {
-    /// Sizes the pixels, or gives the bytes that they need if that would allocate.
+    /// Resizes the buffer, or returns the bytes that it needs if that would allocate.
     pub fn make_room(&mut self, channels: usize) -> Option<usize> {
         let bytes = channels * self.size[0] * self.size[1];
         if bytes > self.pixels.capacity() {

@@ -1,4 +1,5 @@
-//! The TIFFs that the `image` crate turns down: palettes, YCbCr, grey with alpha, and the grey of scientific cameras.
+//! The TIFFs that the `image` crate rejects: palettes, YCbCr, grey with alpha, and the grey of
+//! scientific cameras.
 
 use std::io::Cursor;
 
@@ -13,7 +14,7 @@ use crate::Read;
 
 const PHOTOMETRIC: u16 = 262;
 const BLACK_IS_ZERO: u16 = 1;
-/// For the file's samples, those as numbers, and two copies of the picture.
+/// Memory for the file's samples, those as floats, and two copies of the image.
 const BYTES_PER_PIXEL: u64 = 48;
 
 pub fn decode(bytes: &[u8], admit: impl SizeCheck) -> Option<Result<DynamicImage, Read>> {
@@ -75,7 +76,7 @@ pub fn decode(bytes: &[u8], admit: impl SizeCheck) -> Option<Result<DynamicImage
     Some(Ok(normalize(RgbaImage::from_fn(width, height, pixel).into(), orientation)))
 }
 
-/// Also says whether they were floats.
+/// Converts the samples to f32, and says whether they were floats.
 fn numbers(decoded: DecodingResult, bits: u8, per_row: usize) -> Option<(Vec<f32>, bool)> {
     let bits = usize::from(bits);
     Some(match decoded {

@@ -1,4 +1,4 @@
-//! From a decoded picture to the planes that a network sees.
+//! Resizes, crops and augments a decoded image into the CHW pixels that a network sees.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -13,7 +13,7 @@ use gantrain_host::size::KIB;
 use super::jitter::jitter;
 use crate::{DecodedImage, Part, Read};
 
-/// Filter coefficients, for each pixel along the two sides.
+/// The bytes of filter coefficients for each pixel along the two sides.
 const COEFFICIENT_BYTES: u64 = 128;
 /// ITU-R BT.601 in thousandths, as in Pillow.
 const LUMA: [u64; 3] = [299, 587, 114];
@@ -37,12 +37,12 @@ pub enum Resize {
     },
     /// Takes the nearest pixel, ignoring the aspect ratio.
     Nearest,
-    /// A random part of a canvas. One that is too small is enlarged first.
+    /// Resizes, and takes a random crop. An image that is too small is enlarged first.
     Crop(ResizeTo),
     Whole(ResizeTo),
 }
 
-/// The size that a picture is resized to, with a bicubic filter unless it says otherwise.
+/// The size that an image is resized to, with a bicubic filter unless it says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ResizeTo {
     Original,
@@ -56,7 +56,7 @@ pub enum ResizeTo {
     MultipleOfFour,
     /// Like `Fixed`, but bilinear.
     Stretched([usize; 2]),
-    /// Bilinear, and in proportion.
+    /// Sets the shorter side and keeps the aspect ratio, with a bilinear filter.
     ShortSide(usize),
 }
 
@@ -89,13 +89,13 @@ impl Shape {
         self.channels * self.size[0] * self.size[1]
     }
 
-    /// Whether the result depends on a picture's exact width.
+    /// Whether the result depends on an image's exact width.
     pub fn follows_size(self) -> bool {
         let (Resize::Crop(canvas) | Resize::Whole(canvas)) = self.resize else { return false };
         !matches!(canvas, ResizeTo::Fixed(_) | ResizeTo::Stretched(_))
     }
 
-    /// The most that [`Self::render`] allocates for a picture of this size.
+    /// The most that [`Self::render`] allocates for an image of this size.
     pub fn workspace(self, width: u32, height: u32) -> u64 {
         let [rows, columns] =
             self.canvas([height as usize, width as usize]).map(|side| side as u64);
@@ -106,26 +106,26 @@ impl Shape {
         3 * pixels + 2 * COEFFICIENT_BYTES * (rows.max(columns) + width.max(height)) + 16 * KIB
     }
 
-    /// Fills `part` from some `columns` of the picture, one channel after another.
+    /// Fills `part` from some `columns` of the image, one channel after another.
     pub fn render(
         self,
-        picture: DecodedImage,
+        image: DecodedImage,
         columns: Range<u32>,
-        choices: Augmentation,
+        augmentation: Augmentation,
         part: &mut Part,
     ) -> Result<Read> {
-        part.canvas = self.canvas([picture.height as usize, columns.len()]);
+        part.canvas = self.canvas([image.height as usize, columns.len()]);
         part.size = if let Resize::Whole(_) = self.resize { part.canvas } else { self.size };
         if let Some(bytes) = part.make_room(self.channels) {
             return Ok(Read::Outgrows(bytes));
         }
-        // The references turn a picture grey before they resize it.
+        // The references turn an image grey before they resize it.
         let channels =
-            if self.has_canvas() { picture.channels.min(self.channels) } else { picture.channels };
-        let values = cut(picture, &columns, channels);
-        let picture =
-            DecodedImage { width: columns.len() as u32, channels, values: &values, ..picture };
-        let canvas = self.resized(picture, part.canvas)?;
+            if self.has_canvas() { image.channels.min(self.channels) } else { image.channels };
+        let values = cut(image, &columns, channels);
+        let image =
+            DecodedImage { width: columns.len() as u32, channels, values: &values, ..image };
+        let canvas = self.resized(image, part.canvas)?;
 
         let [height, width] = part.size;
         let stride = part.canvas[1] * channels;
@@ -133,7 +133,10 @@ impl Shape {
             Resize::Crop(_) => (
                 1,
                 [0, 1].map(|axis| {
-                    choices.key.at(axis).below((part.canvas[axis] - part.size[axis] + 1) as u64)
+                    augmentation
+                        .key
+                        .at(axis)
+                        .below((part.canvas[axis] - part.size[axis] + 1) as u64)
                         as usize
                 }),
             ),
@@ -160,8 +163,13 @@ impl Shape {
                 }
             }
         }
-        part.flip_if(choices.flipped);
-        jitter(&mut part.pixels, self.channels, choices.jitter, choices.key.named("colours"));
+        part.flip_if(augmentation.flipped);
+        jitter(
+            &mut part.pixels,
+            self.channels,
+            augmentation.jitter,
+            augmentation.key.named("colours"),
+        );
         Ok(Read::Done)
     }
 
@@ -169,13 +177,13 @@ impl Shape {
         matches!(self.resize, Resize::Crop(_) | Resize::Whole(_))
     }
 
-    fn canvas(self, picture: [usize; 2]) -> [usize; 2] {
+    fn canvas(self, image: [usize; 2]) -> [usize; 2] {
         match self.resize {
             Resize::Pyramid { full_side } => [full_side; 2],
             Resize::Nearest => self.size,
-            Resize::Whole(canvas) => canvas.size_for(picture),
+            Resize::Whole(canvas) => canvas.size_for(image),
             Resize::Crop(canvas) => {
-                let size = canvas.size_for(picture);
+                let size = canvas.size_for(image);
                 let zoom = (0..2)
                     .map(|axis| self.size[axis] as f64 / size[axis] as f64)
                     .fold(1.0, f64::max);
@@ -185,14 +193,14 @@ impl Shape {
         }
     }
 
-    fn resized<'a>(self, picture: DecodedImage<'a>, size: [usize; 2]) -> Result<Cow<'a, [u8]>> {
-        if [picture.height as usize, picture.width as usize] == size {
-            return Ok(picture.values.into());
+    fn resized<'a>(self, image: DecodedImage<'a>, size: [usize; 2]) -> Result<Cow<'a, [u8]>> {
+        if [image.height as usize, image.width as usize] == size {
+            return Ok(image.values.into());
         }
-        let resize = if picture.channels == 1 { resize::<U8> } else { resize::<U8x3> };
+        let resize = if image.channels == 1 { resize::<U8> } else { resize::<U8x3> };
         let filter = match self.resize {
             Resize::Nearest => {
-                return resize(picture, size, &ResizeOptions::new().resize_alg(ResizeAlg::Nearest))
+                return resize(image, size, &ResizeOptions::new().resize_alg(ResizeAlg::Nearest))
                     .map(Cow::Owned);
             }
             Resize::Pyramid { .. } => FilterType::Lanczos3,
@@ -201,44 +209,44 @@ impl Shape {
             }
             Resize::Crop(_) | Resize::Whole(_) => FilterType::CatmullRom,
         };
-        let width = f64::from(picture.width);
-        let height = f64::from(picture.height);
+        let width = f64::from(image.width);
+        let height = f64::from(image.height);
         let [columns, rows] =
             if self.has_canvas() { [width, height] } else { [width.min(height); 2] };
         let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
         // Pillow goes across first, and the order shows wherever the filter overshoots.
         let across = resize(
-            picture,
-            [picture.height as usize, size[1]],
+            image,
+            [image.height as usize, size[1]],
             &options.crop((width - columns) / 2.0, 0.0, columns, height),
         )?;
-        let across = DecodedImage { width: size[1] as u32, values: &across, ..picture };
+        let across = DecodedImage { width: size[1] as u32, values: &across, ..image };
         resize(across, size, &options.crop(0.0, (height - rows) / 2.0, size[1] as f64, rows))
             .map(Cow::Owned)
     }
 }
 
 fn resize<P: PixelTrait>(
-    picture: DecodedImage,
+    image: DecodedImage,
     [height, width]: [usize; 2],
     options: &ResizeOptions,
 ) -> Result<Vec<u8>> {
-    let mut values = vec![0; height * width * picture.channels];
-    let source = TypedImageRef::<P>::from_buffer(picture.width, picture.height, picture.values)?;
+    let mut values = vec![0; height * width * image.channels];
+    let source = TypedImageRef::<P>::from_buffer(image.width, image.height, image.values)?;
     let mut target = TypedImage::from_buffer(width.try_into()?, height.try_into()?, &mut values)?;
     Resizer::new().resize_typed(&source, &mut target, options)?;
     Ok(values)
 }
 
-/// Some columns of a picture, in its own channels or in grey.
-fn cut<'a>(picture: DecodedImage<'a>, columns: &Range<u32>, channels: usize) -> Cow<'a, [u8]> {
-    if columns.len() == picture.width as usize && channels == picture.channels {
-        return picture.values.into();
+/// Some columns of an image, in its own channels or in grey.
+fn cut<'a>(image: DecodedImage<'a>, columns: &Range<u32>, channels: usize) -> Cow<'a, [u8]> {
+    if columns.len() == image.width as usize && channels == image.channels {
+        return image.values.into();
     }
-    let mut values = Vec::with_capacity(picture.height as usize * columns.len() * channels);
-    for row in picture.values.chunks_exact(picture.width as usize * picture.channels) {
-        let row = &row
-            [columns.start as usize * picture.channels..columns.end as usize * picture.channels];
+    let mut values = Vec::with_capacity(image.height as usize * columns.len() * channels);
+    for row in image.values.chunks_exact(image.width as usize * image.channels) {
+        let row =
+            &row[columns.start as usize * image.channels..columns.end as usize * image.channels];
         let grey = |pixel: &[u8]| {
             ((pixel
                 .iter()
@@ -248,7 +256,7 @@ fn cut<'a>(picture: DecodedImage<'a>, columns: &Range<u32>, channels: usize) -> 
                 + 500)
                 / 1000) as u8
         };
-        match channels == picture.channels {
+        match channels == image.channels {
             true => values.extend_from_slice(row),
             false => values.extend(row.chunks_exact(3).map(grey)),
         }
@@ -256,13 +264,13 @@ fn cut<'a>(picture: DecodedImage<'a>, columns: &Range<u32>, channels: usize) -> 
     values.into()
 }
 
-/// How much each of a picture's channels gives to one of the network's.
+/// How much each of an image's channels gives to one of the network's.
 fn channel_weights(
-    picture_channels: usize,
+    source_channels: usize,
     wanted_channels: usize,
     channel: usize,
 ) -> &'static [u64] {
-    match (picture_channels, wanted_channels, channel) {
+    match (source_channels, wanted_channels, channel) {
         (1, ..) => &[1],
         (_, 1, _) => &LUMA,
         (.., 0) => &[1, 0, 0],

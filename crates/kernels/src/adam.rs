@@ -7,7 +7,8 @@ use super::matrix::SharedOutput;
 use super::threads::{GRAIN, vectorised};
 use crate::AdamRule;
 
-/// It rounds exactly as the separate operations do, so a weight does not depend on which way it went.
+/// One fused Adam step. It rounds exactly as the separate operations do, so both paths give the
+/// same weights.
 pub fn advance<T: Real>(
     weight: &mut [T],
     first: Option<&mut [T]>,

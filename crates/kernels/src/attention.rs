@@ -1,4 +1,4 @@
-//! Matrix products and softmax, on each plane of an array.
+//! Matrix products and softmax, on each feature map of a tensor.
 
 use rayon::prelude::*;
 
@@ -12,7 +12,7 @@ use crate::{Axis, Dims};
 /// Columns whose running values are held on the stack together.
 const BAND: usize = 128;
 
-/// Values, their dimensions, and whether each plane is to be transposed.
+/// Values, their dimensions, and whether each feature map is to be transposed.
 pub type Matrices<'a, T> = (&'a [T], Dims, bool);
 
 pub fn matmul<T: Real>(factors: [Matrices<T>; 2], output: Dims, scale: T) -> Vec<T> {
@@ -23,12 +23,12 @@ pub fn matmul<T: Real>(factors: [Matrices<T>; 2], output: Dims, scale: T) -> Vec
                 let matrix = Matrix::new(&values[plane * rows * columns..], rows, columns, columns);
                 if transposed { matrix.transposed() } else { matrix }
             });
-            // SAFETY: each task has its own plane.
+            // SAFETY: each task has its own feature map.
             let product = unsafe { y.block(plane * rows * columns, rows, columns, columns) };
             packing.multiply(product, false, scale, left, right);
         })
     };
-    // SAFETY: each plane is written whole, and not added to.
+    // SAFETY: each feature map is written whole, and not added to.
     unsafe { written_by(samples * channels * rows * columns, write) }
 }
 
@@ -75,7 +75,7 @@ pub fn softmax<T: Real>(x: &mut [T], dims: Dims, axis: Axis) {
     })
 }
 
-/// y·(u − Σ u·y).
+/// Replaces the upstream gradient u with y·(u − Σ u·y).
 pub fn softmax_gradient<T: Real>(upstream: &mut [T], y: &[T], dims: Dims, axis: Axis) {
     let width = dims[3];
     rewrite_groups(upstream, dims, axis, |offset, values: &mut [T]| {
@@ -104,7 +104,7 @@ pub fn softmax_gradient<T: Real>(upstream: &mut [T], y: &[T], dims: Dims, axis: 
     })
 }
 
-/// `change` gets each row, or each plane if the softmax runs down it, and where that starts.
+/// `change` gets each row, or each feature map if the softmax runs down it, and where that starts.
 fn rewrite_groups<T: Real>(
     x: &mut [T],
     dims: Dims,

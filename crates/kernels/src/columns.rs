@@ -1,4 +1,4 @@
-//! Unfolds image patches into the columns of a matrix, and folds them back.
+//! im2col and col2im: unfolds image patches into the columns of a matrix, and folds them back.
 //!
 //! There is one column for each output pixel of each sample, and one row for each input channel
 //! and kernel tap.
@@ -72,7 +72,7 @@ impl<'a> Tap<'a> {
         }
     }
 
-    /// The adjoint of [`Self::unfold`]. It spoils `row`.
+    /// The adjoint of [`Self::unfold`]. It overwrites parts of `row`.
     pub fn fold<T: Real>(&self, row: &mut [T], plane: &mut [T]) {
         if self.conv.only_shifts() {
             self.clear_wrapped(row);
@@ -89,7 +89,8 @@ impl<'a> Tap<'a> {
         }
     }
 
-    /// The part of the run that stays inside the flattened plane when it is shifted, and where it lands.
+    /// The part of the run that stays inside the flattened feature map when it is shifted, and
+    /// where it lands.
     fn shifted(&self, plane_len: usize) -> (Range<usize>, Range<usize>) {
         let start = self.pixels.start as isize + self.down * self.conv.width as isize + self.right;
         let end = start + self.pixels.len() as isize;

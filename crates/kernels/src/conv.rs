@@ -209,7 +209,7 @@ impl Convolution {
         self.gradient_buffers(self.input_blocks(1))
     }
 
-    /// The patches, their transpose, and the gathered gradient.
+    /// The buffer lengths for the patches, their transpose, and the gathered gradient.
     fn gradient_buffers(&self, Tiling { channels, columns, .. }: Tiling) -> [usize; 3] {
         let patches = channels * self.taps() * columns;
         let is_in_place = self.samples == 1 || self.output_pixels().is_multiple_of(columns);
@@ -236,7 +236,7 @@ impl Convolution {
         self.columns() <= FEW_ROWS
     }
 
-    /// A power of two, which divides most images evenly.
+    /// The columns in a tile: a power of two, which divides most images evenly.
     fn tile_columns(&self, rows: usize) -> usize {
         let panels = (TILE_ELEMENTS / rows / PANEL).clamp(1, MOST_PANELS);
         let most = if self.output_pixels() >= LARGE_IMAGE {
@@ -258,7 +258,7 @@ impl Convolution {
         (Tiling { channels, blocks: self.outputs.div_ceil(channels), columns }, tiles)
     }
 
-    /// Also gives the samples in a task: enough to fill a tile.
+    /// The tiling, and the number of samples in a task: enough to fill a tile.
     fn input_gradient_tiling(&self) -> (Tiling, usize) {
         let group_size = (self.input_blocks(1).columns / self.output_pixels()).max(1);
         (self.input_blocks(self.samples.div_ceil(group_size)), group_size)
@@ -343,7 +343,7 @@ impl Convolution {
         Matrix::new(gathered, self.outputs, columns.len(), columns.len())
     }
 
-    /// Columns that lie in one sample of an array of the output's size need no copy.
+    /// Columns that lie in one sample of a tensor of the output's size need no copy.
     fn in_place<'a, T>(
         &self,
         values: &'a [T],

@@ -85,7 +85,8 @@ macro_rules! entry_points {
                 planes::add_scaled(total, pixels, x, scale)
             }
 
-            /// The signs are those of `output`, or else of `x` itself.
+            /// Scales `x` by `slope` where the sign is not positive. The signs are those of
+            /// `output`, or else of `x` itself.
             pub fn leaky_relu(x: Buffer<$T>, output: Option<&[$T]>, slope: f64) -> Option<Vec<$T>> {
                 let slope = $T::of(slope);
                 let masked = move |x: $T, sign: $T| x * if sign > 0.0 { 1.0 } else { slope };

@@ -6,7 +6,7 @@ use super::threads::GRAIN;
 
 const UPPER: u32 = 0xFFFF_0000;
 
-/// To the nearest, and on a tie to the even one.
+/// Rounds to the nearest bf16 value, with ties to even.
 #[inline(always)]
 pub fn round(x: f32) -> f32 {
     let bits = x.to_bits();
@@ -17,7 +17,7 @@ pub fn round(x: f32) -> f32 {
     }
 }
 
-/// Two rounded values to each word.
+/// Packs two rounded values into each 32-bit word.
 pub fn pack(values: &[f32]) -> Vec<f32> {
     let mut words = vec![0f32; values.len().div_ceil(2)];
     let runs = bytemuck::cast_slice_mut::<f32, u16>(&mut words)

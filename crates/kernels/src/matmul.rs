@@ -10,14 +10,14 @@ use super::copy::copy;
 use super::matrix::{Matrix, Target};
 use super::threads::runs;
 
-/// A whole number of any micro-kernel's widths.
+/// The columns in a packed panel: a multiple of every micro-kernel's width.
 pub const PANEL: usize = 64;
-/// A whole number of any processor's vectors.
+/// A multiple of every processor's SIMD width.
 pub const LANES: usize = 16;
 const DEPTH: usize = 256;
-/// Rows of a left factor that are packed together.
+/// Rows of a left operand that are packed together.
 const BAND: usize = 48;
-/// With no more rows than this, the right factor is read once, so packing it would not pay.
+/// With no more rows than this, the right operand is read once, so packing it would not pay.
 pub const FEW_ROWS: usize = 24;
 /// As many rows of a matrix in main memory as the processor prefetches at once.
 const STREAMS: usize = 16;
@@ -33,7 +33,7 @@ pub struct MicroKernels<T: 'static> {
 
 macro_rules! micro_kernels {
     ($name:ident, $family:ident, $T:ident) => {
-        /// Those that this processor can run, the fastest first.
+        /// The micro-kernels that this processor can run, the fastest first.
         pub fn $name() -> impl Iterator<Item = MicroKernels<$T>> {
             macro_rules! of {
                 ($set:ident, $bytes:expr) => {{
@@ -120,7 +120,8 @@ impl<T: Real> Packing<T> {
     }
 }
 
-/// [`Packing::multiply`] for a right factor whose rows are contiguous, and can be read in whole vectors.
+/// [`Packing::multiply`] for a right operand whose rows are contiguous, and can be read in whole
+/// vectors.
 #[inline]
 pub fn multiply_in_place<T: Real>(
     output: Target<T>,

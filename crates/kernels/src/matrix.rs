@@ -37,7 +37,7 @@ impl<'a, T> Matrix<'a, T> {
         Self { values: &self.values[start..], rows: rows.len(), columns: columns.len(), ..self }
     }
 
-    /// From the first element on.
+    /// The underlying slice, from the first element on.
     #[inline]
     pub fn values(self) -> &'a [T] {
         self.values

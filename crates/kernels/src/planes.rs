@@ -1,4 +1,5 @@
-//! Kernels that have a number for each plane: one channel of one sample. Norms are made of these.
+//! Kernels that have a scalar for each plane, which is an H×W feature map: one channel of one
+//! sample. Norms are made of these.
 
 use rayon::prelude::*;
 
@@ -7,10 +8,11 @@ use super::pointwise::{rewrite, sum_pairs};
 use super::threads::GRAIN;
 use crate::{Affine, Buffer};
 
-/// Values, less an optional number for each plane.
+/// Values, minus an optional scalar for each feature map.
 pub type Centered<'a, T> = (&'a [T], Option<&'a [T]>);
 
-/// Numbers that all samples share repeat, and absent ones are `neutral`.
+/// Looks up a feature map's scalar. Those that all samples share repeat, and absent ones are
+/// `neutral`.
 fn numbers<T: Real>(values: Option<&[T]>, neutral: T) -> impl Fn(usize) -> T + Sync {
     move |plane| values.map_or(neutral, |values| values[plane % values.len()])
 }
@@ -63,7 +65,8 @@ pub fn add_scaled<T: Real>(
     })
 }
 
-/// `change` gets a part of one plane, with that plane's number and the index where the part starts.
+/// `change` gets a part of one feature map, with that feature map's index and the index where the
+/// part starts.
 fn rewrite_planes<T: Real>(
     x: Buffer<T>,
     pixels: usize,

@@ -276,7 +276,8 @@ pub fn pixel_norm<T: Real>(x: &[T], upstream: Option<&[T]>, dims: Dims, epsilon:
     unsafe { written_by(x.len(), |output| tasks.for_each(|task| normalize(output, task))) }
 }
 
-/// Each part gives a run from each of `count` stretches: its values, the run's length and the stretch's.
+/// Concatenates `count` runs from each part, interleaved. A part is its values, a run's length, and
+/// the stride between runs.
 pub fn cat<T: Real>(parts: &[(&[T], usize, usize)], count: usize) -> Vec<T> {
     let joined: usize = parts.iter().map(|part| part.1).sum();
     let mut y = Vec::with_capacity(count * joined);
@@ -291,7 +292,8 @@ pub fn cat<T: Real>(parts: &[(&[T], usize, usize)], count: usize) -> Vec<T> {
             runs.for_each(|(target, run)| _ = target.write_copy_of_slice(run));
         }
     });
-    // SAFETY: the parts fill each stretch, and the stretches the first `count · joined` elements.
+    // SAFETY: the parts fill each chunk of `joined` elements, and the chunks the first
+    // `count · joined` elements.
     unsafe { y.set_len(count * joined) };
     y
 }

@@ -1,6 +1,6 @@
-//! The arguments of the kernels, which GPU back ends share.
+//! The arguments of the kernels, which GPU backends share.
 
-/// Samples, channels, height and width. Anything of lower rank is padded with ones.
+/// NCHW: samples, channels, height and width. Anything of lower rank is padded with ones.
 pub type Dims = [usize; 4];
 
 /// How a square kernel moves over a padded image.
@@ -24,7 +24,8 @@ impl ConvConfig {
     }
 }
 
-/// Where a place beyond the ends of `0..len` lands when it is reflected, without repeating the edge.
+/// Where an index beyond the ends of `0..len` lands when it is reflected, without repeating the
+/// edge.
 pub fn reflect(place: isize, len: usize) -> usize {
     let period = (2 * len - 2).max(1);
     let place = place.unsigned_abs();
@@ -60,7 +61,7 @@ impl Resampling {
     }
 }
 
-/// A function of each element.
+/// An elementwise op.
 #[derive(Clone, Copy, Debug)]
 pub enum UnaryOp {
     Abs,
@@ -79,7 +80,7 @@ pub enum Axis {
     Columns = 3,
 }
 
-/// `(x − center) · scale + shift`, with a number for each plane.
+/// `(x − center) · scale + shift`, with a scalar for each feature map.
 #[derive(Clone, Copy)]
 pub struct Affine<T> {
     pub center: Option<T>,

@@ -7,7 +7,7 @@ use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
 
-/// Fewer elements than this are not worth another thread's attention.
+/// Fewer elements than this are not worth handing to another thread.
 pub const GRAIN: usize = 16 << 10;
 
 /// Starts the pool, with the calling thread as a member so that small kernels wake nobody.

@@ -29,7 +29,7 @@ fn fails(result: anyhow::Result<ImageBatch>, words: &[&str]) {
     );
 }
 
-/// Of each sample: the first pixel's three channels.
+/// The three channels of each sample's first pixel.
 fn corners(images: &ImageBatch, part: usize) -> Vec<[u8; 3]> {
     let parts = images.samples.iter().map(|sample| &sample.parts[part]);
     parts

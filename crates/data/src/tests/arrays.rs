@@ -77,10 +77,10 @@ fn every_usual_type_and_layout_gives_the_same_pixels() {
 
 #[test]
 fn a_bad_array_is_named_with_its_fault() {
-    let sound = npy("|u1", false, &[2, 5, 5], |_| vec![0]);
+    let valid = npy("|u1", false, &[2, 5, 5], |_| vec![0]);
     for (bytes, fault) in [
-        (sound[..sound.len() - 1].to_vec(), "ends too early"),
-        (sound[..20].to_vec(), "cannot read"),
+        (valid[..valid.len() - 1].to_vec(), "ends too early"),
+        (valid[..20].to_vec(), "cannot read"),
         (b"\x93NUMPY\x02\x00\xff\xff\xff\xff".to_vec(), "too long"),
         (npy("|u1", false, &[7], |_| vec![0]), "shape [7]"),
         (npy("|u1", false, &[0, 5, 5], |_| vec![0]), "shape [0, 5, 5]"),

@@ -164,7 +164,7 @@ fn a_bad_idx_file_is_named_with_its_fault() {
 }
 
 #[test]
-fn a_wide_picture_is_cropped_to_its_center_and_split_into_planes() {
+fn a_wide_image_is_cropped_to_its_center_and_laid_out_as_chw() {
     let folder = tempfile::tempdir().unwrap();
     fs::create_dir(folder.path().join("nested")).unwrap();
     let center = |x, _| if (40..120).contains(&x) { Rgb([200, 100, 50]) } else { Rgb([0; 3]) };
@@ -181,7 +181,7 @@ fn a_wide_picture_is_cropped_to_its_center_and_split_into_planes() {
 }
 
 #[test]
-fn a_picture_beyond_the_readers_allowance_is_read_only_with_the_budgets_leave() {
+fn an_image_beyond_the_readers_allowance_is_read_only_if_the_budget_allows() {
     let folder = tempfile::tempdir().unwrap();
     for index in 0..40 {
         let side = if index == 1 { 700 } else { 8 };
@@ -207,7 +207,7 @@ fn a_picture_beyond_the_readers_allowance_is_read_only_with_the_budgets_leave() 
 }
 
 #[test]
-fn reading_ahead_never_changes_a_batch() {
+fn prefetching_never_changes_a_batch() {
     let open = || {
         Loader::start(
             Dataset::open(&DataPath::Builtin, DatasetKind::Single, &device()).unwrap(),

@@ -1,4 +1,4 @@
-//! Convolutions on a card, with a workspace that is bounded whichever kernel autotune picks.
+//! Convolutions on a GPU, with a workspace that is bounded whichever kernel autotune picks.
 //!
 //! Autotune runs every candidate, and some unfold the whole input into a matrix nine times its
 //! size. So the input gradient is a forward convolution, which has no such candidate, and the
@@ -24,7 +24,7 @@ fn options(ConvConfig { stride, padding, .. }: ConvConfig) -> ConvOptions<2> {
     ConvOptions::new([stride; 2], [padding; 2], [1; 2], 1)
 }
 
-/// Runs `convolve` in bf16 if the window says so.
+/// Runs `convolve` in bf16 if `config.in_half` is set.
 fn in_precision(
     config: ConvConfig,
     operands: [Tensor<4>; 2],
@@ -204,7 +204,8 @@ impl Gpu {
         total
     }
 
-    /// The samples and the output rows in a piece. Powers of two keep down the shapes to tune.
+    /// The number of samples and of output rows in a piece. Powers of two limit the number of
+    /// shapes to autotune.
     fn piece_size(&self, shape: ConvShape) -> (usize, usize) {
         let [samples, _, height, _] = shape.output();
         let row_bytes = unfolded_bytes(shape) / (samples * height) as u64;

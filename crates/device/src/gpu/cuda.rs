@@ -1,8 +1,8 @@
-//! NVIDIA cards.
+//! NVIDIA GPUs.
 //!
-//! cubecl's own pools carve arrays from pages as large as the largest array there has ever been,
-//! and refuse any array over a quarter of the card. Their use can be neither predicted nor capped.
-//! So every array goes straight to CUDA's stream-ordered allocator, which has neither trait.
+//! cubecl's own pools carve tensors from pages as large as the largest tensor there has ever been,
+//! and refuse any tensor over a quarter of the GPU. Their use can be neither predicted nor capped.
+//! So every tensor goes straight to CUDA's stream-ordered allocator, which has neither trait.
 
 use std::sync::{Once, mpsc};
 
@@ -17,7 +17,8 @@ use crate::{Limit, LimitSource};
 
 /// Bindings for CUDA 13 call a function that drivers have had since 12.8.
 const OLDEST_DRIVER: i32 = if sys::CUDA_VERSION >= 12080 { 12080 } else { 12000 };
-/// Left free for kernels' code and local memory, which the driver allocates as they first run.
+/// Memory left free for kernels' code and local memory, which the driver allocates as they first
+/// run.
 const FOR_THE_DRIVER: u64 = 64 * MIB;
 
 struct Cuda {
@@ -64,7 +65,7 @@ fn check_driver(index: usize) -> Result<(), String> {
             ));
         }
     };
-    // The driver applies this variable itself, and numbers the cards that remain from 0.
+    // The driver applies this variable itself, and numbers the GPUs that remain from 0.
     let visible = std::env::var("CUDA_VISIBLE_DEVICES")
         .map(|gpus| format!(" with CUDA_VISIBLE_DEVICES={gpus:?}"))
         .unwrap_or_default();
@@ -76,7 +77,7 @@ fn check_driver(index: usize) -> Result<(), String> {
     }
 }
 
-/// Makes the card's context, which cubecl shares, current on this thread.
+/// Makes the GPU's context, which cubecl shares, current on this thread.
 fn attach(index: usize) -> Result<Cuda, cuda::DriverError> {
     let gpu = cuda::device::get(index as i32)?;
     // SAFETY: `gpu` came from the driver, and the context is retained for the life of the process.
@@ -86,7 +87,7 @@ fn attach(index: usize) -> Result<Cuda, cuda::DriverError> {
     Ok(Cuda { pool: pool.flatten() })
 }
 
-/// cubecl offers this mode only for the length of a closure, so a thread sits in one for good.
+/// cubecl offers this mode only for the length of a closure, so a thread stays inside one forever.
 /// There is one stream, so the mode holds for every thread.
 fn bypass_pools(device: &tensor::Device) {
     static ONCE: Once = Once::new();
@@ -122,7 +123,8 @@ impl Driver for Cuda {
         Some((ours.saturating_sub(FOR_THE_DRIVER), LimitSource::FreeOnGpu))
     }
 
-    /// By default the pool gives everything back at each wait, and must then map it again.
+    /// By default the pool gives everything back at each synchronisation, and must then map it
+    /// again.
     fn keep_at_most(&self, mut bytes: u64) {
         let Some(pool) = self.pool else { return };
         // SAFETY: the default pool lives as long as the context, and this attribute is a u64.

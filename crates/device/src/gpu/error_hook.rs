@@ -1,15 +1,16 @@
-//! Overhears failures on the card's threads, and says what kind each is.
+//! Catches failures on the GPU runtime's threads, from logs and panics, and classifies them.
 
 use std::any::Any;
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Mutex, Once, PoisonError};
 
-/// Prints everything that is overheard, for bug reports.
+/// The environment variable that prints every message caught, for bug reports.
 const VERBOSE: &str = "GANTRAIN_GPU_LOG";
 const LONGEST_QUOTE: usize = 400;
 
-/// In order of precedence: running out of memory causes other failures, and so does poisoning.
+/// Kinds of failure, in rising precedence: running out of memory causes other failures, and so does
+/// poisoning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Other,
@@ -20,7 +21,7 @@ pub enum Kind {
     Poisoned,
 }
 
-/// burn flattens its errors to text, so this is all there is to go by.
+/// burn flattens its errors to text, so they are classified by their wording.
 const WORDINGS: [(Kind, &[&str]); 4] = [
     (Kind::Poisoned, &["device is poisoned", "device was poisoned", "device was lost"]),
     (Kind::HostMemory, &["unable to reserve pinned memory", "out of host memory"]),
@@ -47,7 +48,8 @@ const WORDINGS: [(Kind, &[&str]); 4] = [
 pub struct Failure {
     pub kind: Kind,
     pub quote: String,
-    /// A result is known to be gone. Otherwise the failure was only overheard.
+    /// Whether a result is known to be lost. Otherwise the failure was only reported, and may be
+    /// harmless.
     pub lost_results: bool,
 }
 
@@ -89,13 +91,13 @@ pub fn raise(failure: Failure) {
     let mut worst = WORST.lock().unwrap_or_else(PoisonError::into_inner);
     let lost_results =
         failure.lost_results || worst.as_ref().is_some_and(|worst| worst.lost_results);
-    // The latest of a kind is nearest to the loss; earlier ones may be kernels that were only tried.
+    // The latest of a kind is nearest to the loss; earlier ones may be autotune candidates.
     let kept = worst.take().filter(|worst| worst.kind > failure.kind).unwrap_or(failure);
     *worst = Some(Failure { lost_results, ..kept });
 }
 
-/// Runs calls into burn, which panics on some of a card's failures. A panic raises the alarm
-/// instead of printing.
+/// Runs calls into burn, which panics on some of a GPU's failures. A panic is recorded with
+/// [`raise`] instead of being printed.
 pub fn catching<T>(work: impl FnOnce() -> T) -> Option<T> {
     let outer = CATCHING.replace(true);
     let result = panic::catch_unwind(AssertUnwindSafe(work));
@@ -108,7 +110,7 @@ pub fn catching<T>(work: impl FnOnce() -> T) -> Option<T> {
     result.map_err(report).ok()
 }
 
-/// Opens a card. A panic becomes the reason why not, and nothing overheard meanwhile is kept.
+/// Opens a GPU. A panic becomes the error, and failures recorded meanwhile are cleared.
 pub fn starting<T>(open: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
     let opened = catching(open).unwrap_or_else(|| {
         Err(format!(
@@ -132,7 +134,7 @@ pub fn install() {
                 .name()
                 .is_some_and(|name| name.starts_with("DSD-") || name.starts_with("DSU-"));
             match on_gpu_thread || CATCHING.get() {
-                true => overhear(
+                true => handle_message(
                     &panic.location().map(ToString::to_string).unwrap_or_default(),
                     panic.payload_as_str().unwrap_or("a panic"),
                     true,
@@ -143,13 +145,13 @@ pub fn install() {
     });
 }
 
-fn overhear(source: &str, text: &str, is_failure: bool) {
+fn handle_message(source: &str, text: &str, is_failure: bool) {
     let failure = Failure::from_text(text);
     if std::env::var_os(VERBOSE).is_some() {
         eprintln!("[{source}] {}", failure.quote);
     }
     match failure.kind {
-        // That is routine for a kernel that is being tried. If it cost a result, reading that says so.
+        // This is routine for an autotune candidate. If a result was lost, reading it reports that.
         Kind::TooLargeToLaunch => raise(Failure { kind: Kind::Other, ..failure }),
         Kind::Other if !is_failure => {}
         _ => raise(failure),
@@ -165,7 +167,8 @@ impl log::Log for Listener {
     }
 
     fn log(&self, record: &log::FitFile) {
-        // Where failed launches, tasks and fused operations are reported. The rest is about timing.
+        // The modules that report failed launches, tasks and fused operations. The rest is about
+        // timing.
         const FAILURES: [&str; 4] = [
             "cubecl_runtime::logging::server",
             "cubecl_common::device",
@@ -174,7 +177,7 @@ impl log::Log for Listener {
         ];
         if self.enabled(record.metadata()) {
             let is_failure = FAILURES.iter().any(|module| record.target().starts_with(module));
-            overhear(record.target(), &record.args().to_string(), is_failure);
+            handle_message(record.target(), &record.args().to_string(), is_failure);
         }
     }
 

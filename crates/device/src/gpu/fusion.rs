@@ -1,10 +1,10 @@
 //! Keeps burn 0.22's fused kernels from silently computing wrong values.
 //!
-//! A side of length one may have any stride. An odd one stops burn from reading that tensor in
+//! A dimension of size one may have any stride. An odd one stops burn from reading that tensor in
 //! vectors, and if the kernel then takes its positions from that tensor, as when it overwrites it,
 //! it misreads every operand that does come in vectors. Such strides come from convolutions, and
 //! from fusion itself when unrelated operations share a kernel. Only a fused operation sees them
-//! all, so each of burn's is wrapped in one that attends to its inputs first.
+//! all, so each of burn's is wrapped in one that normalises its inputs' strides first.
 
 use std::marker::PhantomData;
 
@@ -26,7 +26,7 @@ use cubecl::Device;
 
 type Fuser = Box<dyn OperationFuser<CubeOptimization>>;
 
-/// Must come before the first operation on a card.
+/// Must be called before the first operation on a GPU.
 pub fn install() {
     static ONCE: std::sync::Once = std::sync::Once::new();
     ONCE.call_once(|| {
@@ -45,7 +45,7 @@ fn provide<O: FusedOperation>(fuser: fn(Device) -> Fuser) {
     register(Guarded::<_, O>::new(fuser)).expect("fusion has not started");
 }
 
-/// Gives plain strides to the inputs that are in plain order. Others with an odd stride cannot be
+/// Gives canonical strides to the inputs that are contiguous. Others with an odd stride cannot be
 /// overwritten for as long as the returned handles live.
 fn secure_inputs(context: &mut Context<CubeFusionHandle>) -> Vec<CubeFusionHandle> {
     let mut held = Vec::new();

@@ -1,4 +1,4 @@
-//! The engine's operations in burn's, which fuses the chains of elementwise ones.
+//! The GPU's [`Kernels`], written in burn's operations. burn fuses chains of elementwise ones.
 
 use std::ops::Range;
 
@@ -16,8 +16,8 @@ fn centered((x, center): Centered) -> Tensor<4> {
 }
 
 impl Kernels for Gpu {
-    fn workspace(&self, work: OpCost) -> u64 {
-        match work {
+    fn workspace(&self, cost: OpCost) -> u64 {
+        match cost {
             OpCost::Conv(shape) => self.with_padding(shape, Self::forward_workspace),
             OpCost::ConvInputGradient(shape) => {
                 self.with_padding(shape, Self::input_gradient_workspace)
@@ -126,9 +126,14 @@ impl Kernels for Gpu {
         RawTensor::on_gpu(total.to_burn() + centered(x) * scale.to_burn())
     }
 
-    fn leaky_relu_backward(&self, x: RawTensor, gate: Option<&RawTensor>, slope: f64) -> RawTensor {
-        let is_open = gate.unwrap_or(&x).to_burn().greater_elem(0.0);
-        RawTensor::on_gpu((x.to_burn() * slope).mask_where(is_open, x.to_burn()))
+    fn leaky_relu_backward(
+        &self,
+        x: RawTensor,
+        signs: Option<&RawTensor>,
+        slope: f64,
+    ) -> RawTensor {
+        let is_positive = signs.unwrap_or(&x).to_burn().greater_elem(0.0);
+        RawTensor::on_gpu((x.to_burn() * slope).mask_where(is_positive, x.to_burn()))
     }
 
     fn unary(&self, x: RawTensor, unary: UnaryOp) -> RawTensor {

@@ -1,4 +1,4 @@
-//! A card's memory, and the checks that nothing comes back from failed work.
+//! A GPU's memory, and the checks that nothing comes back from failed work.
 
 use std::cell::Cell;
 use std::time::Instant;
@@ -20,7 +20,7 @@ use crate::{
     DeviceError, Dims, HostLimits, Limit, LimitSource, Memory, RawTensor, Result, process,
 };
 
-/// For launch arguments, and arrays that fusion frees a little later than we do.
+/// Headroom for launch arguments, and tensors that fusion frees a little later than we do.
 const SLACK: u64 = 16 * MIB;
 const SLACK_SHARE: u64 = 16;
 /// Rows are padded to a power of two between these, so that they are aligned.
@@ -45,17 +45,17 @@ pub struct Gpu {
     limit: Cell<Limit>,
     limit_read_at: Cell<Instant>,
     counter: ByteCounter,
-    /// Lowered when a kernel could not launch.
+    /// A cap on a convolution's unfolded (im2col) matrix, lowered when a kernel could not launch.
     unfolded_cap: Cell<u64>,
 }
 
-/// Must come before any other call into cubecl.
+/// Must be called before any other call into cubecl.
 pub fn configure_runtime() {
     error_hook::install();
     fusion::install();
     let mut config = CubeClRuntimeConfig::default();
-    // Other levels measure the card with large buffers of their own, outside any budget, and reuse
-    // a kernel for larger shapes, on which it may not launch.
+    // Other levels measure the GPU with large buffers of their own, outside any budget, and reuse a
+    // kernel for larger shapes, on which it may not launch.
     config.autotune.level = AutotuneLevel::Full;
     let mut config = config.override_from_env();
     // Memory belongs to a stream, and one stream is one place to count it.
@@ -102,7 +102,8 @@ impl Gpu {
         gpu
     }
 
-    /// In steps of two, so that a wavering limit does not keep making new shapes to tune.
+    /// The most bytes that an unfolded matrix may take. Its share of the limit is a power of two,
+    /// so that a fluctuating limit does not keep making new shapes to autotune.
     pub(super) fn largest_unfolded(&self) -> u64 {
         let share = (self.limit().bytes / UNFOLDED_SHARE).max(UNFOLDED_RANGE.0);
         self.unfolded_cap.get().min(1 << share.ilog2())
@@ -155,8 +156,8 @@ impl Gpu {
         }
     }
 
-    /// Judges the work so far, once the card has finished it.
-    fn verdict(&self) -> Result<()> {
+    /// Returns the worst recorded failure as an error. Call it once the GPU has finished its work.
+    fn check_failures(&self) -> Result<()> {
         match error_hook::worst() {
             Some(failure) => {
                 Err(self.device_error(&failure).unwrap_or(DeviceError::Unconfirmed(failure.quote)))
@@ -166,8 +167,8 @@ impl Gpu {
     }
 }
 
-/// Raises the alarm if `tensor` is marked as failed. burn checks the mark at once, and copies only
-/// when the bytes are used, so this does not wait for the card.
+/// Records a failure if `tensor` is marked as failed. burn checks the mark at once, and copies only
+/// when the bytes are used, so this does not wait for the GPU.
 pub(super) fn inspect(tensor: &Tensor<4>) {
     if let Err(error) = tensor.clone().try_into_data() {
         raise_error(&error);
@@ -229,16 +230,17 @@ impl Backend for Gpu {
         self.limit().bytes / 8
     }
 
-    /// Going on after a failure would waste time, and let autotune judge kernels that cannot run.
+    /// Stops at a known failure. Going on after a failure would waste time, and let autotune judge
+    /// kernels that cannot run.
     fn guard(&self, launch: &mut dyn FnMut()) -> Result<()> {
         let is_lost = || {
             error_hook::worst()
                 .is_some_and(|failure| failure.lost_results || failure.kind >= Kind::CardMemory)
         };
         if is_lost() || error_hook::catching(launch).is_none() {
-            // Waiting lets the cause arrive before it is judged.
+            // Synchronising lets the root cause arrive before the failure is classified.
             self.wait();
-            return self.verdict();
+            return self.check_failures();
         }
         Ok(())
     }
@@ -246,7 +248,7 @@ impl Backend for Gpu {
     fn verify(&self, tensors: &[&RawTensor]) -> Result<()> {
         self.guard(&mut || tensors.iter().for_each(|tensor| inspect(&tensor.to_burn())))?;
         self.wait();
-        self.verdict()
+        self.check_failures()
     }
 
     fn download(&self, tensors: &[&RawTensor]) -> Result<Vec<RawTensor>> {
@@ -256,7 +258,8 @@ impl Backend for Gpu {
                 .iter()
                 .fold(Transaction::default(), |wanted, tensor| wanted.register(tensor.to_burn()));
             let on_host = |(data, tensor): (TensorData, &&RawTensor)| {
-                // burn's bytes are lazy, and the driver's pinned memory, which the meter cannot see.
+                // burn's bytes are lazy, and the driver's pinned memory, which our allocator cannot
+                // see.
                 RawTensor::from_vec(
                     bytemuck::pod_collect_to_vec::<u8, f32>(data.as_bytes()),
                     tensor.dims(),
@@ -267,7 +270,7 @@ impl Backend for Gpu {
                 Err(error) => raise_error(&error),
             }
         })?;
-        self.verdict().map(|()| fetched)
+        self.check_failures().map(|()| fetched)
     }
 
     fn discard_failures(&self) {

@@ -1,8 +1,8 @@
-//! Cards, through burn's cubecl back ends.
+//! GPUs, through burn's cubecl backends.
 //!
-//! A card reports nothing when work fails. The failure marks the output and everything computed
-//! from it, but `cat` and `slice_assign` can wipe the mark and leave garbage. So there are two
-//! detectors: results are read for their marks, and the [`error_hook`] overhears each failure at its
+//! A GPU reports nothing when work fails. The failure marks the output and everything computed from
+//! it, but `cat` and `slice_assign` can wipe the mark and leave garbage. So there are two
+//! detectors: results are read for their marks, and the [`error_hook`] catches each failure at its
 //! source, in cubecl's log or as a panic. Either is enough to discard an attempt.
 
 mod conv;

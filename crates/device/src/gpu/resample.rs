@@ -1,4 +1,4 @@
-//! A [`Resampling`] and its adjoint on a card, one axis after the other.
+//! A [`Resampling`] and its adjoint on a GPU, one axis after the other.
 
 use burn::tensor::{IndexingUpdateOp, Int, Tensor};
 

@@ -1,9 +1,9 @@
-//! Reads and changes the stand-in card, through the file that its driver has mapped.
+//! Reads and changes the mock GPU, through the file that its driver has mapped.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-/// `struct Control` in stand_in_driver.c.
+/// The fields of `struct Control` in stand_in_driver.c.
 #[derive(Clone, Copy)]
 pub enum Field {
     Capacity,

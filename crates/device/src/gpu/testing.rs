@@ -1,4 +1,4 @@
-//! For tests that need a card.
+//! Helpers for tests that need a GPU.
 
 use crate::{Device, DeviceRequest, Limit, LimitSource, Precision};
 
@@ -10,7 +10,7 @@ pub fn gpu_with_budget(bytes: u64) -> Device {
     Device::open(request, Default::default(), &mut drop).unwrap()
 }
 
-/// A card that does not know how large an array may be, so that the driver has to say no.
+/// A GPU that does not know how large a tensor may be, so that the driver has to refuse it.
 #[cfg(feature = "wgpu")]
 pub fn gpu_without_tensor_limit() -> (Device, u64) {
     let gpu = super::wgpu::open(0, None, false).unwrap();

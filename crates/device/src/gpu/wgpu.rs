@@ -1,4 +1,4 @@
-//! Other cards, through Vulkan, Metal or DirectX.
+//! Other GPUs, through Vulkan, Metal or DirectX.
 
 use burn::backend::{DispatchDevice, WgpuDeviceKind};
 use burn::tensor::{self, DeviceType};
@@ -8,7 +8,8 @@ use super::error_hook;
 use super::memory::{Driver, Gpu, client, configure_runtime};
 use crate::{HostLimits, Limit, LimitSource};
 
-/// wgpu does not say how much a card has. This is more than any, so the driver's refusals decide.
+/// wgpu does not say how much memory a GPU has. This is more than any, so the driver's refusals
+/// decide.
 const UNKNOWN_CAPACITY: u64 = 256 * GIB;
 const NVIDIA: &str = "nvidia";
 
@@ -29,7 +30,7 @@ fn kind(device: &tensor::Device) -> Option<&WgpuDeviceKind> {
     }
 }
 
-/// Adapters are numbered with discrete cards first and software last.
+/// Adapters are numbered with discrete GPUs first and software last.
 pub fn open(index: usize, budget: Option<Limit>, automatic: bool) -> Result<Gpu, String> {
     configure_runtime();
     error_hook::starting(|| open_adapter(index, budget, automatic))
@@ -58,7 +59,7 @@ fn open_adapter(index: usize, budget: Option<Limit>, automatic: bool) -> Result<
     }
     let client = client(&device);
     let properties = client.properties();
-    // Vulkan ignores the variable, and would take a card that the scheduler gave to someone else.
+    // Vulkan ignores the variable, and would take a GPU that the scheduler gave to someone else.
     if automatic
         && std::env::var_os("CUDA_VISIBLE_DEVICES").is_some()
         && properties.identity.name.to_lowercase().contains(NVIDIA)

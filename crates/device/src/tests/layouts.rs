@@ -1,4 +1,4 @@
-//! Operations on one another's outputs, whose layouts a card chooses and whose memory it reuses.
+//! Operations on one another's outputs, whose layouts a GPU chooses and whose memory it reuses.
 //!
 //! burn's fused kernels go wrong on some of these, without `gpu::fusion`.
 
@@ -41,7 +41,7 @@ fn a_convolutions_output_with_sides_of_one_can_be_overwritten_in_place() {
 /// As in HiSD's L1 loss on grey images: burn negates the target in the kernel that blends the
 /// features, so it takes on their layout.
 #[test]
-fn an_tensor_that_shared_a_kernel_with_a_wider_one_can_be_overwritten_in_place() {
+fn a_tensor_that_shared_a_kernel_with_a_wider_one_can_be_overwritten_in_place() {
     for case in cases("shared kernel", 1).take(1) {
         let dims = [[2, 8, 8, 8], [8, 8, 1, 1], [2, 1, 8, 8], [2, 1, 8, 8]];
         let errors = |device: &Device, [x, hidden, image, target]: &[RawTensor; 4]| {

@@ -13,7 +13,7 @@ use super::{
     Resampling, Result, UnaryOp,
 };
 
-/// A card compiles kernels for each new shape, which is slow.
+/// A GPU compiles kernels for each new shape, which is slow.
 const CASES_ON_GPU: usize = 3;
 
 struct Case {
@@ -198,7 +198,7 @@ fn the_convolutions_of_dense_layers_match_burn() {
     }
 }
 
-/// With this budget a card takes the weight gradient in groups of samples, and in bands of rows.
+/// With this budget a GPU takes the weight gradient in groups of samples, and in bands of rows.
 #[cfg(feature = "gpu")]
 #[test]
 #[ignore = "needs a card; see scripts/test-gpu"]
@@ -420,7 +420,7 @@ fn operations_on_planes_match_burn() {
                 device.plane_sums((x, Some(own)), Some((y, Some(shared))), 0.5)
             },
         );
-        // The sum is a fresh array, so it is overwritten in place.
+        // The sum is a fresh tensor, so it is overwritten in place.
         check(
             "scaled planes",
             dims,

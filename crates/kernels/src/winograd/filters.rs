@@ -1,4 +1,4 @@
-//! Takes a weight to the points, and its gradient back.
+//! Transforms a weight to the Winograd points, and its gradient back.
 
 use std::ops::Range;
 
@@ -31,7 +31,7 @@ pub struct Slab<T> {
     point_stride: usize,
 }
 
-/// In vectors, for a matrix of `depth` by `width` vectors.
+/// A slab's length in vectors, for a matrix of `depth` by `width` vectors.
 pub fn slab_len(depth: usize, width: usize) -> usize {
     POINTS * (depth * LANES * width.next_multiple_of(PANEL_VECTORS) + 1)
 }
@@ -135,8 +135,8 @@ impl<const R: usize> Filters<R> {
         outputs: Range<usize>,
         total: &SharedOutput<T>,
     ) {
-        let (mut square, phases): (Square<T>, _) =
-            ([Lanes::zero(); LANES * MOST_TAPS], self.stride * self.stride);
+        let mut square: Square<T> = [Lanes::zero(); LANES * MOST_TAPS];
+        let phases = self.stride * self.stride;
         for (wide, outputs) in outputs.enumerate() {
             for (deep, inputs) in inputs.clone().enumerate() {
                 vectorised(

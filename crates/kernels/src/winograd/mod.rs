@@ -48,7 +48,7 @@ macro_rules! with_convolution {
 }
 pub(crate) use with_convolution;
 
-/// The side of an output tile, if Winograd's way applies and is the faster.
+/// The side of an output tile, if Winograd's algorithm applies and is faster than im2col.
 pub fn tile_side(shape: ConvShape) -> Option<usize> {
     let ConvShape {
         weight: [outputs, inputs, kernel, _],
@@ -64,7 +64,7 @@ pub fn tile_side(shape: ConvShape) -> Option<usize> {
     let [deep, wide] =
         [inputs.next_multiple_of(LANES) * stride * stride, outputs.next_multiple_of(LANES)]
             .map(|count| count as f64);
-    // In the time of one multiplication, with the costs of moving the data as measured.
+    // Costs are in units of one multiplication. Those of moving the data were measured.
     let on_points =
         tiles * (POINTS as f64 * deep * wide + 600.0 * (deep + wide)) + 900.0 * deep * wide + 2e6;
     let on_pixels = (samples * height * width) as f64
@@ -202,7 +202,7 @@ impl<const M: usize, const R: usize> Winograd<M, R> {
         Sums::new(self.grid, &self.input, &self.output)
     }
 
-    /// From one side to the other, through the weight.
+    /// Convolves input to output for the forward pass, or output to input for the input's gradient.
     fn sweep<T: Real, F: Transform, G: Transform>(
         &self,
         (from, values): (&Side<F>, &[T]),

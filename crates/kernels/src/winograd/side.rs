@@ -1,6 +1,6 @@
-//! Takes blocks of tiles from an array's planes to the points, and back.
+//! Transforms blocks of tiles from a tensor's feature maps to the Winograd points, and back.
 //!
-//! The pixels pass through a stage where the channels lie innermost, so that one vector holds the
+//! The pixels pass through a channels-last staging buffer (`stage`), so that one vector holds the
 //! same pixel of several channels whatever the image's size.
 
 use std::marker::PhantomData;
@@ -39,7 +39,7 @@ fn strides(rows: usize, vectors: usize) -> [usize; 2] {
     [vectors | 1, (rows * (vectors | 1)) | 1]
 }
 
-/// In vectors.
+/// The length of a [`Spectra`], in vectors.
 pub fn spectra_len(rows: usize, vectors: usize) -> usize {
     POINTS * strides(rows, vectors)[1]
 }
@@ -93,12 +93,12 @@ pub struct Side<F> {
 
 /// The pixels that a block's tiles cover along one axis.
 struct Span {
-    /// In the image, so negative in the padding.
+    /// The first pixel's index in the image, which is negative in the padding.
     first: isize,
     len: usize,
-    /// The places on the stage that are inside the image.
+    /// The places in the staging buffer that are inside the image.
     inside: Range<usize>,
-    /// A place on the stage in the padding, and the one that it reflects.
+    /// A place in the staging buffer in the padding, and the one that it reflects.
     reflections: [Option<(usize, usize)>; 2],
 }
 
@@ -109,7 +109,7 @@ impl Span {
 }
 
 impl<F: Transform> Side<F> {
-    /// Of [`LANES`] channels.
+    /// The number of groups of [`LANES`] channels.
     pub fn groups(&self) -> usize {
         self.channels.div_ceil(LANES)
     }
@@ -122,7 +122,7 @@ impl<F: Transform> Side<F> {
         self.stride * self.stride
     }
 
-    /// The vectors on the stage, for a block of this many rows and columns of tiles.
+    /// The vectors in the staging buffer, for a block of this many rows and columns of tiles.
     pub fn stage_len(&self, tiles: [usize; 2]) -> usize {
         tiles.map(|tiles| self.covered_by(tiles)).iter().product()
     }
@@ -253,7 +253,8 @@ impl<F: Transform> Side<F> {
         });
     }
 
-    /// `visit` gets the first row and vector in the spectra, the number of channels, and where their planes start.
+    /// `visit` gets the first row and vector in the spectra, the number of channels, and where
+    /// their feature maps start.
     fn for_each_group(
         &self,
         block: &Block,
@@ -272,7 +273,8 @@ impl<F: Transform> Side<F> {
         }
     }
 
-    /// `visit` gets the tile's number in one sample of the block, the phase, and its corner on the stage.
+    /// `visit` gets the tile's number in one sample of the block, the phase, and its corner in the
+    /// staging buffer.
     #[inline(always)]
     fn for_each_tile(
         &self,

@@ -33,7 +33,7 @@ pub struct Blocks {
 }
 
 impl Blocks {
-    /// With at least `bands` bands, unless that makes them too small.
+    /// Cuts the grid into at least `bands` bands, unless that makes them too small.
     fn new(whole: Grid, most_tiles: usize, bands: usize) -> Self {
         let tiles = (whole.samples * whole.rows * whole.columns)
             .div_ceil(bands)
@@ -47,7 +47,7 @@ impl Blocks {
         Self { whole, each }
     }
 
-    /// In the largest block.
+    /// The number of tiles in the largest block.
     pub fn tiles(self) -> usize {
         self.each.samples * self.each.rows * self.each.columns
     }
@@ -74,7 +74,7 @@ impl Blocks {
     }
 }
 
-/// For the convolution or its input's gradient. Channels are counted in groups.
+/// The tiling for the convolution or its input's gradient. Channels are counted in groups.
 pub struct Sweep {
     pub blocks: Blocks,
     /// Source channels that are transformed together.
@@ -117,13 +117,14 @@ impl Sweep {
     }
 }
 
-/// For the weight's gradient. A task sums one part of it over one share of the tiles.
+/// The tiling for the weight's gradient. A task sums one part of it over one share of the tiles.
 pub struct Sums {
     pub blocks: Blocks,
     /// Groups of channels in a task.
     pub inputs: usize,
     pub outputs: usize,
-    /// More than one only for a weight with too few parts for the threads.
+    /// The number of shares of the tiles. It is more than one only for a weight with too few parts
+    /// for the threads.
     pub shares: usize,
     groups: [usize; 2],
 }
@@ -148,7 +149,7 @@ impl Sums {
         self.groups[0].div_ceil(self.inputs) * self.groups[1].div_ceil(self.outputs) * self.shares
     }
 
-    /// Its groups of inputs and of outputs, and its share.
+    /// A task's groups of inputs and of outputs, and its share.
     pub fn task(&self, task: usize) -> (Range<usize>, Range<usize>, usize) {
         let part = task / self.shares;
         let across = self.groups[1].div_ceil(self.outputs);

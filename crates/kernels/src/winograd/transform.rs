@@ -24,7 +24,7 @@ impl<T: Real> Lanes<T> {
         Self([T::zero(); LANES])
     }
 
-    /// With zeros after `values`.
+    /// Pads `values` with zeros.
     pub fn of(values: &[T]) -> Self {
         let mut lanes = Self::zero();
         lanes.0[..values.len()].copy_from_slice(values);
@@ -77,7 +77,8 @@ impl<T: Real> Mul<f64> for Lanes<T> {
     }
 }
 
-/// What interpolation divides the product at a point by. The matrix products apply it for free.
+/// The reciprocal of what interpolation divides the product at a point by. The matrix products
+/// apply it for free.
 pub fn share_of(point: usize) -> f64 {
     let at_a = 2.0 * A * A * (A * A - B * B);
     let at_b = 2.0 * B * B * (B * B - A * A);
@@ -171,7 +172,7 @@ impl Transform for Correlate {
     }
 }
 
-/// From a square that `read` gives by row and column, to each point.
+/// Transforms a tile, which `read` gives by row and column, to its value at each point.
 #[inline(always)]
 pub fn to_points<F: Transform, T: Real>(
     read: impl Fn(usize, usize) -> Lanes<T>,
