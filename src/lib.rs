@@ -110,7 +110,7 @@ pub fn check_recipe(registry: Registry, config: impl AsRef<Path>, overrides: &[&
     })
 }
 
-/// That of [`run_cli`].
+/// The registry given to [`run_cli`], or else the built-in one.
 fn registry() -> &'static gantrain_recipe::Registry {
     REGISTRY.get_or_init(gantrain_models::registry)
 }

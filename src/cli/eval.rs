@@ -1,4 +1,4 @@
-//! `gantrain eval`: how close the pictures are to real ones.
+//! `gantrain eval`: how close generated images are to real ones.
 
 use std::path::PathBuf;
 
@@ -26,7 +26,7 @@ pub struct Arguments {
     #[arg(long, alias = "metric", value_name = "LIST", value_delimiter = ',', value_parser = ["swd", "fid", "kid"])]
     metrics: Vec<String>,
 
-    /// How many pictures to compare with as many real ones [default: `eval.count`, which is 2048]
+    /// How many generated images to compare with as many real ones [default: `eval.count`, which is 2048]
     #[arg(long, value_name = "N")]
     count: Option<u32>,
 
@@ -84,7 +84,7 @@ pub fn run(Arguments { metrics, count, inception, json, task, source }: Argument
         Some(_) if source.setup.overrides_anything() => say(
             "These scores are not added to the run's, since --data or --set changed what is compared.",
         ),
-        // The scores are out, and a run that is someone else's cannot be written to.
+        // Only warn: the scores are printed already, and someone else's run may be read-only.
         Some(run) => {
             record_scores(run, &scores).unwrap_or_else(|error| say(&format!("WARNING: {error:#}")))
         }

@@ -92,7 +92,7 @@ pub fn preset_text(name: &str) -> Option<&'static str> {
     PRESETS.iter().find(|preset| preset.name == name).map(|preset| preset.text)
 }
 
-/// It never replaces a file. Returns whether it wrote one, since `-` is standard output.
+/// Writes a new file, and never replaces one. Returns false for `-`, which is standard output.
 pub fn write_new(path: &Path, text: &str, advice: &str) -> Result<bool> {
     if path == "-" {
         std::io::stdout().write_all(text.as_bytes())?;

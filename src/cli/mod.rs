@@ -67,13 +67,13 @@ enum Command {
     Data(data::Arguments),
     /// Compute a step under the fitted plan and a very different one, and compare the gradients
     Verify(verify::Arguments),
-    /// Rehearse a run: print each pass's plan, memory and time, and write a fit.toml
+    /// Preflight a run: print each pass's plan, memory and time, and write a fit.toml
     Plan(plan::Arguments),
     /// Submit a run to Slurm, where it requeues and resumes until it is done
     Submit(Box<submit::Arguments>),
     /// Show the state, progress, recoveries and exactness of runs
     Status(status::Arguments),
-    /// Make pictures with a trained generator, or translate images and video
+    /// Generate images with a trained model, or translate images and video
     Sample(Box<sample::Arguments>),
     /// Measure a generator: sliced Wasserstein distance, FID and KID
     Eval(eval::Arguments),

@@ -74,7 +74,8 @@ impl ModelFlags {
 }
 
 impl Model {
-    /// Inside the run folder if there is one, and named for the weights and the task.
+    /// The default output path: in the run folder if there is one, and named for the weights and
+    /// the task.
     pub fn default_place(&self, folder: &str, task: &str) -> PathBuf {
         let LoadedModel { run, config, .. } = &self.trained;
         let weights = match self.trained.is_checkpoint() {
@@ -95,7 +96,7 @@ impl Model {
         self.experiment.loader(dataset, &self.device)
     }
 
-    /// Loads the generator, and lends it to `work`. Its passes are always fitted.
+    /// Loads the generator, and calls `work` with its pipeline. Auto-fit is always on.
     pub fn with_pipeline<T>(
         &self,
         pass: &'static str,

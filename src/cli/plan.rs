@@ -10,7 +10,7 @@ use gantrain_train::{RunForecast, plan};
 use super::setup::Setup;
 use super::terminal::{ConsoleListener, duration, print, say, table};
 
-/// Allowances for what a dry run cannot see: the driver's context on the card, and the driver and
+/// Allowances for what a dry run cannot see: the driver's context on the GPU, and the driver and
 /// kernel compiler on the host.
 const GPU_CONTEXT: u64 = 640 * MIB;
 const HOST_FOR_A_GPU: u64 = 4 * GIB;

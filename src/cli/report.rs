@@ -35,7 +35,8 @@ pub fn run(Arguments { run, out }: Arguments) -> Result<()> {
     Ok(())
 }
 
-/// After a failure it says nothing, so that the error stays the last thing to read.
+/// Writes the report. After a failure it prints nothing, so that the error stays the last thing to
+/// read.
 pub fn after_training(run: &Path, succeeded: bool) {
     let page = run.join(REPORT);
     match report::write(run, &page) {

@@ -1,4 +1,4 @@
-//! `gantrain sample`: pictures from a trained generator.
+//! `gantrain sample`: images from a trained generator.
 
 use std::io::{IsTerminal, stdin, stdout};
 use std::path::{Path, PathBuf};
@@ -35,11 +35,11 @@ fn how_many() -> clap::builder::RangedU64ValueParser<usize> {
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// A .png file for one sheet, or a folder for a file each [default: in RUN/generated]
+    /// A .png file for one grid, or a folder for a file per image [default: in RUN/generated]
     #[arg(long, value_name = "PATH")]
     out: Option<PathBuf>,
 
-    /// How many pictures to make, or how many of each input [default: the recipe's]
+    /// How many images to generate, in all or for each input [default: the recipe's]
     #[arg(long, value_name = "N", value_parser = how_many())]
     count: Option<usize>,
 
@@ -51,7 +51,7 @@ pub struct Arguments {
     #[arg(long, value_name = "LIST", value_delimiter = ',', conflicts_with_all = ["seed", "count"])]
     seeds: Vec<SeedRange>,
 
-    /// Go from each seed's picture to the next one's in N steps
+    /// Go from each seed's image to the next one's in N steps
     #[arg(long, value_name = "N", value_parser = how_many())]
     interpolate: Option<usize>,
 

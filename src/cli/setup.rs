@@ -41,12 +41,12 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// It is optional only so that a subcommand can take its place.
+    /// The config's path. The field is optional only so that a subcommand can take its place.
     pub fn config(&self) -> PathBuf {
         self.config.clone().unwrap_or_default()
     }
 
-    /// The run folder, unless one was named.
+    /// The run folder: `named`, or else `runs/` and the config's name.
     pub fn folder(&self, named: Option<PathBuf>) -> Result<PathBuf> {
         let config = self.config();
         let default = config.file_stem().map(|name| Path::new("runs").join(name));
@@ -61,7 +61,7 @@ impl Setup {
             (Some(run.join(CONFIG)), device, None, Vec::new());
     }
 
-    /// Those that choose the device, for another process.
+    /// The flags that choose the device and its budget, to pass to another process.
     pub fn device_flags(&self) -> Vec<String> {
         let flags = [
             (
@@ -101,7 +101,7 @@ impl Setup {
         )
     }
 
-    /// Signals stop the device's computations.
+    /// Reads the config and opens the device, whose computations a signal then stops.
     pub fn open(&self) -> Result<(Experiment, Device)> {
         self.open_config(&self.config(), &[], false)
     }
@@ -110,7 +110,7 @@ impl Setup {
         self.open_config(&self.config(), &[], true)
     }
 
-    /// For work that has no config.
+    /// Opens the CPU, for work that has no config.
     pub fn plain_cpu(&self) -> Result<Device> {
         self.open_device(DeviceChoice::Cpu, Precision::F32, &Fit::default())
     }

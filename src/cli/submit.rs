@@ -35,7 +35,7 @@ pub struct Arguments {
     #[arg(long)]
     dry_run: bool,
 
-    /// Only rehearse, as `gantrain plan` does, on a compute node
+    /// Run only the preflight, as `gantrain plan` does, on a compute node
     #[arg(long, conflicts_with = "fit")]
     plan: bool,
 
@@ -67,7 +67,7 @@ struct Resources {
     account: Option<String>,
     #[arg(long, value_name = "NAME")]
     qos: Option<String>,
-    /// Of one job, as sbatch takes it: 90, 12:00:00 or 2-00
+    /// The time limit of one job, as sbatch takes it: 90, 12:00:00 or 2-00
     #[arg(long)]
     time: Option<String>,
     /// Host memory, such as 16G
@@ -173,7 +173,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let id = sbatch(&[], &path, &[]).inspect_err(|_| discard(&folder))?;
     for (index, (run, _)) in runs.iter().enumerate() {
         let id = if runs.len() > 1 { format!("{id}_{index}") } else { id.clone() };
-        // A job that starts at once has written a fuller ticket itself.
+        // A job that starts at once has written a fuller `JobRecord` itself.
         if JobRecord::read(run).is_none_or(|job_record| job_record.id != id) {
             JobRecord::new(id.clone())
                 .write(run)
@@ -212,7 +212,7 @@ fn runs(arguments: &Arguments, out: &Path) -> Result<Vec<(PathBuf, Experiment)>>
     combinations.into_iter().map(run).collect()
 }
 
-/// Takes away a refused submission, and the folders that were made only for it.
+/// Removes a refused submission, and the folders that were made only for it.
 fn discard(folder: &Path) {
     let _ = fs::remove_dir_all(folder);
     let _ = folder.ancestors().skip(1).take(2).try_for_each(fs::remove_dir);

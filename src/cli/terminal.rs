@@ -13,7 +13,7 @@ pub use gantrain_host::size::duration;
 use gantrain_train::{Display, Metrics, RunSummary, Status};
 
 const BAR_LENGTH: u64 = 1000;
-/// Of long work, in a log.
+/// The time between progress lines when standard error is not a terminal.
 const BETWEEN_LINES: Duration = Duration::from_secs(60);
 /// The rate is an average over about this long.
 const SMOOTHING_SECONDS: f64 = 5.0;
@@ -41,7 +41,7 @@ pub fn table(rows: &[Vec<String>]) -> String {
     Vec::from_iter(rows.iter().map(line)).join("\n")
 }
 
-/// Says what the executor does, where there is no run folder to keep a log in.
+/// Prints the executor's events, for commands that have no run folder to log to.
 pub struct ConsoleListener;
 
 impl Listener for ConsoleListener {
@@ -51,7 +51,7 @@ impl Listener for ConsoleListener {
     }
 }
 
-/// Recent sums, in which older steps fade away.
+/// Exponentially decaying sums over recent steps.
 #[derive(Default)]
 struct Pace {
     seconds: f64,
@@ -64,7 +64,7 @@ pub struct Terminal {
     bar: ProgressBar,
     pace: Pace,
     stage: String,
-    /// Whether the latest step began a stage. On a card such a step mostly compiles kernels.
+    /// Whether the latest step began a stage. On a GPU such a step mostly compiles kernels.
     was_first: bool,
     latest: Option<Status>,
 }

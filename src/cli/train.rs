@@ -43,7 +43,7 @@ pub struct Arguments {
     after_job: Option<String>,
 }
 
-/// Gives the exit code.
+/// Returns the exit code.
 pub fn run(arguments: Arguments) -> Result<u8> {
     let out = arguments.setup.folder(arguments.out.clone())?;
     if let Some(worker_args) = supervisor::worker_args() {
@@ -97,7 +97,8 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     Ok(code)
 }
 
-/// The worker has given its memory back by now. After a signal there is no time, and bad input has changed nothing.
+/// Writes the report, once the worker has freed its memory. After a signal there is no time for it,
+/// and bad input has changed nothing.
 fn leave_report(run: &Path, code: u8) {
     if ![STOPPED, BAD_INPUT].contains(&code) {
         super::report::after_training(run, code == 0);
@@ -105,9 +106,9 @@ fn leave_report(run: &Path, code: u8) {
 }
 
 fn conclude(ending: Ending, auto_fit: bool, out: &Path) -> u8 {
-    let (story, is_for_memory) = match ending {
+    let (message, is_for_memory) = match ending {
         Ending::Exited(code) => return code,
-        Ending::GaveUp(story, is_for_memory) => (story, is_for_memory),
+        Ending::GaveUp(message, is_for_memory) => (message, is_for_memory),
     };
     let advice = match (is_for_memory, auto_fit) {
         (true, true) => {
@@ -116,8 +117,8 @@ fn conclude(ending: Ending, auto_fit: bool, out: &Path) -> u8 {
         (true, false) => "If memory is why, run again with --auto-fit. ",
         (false, _) => "",
     };
-    note_failure(out, &story);
-    say(&format!("error: {story}. {advice}What was saved is in {}.", out.display()));
+    note_failure(out, &message);
+    say(&format!("error: {message}. {advice}What was saved is in {}.", out.display()));
     if is_for_memory { DOES_NOT_FIT } else { FAILED }
 }
 

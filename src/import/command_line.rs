@@ -12,10 +12,10 @@ use super::options::{FATES, FREQUENCIES, OLD_NAMES, SWITCHES};
 /// The reference's default for `--display_freq`.
 const IMAGES_BETWEEN_PREVIEWS: u64 = 400;
 
-/// In their order, by their full names.
+/// The options and their values, in order and under their full names.
 struct Options(Vec<(String, String)>);
 
-/// Shell text with one such command in it.
+/// Imports shell text that has one training command in it.
 pub fn script(text: &str) -> Result<Draft> {
     let text = text.replace("\\\n", " ");
     let mut commands = Vec::new();
@@ -112,7 +112,7 @@ fn typed(text: &str) -> Value {
 }
 
 impl Options {
-    /// What comes before the script, and from a pipe or a redirection on, is the shell's.
+    /// Ignores what comes before the script, and everything from a pipe or a redirection on.
     fn parse(words: &[String]) -> Result<Self> {
         let first_option =
             || words.iter().position(|word| word.starts_with("--")).unwrap_or(words.len());
@@ -162,7 +162,7 @@ impl Options {
     }
 }
 
-/// Like argparse, this takes any start of a name that only one option has.
+/// Like argparse, this accepts any unambiguous prefix of an option's name.
 fn full_name(typed: &str) -> Result<&str> {
     if let Some((_, name)) = OLD_NAMES.iter().find(|(old, _)| *old == typed) {
         return Ok(name);

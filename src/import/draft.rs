@@ -1,4 +1,4 @@
-//! A config in the making, with what has to be said about the keys that did not go into it.
+//! A config being imported, with remarks on the keys that did not go into it.
 
 use std::path::{Path, PathBuf};
 
@@ -15,7 +15,7 @@ const TABLES: [&str; 8] =
     ["data", "model", "loss", "optimizer", "schedule", "train", "sample", "fit"];
 
 pub struct Draft {
-    /// For the file, unless the user gives one.
+    /// The config file's stem, unless the user names a file.
     pub name: String,
     document: DocumentMut,
     pub mapped: usize,
@@ -65,16 +65,17 @@ impl Draft {
         self.set(key, value, source);
     }
 
-    /// It reports the keys that have none, and those of `fates` that are absent.
+    /// Returns the keys that have a value. Reports those that have none, and those of `key_uses`
+    /// that are absent.
     pub(super) fn with_values(
         &mut self,
-        fates: &[(&str, KeyUse)],
+        key_uses: &[(&str, KeyUse)],
         keys: Keys,
     ) -> Vec<(String, Value)> {
-        let is_absent = |(name, fate): &&(&str, KeyUse)| {
-            matches!(fate, KeyUse::RngKey(_)) && keys.iter().all(|(key, _)| key != name)
+        let is_absent = |(name, key_use): &&(&str, KeyUse)| {
+            matches!(key_use, KeyUse::RngKey(_)) && keys.iter().all(|(key, _)| key != name)
         };
-        let absent = Vec::from_iter(fates.iter().filter(is_absent).map(|(name, _)| *name));
+        let absent = Vec::from_iter(key_uses.iter().filter(is_absent).map(|(name, _)| *name));
         if !absent.is_empty() {
             self.remark(format!(
                 "these are not in the file, and take gantrain's defaults: {}",
@@ -87,13 +88,13 @@ impl Draft {
         keys.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
     }
 
-    pub(super) fn follow(&mut self, fates: &[(&str, KeyUse)], source: &str, value: Value) {
-        match fates.iter().find(|(name, _)| *name == source) {
+    pub(super) fn follow(&mut self, key_uses: &[(&str, KeyUse)], source: &str, value: Value) {
+        match key_uses.iter().find(|(name, _)| *name == source) {
             Some((name, KeyUse::RngKey(key))) => self.map(key, value, name),
             Some((_, KeyUse::Unused(reason))) => {
                 self.remark(format!("{source} is not needed: {reason}"))
             }
-            None => self.unknown(source, fates.iter().map(|(name, _)| *name)),
+            None => self.unknown(source, key_uses.iter().map(|(name, _)| *name)),
         }
     }
 
@@ -124,7 +125,8 @@ impl Draft {
         Ok(())
     }
 
-    /// The source's paths start from the working folder, and a config's from its own.
+    /// Makes `data.path` absolute: the source's paths start from the working folder, and a config's
+    /// from its own.
     pub fn anchor_data(&mut self) -> Result<()> {
         let path = self
             .table("data")
@@ -138,7 +140,7 @@ impl Draft {
         Ok(())
     }
 
-    /// The text, and what it means in a file at `path`.
+    /// The config's text, and the experiment that it describes when stored at `path`.
     pub fn finish(&self, path: &Path) -> Result<(String, Experiment)> {
         let comments = self
             .remarks

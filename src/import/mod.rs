@@ -18,7 +18,7 @@ use gantrain_host::error::bad_input;
 #[derive(Clone, Copy)]
 enum KeyUse {
     RngKey(&'static str),
-    /// It has no bearing on the experiment, for this reason.
+    /// The key has no bearing on the experiment, for this reason.
     Unused(&'static str),
 }
 

@@ -71,7 +71,7 @@ pub const FATES: &[(&str, KeyUse)] = &[
     ("--display_winsize", DISPLAY),
 ];
 
-/// They take no value. Those that have a key turn it off.
+/// Options that take no value. Those that map to a config key turn it off.
 pub const SWITCHES: [&str; 8] = [
     "--no_flip",
     "--serial_batches",
@@ -83,10 +83,10 @@ pub const SWITCHES: [&str; 8] = [
     "--use_wandb",
 ];
 
-/// They count images, where their keys count steps.
+/// Options that count images, whose config keys count steps.
 pub const FREQUENCIES: [&str; 3] = ["--print_freq", "--display_freq", "--save_latest_freq"];
 
-/// As releases before 2020 spelt them.
+/// Option names in releases before 2020, and their current names.
 pub const OLD_NAMES: [(&str, &str); 10] = [
     ("--niter", "--n_epochs"),
     ("--niter_decay", "--n_epochs_decay"),

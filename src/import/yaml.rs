@@ -22,7 +22,7 @@ pub fn flatten(text: &str) -> Result<Keys, String> {
     }
 }
 
-/// Aliases of aliases can stand for more than any memory holds.
+/// Bounds the expanded size, since aliases of aliases can stand for more than any memory holds.
 fn check_size(text: &str) -> Result<(), String> {
     let mut parser = Parser::new_from_str(text);
     let mut open = Vec::new();
@@ -51,7 +51,7 @@ fn check_size(text: &str) -> Result<(), String> {
     }
 }
 
-/// With those of merge keys first, so that a mapping's own take their place.
+/// A mapping's entries. Those of merge keys come first, so that its own override them.
 fn entries(node: &Yaml) -> Vec<(String, &Yaml)> {
     let name = |key: &Yaml| {
         key.as_str()

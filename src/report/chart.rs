@@ -21,9 +21,9 @@ pub type Point = (f64, f64);
 pub struct Chart<'c> {
     pub caption: &'c str,
     pub points: &'c [Point],
-    /// With one, the chart is wide and starts from zero.
+    /// The limit's line. With one, the chart is wide and starts from zero.
     pub limit: &'c [Point],
-    /// They are numbered from 1.
+    /// Marked points, which are numbered from 1.
     pub marks: &'c [Point],
 }
 

@@ -16,12 +16,12 @@ pub struct RunHistory {
     /// Each point is the mean of `lines_in_a_point` lines.
     pub losses: BTreeMap<String, Vec<Point>>,
     pub lines_in_a_point: usize,
-    /// Each point is the highest, in bytes.
+    /// Each point is the highest peak of its lines, in bytes.
     pub peaks: Vec<Point>,
     /// The corners of the limit's line, in bytes.
     pub limits: Vec<Point>,
     pub recoveries: Vec<Recovery>,
-    /// The latest for each step and way of measuring.
+    /// The latest scores for each step and way of measuring.
     pub scores: Vec<Value>,
     pub seconds: f64,
     pub is_synthetic: bool,
@@ -70,7 +70,9 @@ impl RunHistory {
         self.lines_in_a_point = json_lines(log).count().div_ceil(MOST_POINTS).max(1);
         let mut lines = json_lines(log).peekable();
         while lines.peek().is_some() {
-            let (mut sums, mut step, mut peak) = (BTreeMap::<String, Point>::new(), 0.0, 0);
+            let mut sums = BTreeMap::<String, Point>::new();
+            let mut step = 0.0;
+            let mut peak = 0;
             for line in lines.by_ref().take(self.lines_in_a_point) {
                 (step, peak) = (whole(&line["step"]) as f64, peak.max(whole(&line["peak_bytes"])));
                 self.seconds = line["seconds"].as_f64().unwrap_or(self.seconds);

@@ -1,4 +1,4 @@
-//! Makes the pictures that `gantrain sample` is asked for.
+//! Generates the images that `gantrain sample` is asked for.
 
 mod output;
 mod seeds;
@@ -18,16 +18,16 @@ pub use output::Output;
 pub use seeds::{SeedRange, Seeds};
 pub use stream::{FrameSize, stream};
 
-/// What pictures start from.
+/// What the generator starts from.
 pub enum SampleSource<'o> {
     Noise,
-    /// With whether to resize them as training does.
+    /// Input files, and whether to resize them as training does.
     Files(&'o Files, bool),
-    /// So many samples of the run's own data.
+    /// This many samples of the run's own data.
     Data(&'o mut Loader, usize),
 }
 
-/// The inputs of some pictures, and the name to give those.
+/// One set of inputs to the generator, and the name for its outputs.
 struct Subject {
     name: PathBuf,
     inputs: Vec<ChwImage>,
@@ -52,7 +52,7 @@ pub fn shape_for(pipeline: &Pipeline, as_in_training: bool) -> Shape {
 }
 
 impl SampleJob<'_> {
-    /// Returns how many pictures it made.
+    /// Generates the images into `output`, and returns how many.
     pub fn fill(mut self, pipeline: &mut Pipeline, output: &mut Output) -> Result<usize> {
         let seeds = self.seeds;
         let on_progress = self.on_progress;
@@ -69,13 +69,13 @@ impl SampleJob<'_> {
             output.begin(pipeline, &subject)?;
             let on_progress =
                 |done: f64| on_progress((made as f64 + done) / (subjects * seeds.len()) as f64);
-            let pictures = pipeline.make(
+            let generated = pipeline.make(
                 (seeds.len(), &|index| seeds.at(index)),
                 &subject.inputs,
                 &on_progress,
-                &mut |pipeline, index, picture| output.put(pipeline, &seeds.name(index), picture),
+                &mut |pipeline, index, image| output.put(pipeline, &seeds.name(index), image),
             );
-            pictures.map_err(|error| match &subject.inputs[..] {
+            generated.map_err(|error| match &subject.inputs[..] {
                 [image] if error.is::<DoesNotFit>() => error.context(format!(
                     "{} is {}x{}, and a smaller image or --resize would need less",
                     subject.name.display(),
@@ -106,10 +106,10 @@ impl SampleJob<'_> {
                 visit(pipeline, Subject { name: PathBuf::new(), inputs: Vec::new() })
             }
             SampleSource::Data(loader, count) => {
-                let mut draws = EvalSamples::of_inputs(pipeline, loader);
+                let mut samples = EvalSamples::of_inputs(pipeline, loader);
                 let device = pipeline.executor.device().clone();
                 (0..*count).try_for_each(|example| {
-                    let inputs = draws.next(pipeline, loader, &device)?;
+                    let inputs = samples.next(pipeline, loader, &device)?;
                     visit(
                         pipeline,
                         Subject { name: format!("example-{example:04}.png").into(), inputs },

@@ -1,4 +1,4 @@
-//! Where pictures go: on one sheet, or each into a file of its own.
+//! Where generated images go: into one grid, or each into a file of its own.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -17,16 +17,16 @@ const OTHER_FORMATS: [&str; 10] =
 
 pub struct Output {
     path: PathBuf,
-    /// The real paths of those that lie in it.
+    /// The canonical paths of the inputs that lie under `path`.
     inputs: BTreeSet<PathBuf>,
     is_sheet: bool,
     subjects: usize,
-    /// For each subject.
+    /// The number of images for each subject.
     pictures: usize,
     sheet: Option<Grid>,
-    /// In the strip of the subject in hand. Pictures from noise have no strips.
+    /// The next position in the current subject's strip. Images from noise have no strips.
     next_place: Option<usize>,
-    /// Of the subject in hand, and of all so far.
+    /// The current subject's file stem. `stems` has every one used so far.
     stem: PathBuf,
     stems: BTreeSet<PathBuf>,
 }
@@ -81,7 +81,7 @@ impl Output {
         (self.subjects, self.pictures) = (subjects, seeds.len());
     }
 
-    /// One picture alone is written as it is.
+    /// A single image is written as it is, without a grid.
     fn has_grid(&self) -> bool {
         self.is_sheet && self.subjects * self.pictures > 1
     }
@@ -92,7 +92,7 @@ impl Output {
         Subject { name, inputs }: &Subject,
     ) -> Result<()> {
         self.stem = self.claim(name);
-        // A subject's pictures share a folder.
+        // A subject's images share a folder.
         gantrain_host::files::prepare_place(&self.file_for(""))?;
         if !self.has_grid() {
             return Ok(());
@@ -128,17 +128,18 @@ impl Output {
         &mut self,
         pipeline: &mut Pipeline,
         seed: &str,
-        picture: ChwImage,
+        image: ChwImage,
     ) -> Result<()> {
         if let Some(sheet) = &mut self.sheet {
-            sheet.put(self.next_place.unwrap_or(0), &picture);
+            sheet.put(self.next_place.unwrap_or(0), &image);
             self.next_place = self.next_place.map(|place| place + 1);
             return Ok(());
         }
-        self.write(pipeline, &Grid::of(picture), &self.file_for(seed))
+        self.write(pipeline, &Grid::of(image), &self.file_for(seed))
     }
 
-    /// Frames that a longer interpolation left would be taken for the rest of this one.
+    /// Removes frames left by a longer interpolation, which would be taken for the rest of this
+    /// one.
     pub(super) fn remove_stale(&self, seeds: impl Iterator<Item = String>) {
         let files = seeds.map(|seed| self.file_for(&seed)).take_while(|_| !self.is_sheet);
         for file in files {
@@ -181,7 +182,8 @@ impl Output {
         pipeline.retry("writing a picture", |device| grid.write(path, device))
     }
 
-    /// Inputs may differ only in their extension or their folder, and an archive's names may point anywhere.
+    /// Picks a unique stem inside the output folder. Inputs may differ only in their extension or
+    /// their folder, and an archive's names may point anywhere.
     fn claim(&mut self, name: &Path) -> PathBuf {
         let plain = PathBuf::from_iter(
             name.components().filter(|part| matches!(part, Component::Normal(_))),
@@ -201,7 +203,7 @@ impl Output {
     }
 }
 
-/// With links followed, as far as it exists.
+/// The absolute path with links followed, as far as it exists.
 fn real_path(path: &Path) -> PathBuf {
     let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
     let real = path

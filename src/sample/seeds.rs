@@ -1,4 +1,4 @@
-//! The seeds of the pictures to make from one input.
+//! The seeds of the images to generate from one input.
 
 use std::ops::RangeInclusive;
 use std::str::FromStr;
@@ -26,7 +26,7 @@ impl FromStr for SeedRange {
 
 pub struct Seeds {
     numbers: Vec<u64>,
-    /// The pictures from one seed up to the next, when interpolating.
+    /// The number of images from one seed up to the next, when interpolating.
     frames: Option<usize>,
 }
 
@@ -71,7 +71,7 @@ impl Seeds {
         (self.len()..).take_while(|_| self.frames.is_some()).map(|index| self.name(index))
     }
 
-    /// For its file.
+    /// An image's part of its file name.
     pub(super) fn name(&self, index: usize) -> String {
         match self.frames {
             Some(_) => format!("frame-{index:06}"),

@@ -31,7 +31,8 @@ impl FromStr for FrameSize {
     }
 }
 
-/// Every frame has the same seed, so that dropout does not flicker. Returns how many there were.
+/// Translates frames until the input ends, and returns their count. All have the same seed, so that
+/// dropout does not flicker.
 pub fn stream(
     pipeline: &mut Pipeline,
     FrameSize(size): FrameSize,
@@ -65,8 +66,8 @@ pub fn stream(
         let image = pipeline.retry("holding a frame", |device| {
             ChwImage::from_rgb(&frame, size, channels, device)
         })?;
-        pipeline.make((1, &|_| seed), &[image], &drop, &mut |_, _, picture| {
-            picture.write_rgb(&mut frame);
+        pipeline.make((1, &|_| seed), &[image], &drop, &mut |_, _, translated| {
+            translated.write_rgb(&mut frame);
             Ok(())
         })?;
         match output.write_all(&frame).and_then(|()| output.flush()) {

@@ -14,7 +14,7 @@ use super::WorkerStatus;
 
 const FILE: &str = "kills.json";
 const FORMAT: u32 = 1;
-/// Of the size at which the process died.
+/// The new limit, as a share of the resident size at which the process died.
 const TIGHTENED: f64 = 0.8;
 /// Two sizes are similar if the smaller is at least this share of the larger.
 const SIMILAR: f64 = 0.9;
@@ -28,16 +28,16 @@ const UNTOUCHED_CODE: u64 = 20 << 20;
 pub struct WorkerExit {
     pub exit_kind: ExitKind,
     pub peak_resident: u64,
-    /// The restarted worker must not fall back to another.
+    /// The worker's device. The restarted worker must not fall back to another.
     pub device: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ExitKind {
     Killed,
-    /// The kernel counted a kill for memory meanwhile.
+    /// The cgroup's count of OOM kills rose while the worker ran.
     KilledInCgroup,
-    /// As Rust does when an allocation fails.
+    /// SIGABRT, which Rust raises when an allocation fails.
     Aborted,
     Crashed(i32),
     Poisoned,
@@ -75,7 +75,7 @@ pub struct Diagnosis {
 
 pub struct CrashAnalysis {
     kills: Kills,
-    /// If the last process did not end by itself.
+    /// Set if the last process did not exit by itself.
     pub diagnosis: Option<Diagnosis>,
 }
 

@@ -28,7 +28,7 @@ pub struct WorkerStatus {
     pub pass: String,
     pub device: String,
     pub resident_bytes: u64,
-    /// The host's.
+    /// The host's memory limit, even in a GPU run.
     pub limit_bytes: u64,
     pub limit_source: LimitSource,
     /// The process ended by itself.
@@ -42,14 +42,14 @@ impl WorkerStatus {
             .filter(|worker_status: &Self| worker_status.format == FORMAT)
     }
 
-    /// So that one death is not counted twice.
+    /// Removes the file, so that one crash is not counted twice.
     pub(super) fn forget(run: &Path) {
         let _ = fs::remove_file(run.join(FILE));
     }
 
     fn write(&self, mut file: &File) {
         let text = serde_json::to_string(self).unwrap_or_default();
-        // Training matters more than its pulse.
+        // A failed heartbeat must not stop training.
         let _ =
             file.rewind().and_then(|()| file.write_all(format!("{text:RECORD_LEN$}\n").as_bytes()));
     }

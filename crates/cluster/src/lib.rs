@@ -1,4 +1,4 @@
-//! Keeps a run going when nobody watches: a supervisor, what it learns from kills, and Slurm.
+//! Keeps an unattended run going: the supervisor, crash analysis and Slurm.
 
 mod crash_analysis;
 mod heartbeat;

@@ -16,7 +16,7 @@ pub fn stop_flag() -> Result<Arc<AtomicBool>> {
     Ok(stop)
 }
 
-/// For work that has nothing to save, and may be waiting for input.
+/// Exits at once on a signal, for work that has nothing to save and may be waiting for input.
 pub fn exit_on_signals(code: u8) -> Result<()> {
     for signal in stopping() {
         flag::register_conditional_shutdown(signal, code.into(), Arc::new(true.into()))?;

@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::WorkerExit;
 
 const VARIABLE: &str = "GANTRAIN_WORKER";
-/// With this a worker asks to be started again. Users never see it.
+/// The exit code with which a worker asks to be restarted. Users never see it.
 pub const POISONED: u8 = 70;
 
-/// What a worker is told.
+/// What the supervisor passes to a worker, in an environment variable.
 #[derive(Serialize, Deserialize)]
 pub struct WorkerArgs {
     supervisor: u32,
@@ -20,7 +20,7 @@ pub struct WorkerArgs {
 
 pub enum Ending {
     Exited(u8),
-    /// `true` if memory seems to be why.
+    /// The message, and whether memory seems to be the cause.
     GaveUp(String, bool),
 }
 
@@ -29,24 +29,25 @@ pub struct SupervisorOutcome {
     pub stopped_by: Option<Stopper>,
 }
 
-/// Who sent a signal. If several did, the last here counts.
+/// Who sent a signal. If several did, the later variant wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stopper {
-    /// Slurm's warning.
+    /// USR1, Slurm's warning that the time limit is near.
     TimeLimit,
     /// TERM, which may mean a time-out, preemption or a cancellation.
     Scheduler,
     User,
 }
 
-/// In a worker, this also ties its life to the supervisor's.
+/// `None` unless this process is a worker. A worker is also set to die with its supervisor.
 pub fn worker_args() -> Option<WorkerArgs> {
     let worker_args: WorkerArgs = serde_json::from_str(&std::env::var(VARIABLE).ok()?).ok()?;
     system::die_with(worker_args.supervisor);
     Some(worker_args)
 }
 
-/// `newest_step` tells whether restarts lead anywhere. There is no supervisor on systems other than Linux.
+/// Runs workers until one exits. `newest_step` tells whether restarts make progress. Returns `None`
+/// on systems other than Linux, which have no supervisor.
 pub fn supervise(run: &Path, newest_step: &dyn Fn() -> u64) -> Option<Result<SupervisorOutcome>> {
     system::supervise(run, newest_step)
 }
@@ -79,14 +80,14 @@ mod system {
     use gantrain_host::size::{KIB, Size};
 
     const STOPPED: u8 = 75;
-    /// Deaths in a row with no new checkpoint: under one budget, and in all.
+    /// The most crashes in a row with no new checkpoint: under one budget, and in all.
     const MOST_DEATHS: (usize, usize) = (3, 16);
 
     pub fn die_with(supervisor: u32) {
         // SAFETY: these calls take plain numbers, and touch no memory of ours.
         unsafe {
             libc::prctl(libc::PR_SET_PDEATHSIG, libc::c_ulong::from(SIGKILL.unsigned_abs()));
-            // It may have died before that took effect.
+            // The supervisor may have died before that took effect.
             if libc::getppid().unsigned_abs() != supervisor {
                 libc::raise(SIGKILL);
             }
@@ -125,7 +126,7 @@ mod system {
                 (Some(code), _) if code != i32::from(POISONED) => {
                     return Ok(Ending::Exited(code as u8));
                 }
-                // It was asked to stop, and whatever it had saved is there.
+                // The worker was asked to stop, and whatever it had saved is there.
                 _ if !received.is_empty() => return Ok(Ending::Exited(STOPPED)),
                 (_, None) => ExitKind::Poisoned,
                 (_, Some(signal)) if signals::stopping().any(|stopping| stopping == signal) => {
@@ -158,14 +159,14 @@ mod system {
                         worker_status.pass, worker_status.stage, worker_status.step
                     )
                 });
-                let story = format!(
+                let message = format!(
                     "giving up: the worker died {} times without reaching a new checkpoint. The last one {} {place}, having held {}",
                     limits.len(),
                     exit_kind.describe(),
                     Size(peak_resident)
                 );
                 return Ok(Ending::GaveUp(
-                    story,
+                    message,
                     !matches!(exit_kind, ExitKind::Crashed(_) | ExitKind::Poisoned),
                 ));
             }
@@ -177,7 +178,7 @@ mod system {
         }
     }
 
-    /// Passes signals on until it ends. Also gives its peak resident memory.
+    /// Runs one worker, forwarding signals. Returns its exit status and peak resident memory.
     fn run_worker(
         worker_exit: Option<WorkerExit>,
         signals: &mut Signals,
@@ -186,7 +187,7 @@ mod system {
         let worker_args =
             serde_json::to_string(&WorkerArgs { supervisor: std::process::id(), worker_exit })?;
         let mut arguments = std::env::args_os();
-        // A week-long run outlives its file, when gantrain is rebuilt.
+        // A long run outlives its executable when gantrain is rebuilt.
         let program = std::env::current_exe()
             .ok()
             .filter(|path| path.exists())

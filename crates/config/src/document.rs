@@ -133,7 +133,7 @@ impl Document {
         Ok(section)
     }
 
-    /// Whether the data is made up, in which case nobody waits for good pictures.
+    /// Whether `data.path` is synthetic, in which case image quality does not matter.
     #[doc(hidden)]
     pub fn has_synthetic_data(&self) -> bool {
         self.table.get("data").and_then(|data| data.get("path")?.as_str()) == Some(super::SYNTHETIC)
@@ -179,7 +179,8 @@ impl Document {
         }
     }
 
-    /// Where a path that was given under this key leads. A relative one starts from the file that gave it.
+    /// Makes a path given under this key absolute. A relative one starts from the config's folder,
+    /// or from the working folder if a flag gave it.
     #[doc(hidden)]
     pub fn locate(&self, key: &str, path: &Path) -> Result<PathBuf> {
         let folder =
@@ -190,7 +191,7 @@ impl Document {
             .map_err(|error| self.invalid(key, format!("is not a path: {error}")))
     }
 
-    /// Also puts what [`Self::locate`] finds in the resolved config.
+    /// [`Self::locate`], which also stores the result in the resolved config.
     #[doc(hidden)]
     pub fn resolve_path(&mut self, key: &str, path: &Path) -> Result<PathBuf> {
         let path = self.locate(key, path)?;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Document;
 
-/// For one evaluation, or one command that samples.
+/// The most images that one evaluation or one `gantrain sample` may make.
 pub const MOST_PICTURES: usize = 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,7 +20,7 @@ pub enum Metric {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Eval {
-    /// In steps of training, where 0 is never.
+    /// Training steps between evaluations, where 0 is never.
     pub every: u64,
     pub count: usize,
     pub metrics: Vec<Metric>,

@@ -12,7 +12,7 @@ const DEEPEST_KEY: usize = 8;
 pub struct Override {
     pub key: String,
     pub(super) value: Value,
-    /// As the user typed it, for errors.
+    /// The flag as the user typed it, for errors.
     pub(super) flag: String,
 }
 
@@ -37,7 +37,7 @@ impl FromStr for Override {
 }
 
 impl Override {
-    /// For a flag that stands for a key whose value is text.
+    /// The override for a flag such as `--data`, which sets one key to a string.
     pub fn from_flag(flag: &str, key: &str, text: &str) -> Self {
         Self::standing_for(format!("{flag} {text}"), key, text.into())
     }

@@ -70,7 +70,7 @@ pub fn describe_unknown(key: &str, known: &BTreeSet<String>) -> String {
     }
 }
 
-/// Rewords serde's complaint about a value.
+/// Rewords serde's error about a value.
 pub fn describe_mismatch(message: &str) -> String {
     let message = message.trim_end();
     if message.starts_with("unknown variant") {

@@ -1,4 +1,4 @@
-//! Rows of numbers that wait on disk, so that their count costs no memory.
+//! A matrix kept in a temporary file, so that its number of rows costs no memory.
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
@@ -27,13 +27,13 @@ impl<T: Pod + Scalar> DiskBuffer<T> {
         Ok(Self { file, width, rows: 0, kind: PhantomData })
     }
 
-    /// Whole rows, one after another. All appending comes before any reading.
+    /// Appends whole rows. All appending must come before any reading.
     pub fn append(&mut self, values: &[T]) -> Result<()> {
         self.rows += values.len() / self.width;
         self.file.write_all(bytemuck::cast_slice(values)).context(ADVICE)
     }
 
-    /// Each row becomes a column.
+    /// Reads these rows, as the columns of a matrix.
     pub fn read(&self, rows: Range<usize>) -> Result<DMatrix<T>> {
         let mut block = DMatrix::from_element(self.width, rows.len(), T::zeroed());
         let mut file = &self.file;

@@ -9,7 +9,7 @@ use nalgebra::{DMatrix, DVector};
 use super::disk_buffer::DiskBuffer;
 
 const BLOCK: usize = 128;
-/// The size of the subsets in published figures.
+/// KID's subset size, as in published figures.
 const KERNEL_BLOCK: usize = 1000;
 /// A variance below this share of the largest is rounding.
 const NEGLIGIBLE: f64 = 1e-13;
@@ -24,10 +24,10 @@ pub fn workspace([first, second]: [&Features; 2]) -> u64 {
     8 * doubles as u64 + 2 * MIB
 }
 
-/// `|μ₁ − μ₂|² + tr Σ₁ + tr Σ₂ − 2 tr √(Σ₁Σ₂)`.
+/// FID: `|μ₁ − μ₂|² + tr Σ₁ + tr Σ₂ − 2 tr √(Σ₁Σ₂)`.
 ///
 /// With `Σ₁ = LLᵀ`, the product has the eigenvalues of the symmetric `LᵀΣ₂L`. So no complex root
-/// is needed, and fewer pictures than features are no trouble.
+/// is needed, and there may be fewer images than features.
 pub fn frechet([first, second]: [&Features; 2]) -> Result<f64> {
     let means = [mean(first)?, mean(second)?];
     let (covariance, first_trace) = covariance_along(first, &means[0], None)?;
@@ -42,7 +42,8 @@ pub fn frechet([first, second]: [&Features; 2]) -> Result<f64> {
         .max(0.0))
 }
 
-/// The unbiased estimate of the squared maximum mean discrepancy with the kernel `(x·y / d + 1)³`, averaged over blocks.
+/// KID: the unbiased estimate of the squared maximum mean discrepancy with the kernel `(x·y / d +
+/// 1)³`, averaged over blocks.
 pub fn kernel([first, second]: [&Features; 2]) -> Result<f64> {
     let [ours, theirs] = [first, second].map(|set| set.blocks(KERNEL_BLOCK));
     let pairs = ours.len().max(theirs.len());
@@ -72,7 +73,8 @@ fn mean(set: &Features) -> Result<DVector<f64>> {
     })
 }
 
-/// The covariance of the features' products with the columns of `axes`, and the trace of their own.
+/// The covariance of the features projected on the columns of `axes`, and the trace of their
+/// covariance before projection.
 fn covariance_along(
     set: &Features,
     mean: &DVector<f64>,

@@ -12,25 +12,26 @@ pub struct EvalSamples {
     request: BatchRequest,
     parts: Range<usize>,
     labels: Option<Vec<usize>>,
-    /// How many there are to draw from.
+    /// How many distinct samples there are.
     pub different: usize,
     pub is_held_out: bool,
 }
 
 impl EvalSamples {
-    /// What the generator starts from.
+    /// Iterates over the generator's inputs.
     pub fn of_inputs(pipeline: &Pipeline, loader: &Loader) -> Self {
         Self::new(pipeline, loader, pipeline.generator.input_parts.clone(), 0)
     }
 
-    /// Where inputs and real images are of one kind, these come after so many inputs.
+    /// Iterates over real images. If the inputs come from the same images, it skips the first
+    /// `inputs`.
     pub(super) fn of_reals(pipeline: &Pipeline, loader: &Loader, inputs: usize) -> Self {
         let part = pipeline.generator.real_part;
-        let mut draws = Self::new(pipeline, loader, part..part + 1, 1);
+        let mut samples = Self::new(pipeline, loader, part..part + 1, 1);
         if pipeline.generator.input_parts.contains(&part) {
-            draws.request.images_seen = inputs as u64;
+            samples.request.images_seen = inputs as u64;
         }
-        draws
+        samples
     }
 
     fn new(pipeline: &Pipeline, loader: &Loader, parts: Range<usize>, side: usize) -> Self {

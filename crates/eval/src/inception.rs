@@ -27,7 +27,7 @@ enum Step {
     Conv(String, [usize; 2], Reach),
     Max(Reach),
     Mean,
-    /// Each starts from the same input, and their channels are joined.
+    /// Parallel branches on one input, whose outputs are concatenated along the channels.
     Branches(Vec<Vec<Step>>),
 }
 
@@ -108,10 +108,10 @@ fn architecture() -> Vec<Step> {
     steps
 }
 
-/// It hears a convolution's name, input channels and kernel, and answers with the output channels.
+/// Takes a convolution's name, input channels and kernel size, and returns its output channels.
 type Visitor<'v> = &'v mut dyn FnMut(&str, usize, [usize; 2]) -> Result<usize>;
 
-/// Returns the number of features.
+/// Visits every convolution in order, and returns the number of features.
 pub(super) fn walk(visit: Visitor) -> Result<usize> {
     fn through(steps: &[Step], channels: usize, visit: Visitor) -> Result<usize> {
         steps.iter().try_fold(channels, |channels, step| match step {
@@ -125,7 +125,7 @@ pub(super) fn walk(visit: Visitor) -> Result<usize> {
     through(&architecture(), 3, visit)
 }
 
-/// The width of a convolution is whatever the file has.
+/// A convolution's output channels, which are whatever the file has.
 pub(super) fn outputs_of(
     file: &WeightFile,
     name: &str,
@@ -154,7 +154,7 @@ pub struct Inception {
 
 impl Inception {
     pub fn load(file: &WeightFile, device: &Device) -> Result<Self> {
-        // All at once, so that a refusal says how much the whole takes.
+        // Reserve all the weights at once, so that an out-of-memory error gives their total.
         let mut bytes = 0;
         walk(&mut |name, inputs, kernel| {
             let outputs = outputs_of(file, name, inputs, kernel)?;
@@ -203,19 +203,19 @@ impl Inception {
         self.features
     }
 
-    /// The features of one picture after another.
-    pub fn describe(&self, pipeline: &mut Pipeline, pictures: &[ChwImage]) -> Result<Vec<f32>> {
-        let len = pictures.len() * self.features;
+    /// The features of each image, concatenated.
+    pub fn describe(&self, pipeline: &mut Pipeline, batch: &[ChwImage]) -> Result<Vec<f32>> {
+        let len = batch.len() * self.features;
         pipeline.retry("holding the pictures' features", |device| {
             Ok(device.reserve_on_host(meter::footprint(4 * len))?)
         })?;
         let features = RefCell::new(Vec::with_capacity(len));
-        pipeline.run(pictures.len(), &|attempt| {
+        pipeline.run(batch.len(), &|attempt| {
             let mut features = features.borrow_mut();
             features.clear();
             attempt.pass(INCEPTION, |pass| {
                 pass.accumulate(&mut |Pass { tape, .. }| {
-                    let pixel = |sample, index| resampled(&pictures[sample], index);
+                    let pixel = |sample, index| resampled(&batch[sample], index);
                     let images = tape.input([3, SIDE, SIDE], &pixel)?;
                     let maps = self.forward(tape, &self.steps, images)?;
                     let pooled = tape.plane_means(maps)?;
@@ -302,9 +302,10 @@ fn unfold(tape: &mut Tape, x: Variable, kernel: [usize; 2]) -> device::Result<Va
     })
 }
 
-/// Bilinear without smoothing, as in pytorch-fid. Grey fills all three channels.
-fn resampled(picture: &ChwImage, index: usize) -> f64 {
-    let [channels, height, width] = picture.dims;
+/// One value of the image resized to 299×299: bilinear without antialiasing, as in pytorch-fid.
+/// Grey fills all three channels.
+fn resampled(image: &ChwImage, index: usize) -> f64 {
+    let [channels, height, width] = image.dims;
     let taps = |place: usize, len: usize| {
         let source = ((place as f64 + 0.5) * len as f64 / SIDE as f64 - 0.5).max(0.0);
         let share = source - (source as usize) as f64;
@@ -315,7 +316,7 @@ fn resampled(picture: &ChwImage, index: usize) -> f64 {
     let row = |y: usize| {
         columns
             .iter()
-            .map(|(x, share)| share * picture.value((plane * height + y) * width + x))
+            .map(|(x, share)| share * image.value((plane * height + y) * width + x))
             .sum::<f64>()
     };
     taps(index / SIDE % SIDE, height).iter().map(|&(y, share)| share * row(y)).sum()

@@ -27,7 +27,7 @@ pub struct InceptionFile {
 }
 
 impl InceptionFile {
-    /// `None` also if training never evaluates.
+    /// [`Self::find`], or `None` if training never evaluates.
     pub fn for_training(
         settings: &Eval,
         device: &Device,
@@ -36,7 +36,7 @@ impl InceptionFile {
         if settings.every > 0 { Self::find(settings, device, say) } else { Ok(None) }
     }
 
-    /// `None` if no metric needs it.
+    /// Opens the weights, downloading them if needed. `None` if no metric needs them.
     pub fn find(
         settings: &Eval,
         device: &Device,
@@ -82,7 +82,7 @@ if device.stop_requested() { return DeviceError::Stopped.into(); }
     })
 }
 
-/// The system's own tools know its proxies and certificates.
+/// Downloads with curl or wget, which know the system's proxies and certificates.
 fn download(address: &str, folder: &Path, device: &Device) -> Result<PathBuf> {
     fs::create_dir_all(folder)?;
     let partial = tempfile::NamedTempFile::new_in(folder)?;

@@ -1,4 +1,5 @@
-//! Measures how close a generator's pictures are to real ones, in memory that does not grow with their number.
+//! Measures how close generated images are to real ones, in memory that does not grow with their
+//! number.
 
 mod disk_buffer;
 mod distances;
@@ -37,16 +38,16 @@ const INCEPTION_BATCH: usize = 32;
 #[derive(Default, Serialize)]
 pub struct Scores {
     pub step: u64,
-    /// What was chosen, such as a direction or a tag.
+    /// The sampling options, such as a direction or a tag.
     pub task: String,
-    /// Width by height, as the stage has it. Only scores at one size are comparable.
+    /// The stage's image size, width by height. Only scores at one size are comparable.
     pub size: String,
     pub generated: usize,
     pub real: usize,
     pub held_out: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub swd: Option<f64>,
-    /// By the shorter side of each level of the pyramid.
+    /// SWD for each level of the pyramid, keyed by its shorter side.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub swd_levels: BTreeMap<usize, f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -76,16 +77,16 @@ impl fmt::Display for Scores {
 
 pub struct Evaluation<'e> {
     pub settings: &'e Eval,
-    /// If the metrics need it.
+    /// Set if the metrics include FID or KID.
     pub inception: Option<&'e InceptionFile>,
     pub loader: &'e mut Loader,
-    /// The real one, also when the executor's is a stand-in.
+    /// The real device, even when the executor's is a meta device.
     pub device: &'e Device,
-    /// Hears the share of the pictures that is done.
+    /// Called with the share of the images that is done.
     pub on_progress: &'e dyn Fn(f64),
 }
 
-/// What is kept of a set of pictures.
+/// What the metrics keep of a set of images: SWD patches and Inception features.
 struct SetFeatures<'t> {
     patches: Option<Patches>,
     features: Option<(&'t Inception, DiskBuffer<f32>)>,
@@ -93,7 +94,8 @@ struct SetFeatures<'t> {
 }
 
 impl Evaluation<'_> {
-    /// The pictures are those of seeds 0, 1, 2 and so on. A brief studio takes only the memory, and gives no scores.
+    /// Scores the images of seeds 0, 1, 2 and so on. A `memory_only` pipeline only takes the
+    /// memory, and gives no scores.
     pub fn run(mut self, pipeline: &mut Pipeline) -> Result<Scores> {
         let generator = pipeline.generator;
         let size = pipeline.stage.request().shape.size;
@@ -125,20 +127,20 @@ impl Evaluation<'_> {
         let on_progress = self.on_progress;
         let total = (real + generated) as f64;
 
-        let mut of_real = self.traces(pipeline, inception.as_ref(), "real")?;
+        let mut of_real = self.new_features(pipeline, inception.as_ref(), "real")?;
         for done in 1..=real {
             let image = reals.next(pipeline, self.loader, self.device)?.remove(0);
             of_real.add(pipeline, image)?;
             on_progress(done as f64 / total);
         }
         of_real.flush(pipeline)?;
-        let mut of_generated = self.traces(pipeline, inception.as_ref(), "generated")?;
+        let mut of_generated = self.new_features(pipeline, inception.as_ref(), "generated")?;
         self.generate(pipeline, inputs, generated, &mut of_generated, &|done| {
             on_progress((real as f64 + done) / total)
         })?;
 
         let [(real_patches, real_features), (patches, features)] = [of_real, of_generated]
-            .map(|traces| (traces.patches, traces.features.map(|(_, features)| features)));
+            .map(|collected| (collected.patches, collected.features.map(|(_, features)| features)));
         drop(inception);
         let mut scores = Scores {
             step: pipeline.step,
@@ -159,7 +161,7 @@ impl Evaluation<'_> {
         Ok(scores)
     }
 
-    fn traces<'t>(
+    fn new_features<'t>(
         &self,
         pipeline: &Pipeline,
         inception: Option<&'t Inception>,
@@ -188,7 +190,7 @@ impl Evaluation<'_> {
         pipeline: &mut Pipeline,
         mut inputs: EvalSamples,
         count: usize,
-        traces: &mut SetFeatures,
+        collected: &mut SetFeatures,
         on_progress: &dyn Fn(f64),
     ) -> Result<()> {
         let from_noise = pipeline.generator.inputs == Inputs::None;
@@ -204,10 +206,10 @@ impl Evaluation<'_> {
                 (each, &seed),
                 &images,
                 &|done| on_progress(subject as f64 + done),
-                &mut |pipeline, _, picture| traces.add(pipeline, picture),
+                &mut |pipeline, _, image| collected.add(pipeline, image),
             )?;
         }
-        traces.flush(pipeline)
+        collected.flush(pipeline)
     }
 
     fn compare(
@@ -243,20 +245,20 @@ impl Evaluation<'_> {
 }
 
 impl SetFeatures<'_> {
-    fn add(&mut self, pipeline: &mut Pipeline, picture: ChwImage) -> Result<()> {
+    fn add(&mut self, pipeline: &mut Pipeline, image: ChwImage) -> Result<()> {
         if let Some(patches) = &mut self.patches {
-            pipeline.retry("taking a picture's patches", |device| patches.add(&picture, device))?;
+            pipeline.retry("taking a picture's patches", |device| patches.add(&image, device))?;
         }
-        let batch = batch_for(picture.size()).min(INCEPTION_BATCH);
-        self.waiting.extend(self.features.is_some().then_some(picture));
+        let batch = batch_for(image.size()).min(INCEPTION_BATCH);
+        self.waiting.extend(self.features.is_some().then_some(image));
         if self.waiting.len() >= batch { self.flush(pipeline) } else { Ok(()) }
     }
 
     fn flush(&mut self, pipeline: &mut Pipeline) -> Result<()> {
-        let pictures = std::mem::take(&mut self.waiting);
+        let images = std::mem::take(&mut self.waiting);
         match &mut self.features {
-            Some((network, features)) if !pictures.is_empty() => {
-                features.append(&network.describe(pipeline, &pictures)?)
+            Some((network, features)) if !images.is_empty() => {
+                features.append(&network.describe(pipeline, &images)?)
             }
             _ => Ok(()),
         }

@@ -1,4 +1,4 @@
-//! Makes pictures to order, under the executor.
+//! The sampling pipeline: generates images in batches, under the executor.
 
 use gantrain_host::HostMemory;
 use std::cell::RefCell;
@@ -23,17 +23,18 @@ pub struct Pipeline<'s> {
     pub generator: &'s GeneratorInfo,
     /// The plans are recorded under this name.
     pub pass: &'static str,
-    /// Only the memory matters.
+    /// Only memory use matters, so long loops are cut short.
     pub memory_only: bool,
 }
 
-/// How many pictures of this size to work on together.
+/// How many images of this size go in a batch.
 pub fn batch_for([height, width]: [usize; 2]) -> usize {
     (PIXELS_IN_A_BATCH / (height * width)).clamp(1, LARGEST_BATCH)
 }
 
 impl Pipeline<'_> {
-    /// Makes a picture of `inputs` for each of `count` seeds. `on_progress` hears how many are done.
+    /// Generates an image from `inputs` for each of `count` seeds, and passes it to `take`.
+    /// `on_progress` is called with how many are done.
     pub fn make(
         &mut self,
         (count, seed): (usize, &dyn Fn(usize) -> Seed),
@@ -50,7 +51,7 @@ impl Pipeline<'_> {
             let blanks = |device: &Device| {
                 seeds.iter().map(|_| Ok(ChwImage::blank(dims, device)?)).collect::<Result<Vec<_>>>()
             };
-            let pictures = RefCell::new(self.retry("holding the pictures", blanks)?);
+            let outputs = RefCell::new(self.retry("holding the pictures", blanks)?);
             let options = self.choices;
             let images = self.retry("holding the pictures", |device| {
                 let request = SampleRequest::new(&seeds, inputs, options, device)?;
@@ -65,8 +66,8 @@ impl Pipeline<'_> {
             let pass = self.pass;
             let on_progress = |share: f64| on_progress(first as f64 + share * seeds.len() as f64);
             self.run(seeds.len(), &|attempt| {
-                let mut pictures = pictures.borrow_mut();
-                let mut pixels = pictures.iter_mut().flat_map(|picture| &mut picture.pixels);
+                let mut outputs = outputs.borrow_mut();
+                let mut pixels = outputs.iter_mut().flat_map(|output| &mut output.pixels);
                 let mut write = |_, value| {
                     *pixels.next().expect("there is a pixel for each value") =
                         ChwImage::shade(value)
@@ -76,13 +77,13 @@ impl Pipeline<'_> {
             drop(images);
             on_progress(1.0);
             (first..)
-                .zip(pictures.into_inner())
-                .try_for_each(|(index, picture)| take(self, index, picture))?;
+                .zip(outputs.into_inner())
+                .try_for_each(|(index, output)| take(self, index, output))?;
         }
         Ok(())
     }
 
-    /// Attempts work on so many samples until it fits.
+    /// Runs `work` on a batch of `samples`, changing plans until it fits.
     pub fn run(
         &mut self,
         samples: usize,
@@ -102,7 +103,7 @@ impl Pipeline<'_> {
         self.executor.run(&task, self.listener).map(drop)
     }
 
-    /// For work outside any pass. `what` is the subject of "needs", if it does not fit.
+    /// Retries work outside any pass. If it does not fit, the error says that `what` needs more.
     pub fn retry<T>(
         &mut self,
         what: &'static str,

@@ -15,7 +15,7 @@ pub fn mirror(coordinate: isize, len: usize) -> usize {
 }
 
 impl Plane {
-    /// Keeps only its fine detail, and returns the rest at half the size.
+    /// Keeps only the fine detail in `self`, and returns the rest at half the size.
     pub fn split(&mut self) -> Self {
         let [height, width] = self.size;
         let coarse = self.reduce(width).reduce(height);
@@ -31,7 +31,7 @@ impl Plane {
         self.filter_rows(len.div_ceil(2), |place, offset| (mirror(2 * place + offset, len), 1.0))
     }
 
-    /// As if zeros stood between the pixels.
+    /// Upsamples the rows, as if zeros stood between the pixels.
     fn expand(&self, len: usize) -> Self {
         self.filter_rows(len, |place, offset| {
             let source = mirror(place + offset, len.max(2));

@@ -17,25 +17,25 @@ const SMALLEST_LEVEL: usize = 16;
 const PATCHES: usize = 128;
 const SIDE: usize = 7;
 const AREA: usize = SIDE * SIDE;
-/// Shades are stored as whole numbers of this fraction of one.
+/// Patches are stored in fixed point, with this many steps to one 8-bit level.
 const STEPS_IN_A_SHADE: f32 = 64.0;
 const ROUNDS: usize = 4;
 const DIRECTIONS: usize = 128;
-/// Projections are counted on a grid, since sorting would need them all at once.
+/// Projections are counted in a histogram, since sorting would need them all at once.
 const BINS: usize = 2048;
 const BINS_IN_A_UNIT: f32 = 64.0;
 const BLOCK: usize = 1024;
-/// The grids of one round, and a block in its three forms.
+/// Bytes for the histograms of one round, and for a block as read, normalised and projected.
 pub const WORKSPACE: u64 = 5 * MIB;
 
 pub struct Patches {
-    /// Finest first, with the shorter side of each.
+    /// The pyramid's levels, finest first, with the shorter side of each.
     levels: Vec<(usize, DiskBuffer<i16>)>,
     key: RngKey,
 }
 
 impl Patches {
-    /// `size` is the usual one, which settles the number of levels.
+    /// `size` is the usual image size, which sets the number of levels.
     pub fn new(size: [usize; 2], channels: usize, key: RngKey, device: &Device) -> Result<Self> {
         let sides = std::iter::successors(Some(size[0].min(size[1])), |side| {
             Some(side / 2).filter(|&half| half >= SMALLEST_LEVEL)
@@ -44,9 +44,9 @@ impl Patches {
         Ok(Self { levels: levels.collect::<Result<_>>()?, key })
     }
 
-    pub fn add(&mut self, picture: &ChwImage, device: &Device) -> Result<()> {
-        let size = picture.size();
-        let channels = picture.dims[0];
+    pub fn add(&mut self, image: &ChwImage, device: &Device) -> Result<()> {
+        let size = image.size();
+        let channels = image.dims[0];
         let depth = self.levels.len();
         let area = size[0] * size[1];
         let len = PATCHES * channels * AREA;
@@ -54,7 +54,7 @@ impl Patches {
             .reserve_on_host(3 * meter::footprint(4 * area) + meter::footprint(2 * depth * len))?;
         let mut rows = vec![0; depth * len];
         let key = self.key.at(self.levels[0].1.rows);
-        for (channel, pixels) in picture.pixels.chunks_exact(area).enumerate() {
+        for (channel, pixels) in image.pixels.chunks_exact(area).enumerate() {
             let mut plane =
                 Plane { size, values: pixels.iter().map(|&shade| shade.into()).collect() };
             for (level, rows) in rows.chunks_exact_mut(len).enumerate() {
@@ -83,7 +83,7 @@ fn cut(Plane { size, values }: &Plane, key: RngKey, patch: &mut [i16]) {
     }
 }
 
-/// Times 1000, as papers give it.
+/// SWD for each level, times 1000 as papers give it.
 pub fn by_level([first, second]: [&Patches; 2]) -> Result<BTreeMap<usize, f64>> {
     let levels = first.levels.iter().zip(&second.levels);
     levels
@@ -125,7 +125,7 @@ pub(super) fn distance(sets: [&DiskBuffer<i16>; 2]) -> Result<f64> {
     Ok(total / f64::from(BINS_IN_A_UNIT) / (ROUNDS * DIRECTIONS) as f64)
 }
 
-/// A unit vector in each column.
+/// Random projection directions, a unit vector in each column.
 pub(super) fn directions(round: usize, width: usize) -> DMatrix<f32> {
     let key = RngKey::new(0).named("directions").at(round);
     let mut directions = DMatrix::from_fn(width, DIRECTIONS, |index, direction| {
@@ -137,7 +137,8 @@ pub(super) fn directions(round: usize, width: usize) -> DMatrix<f32> {
     directions
 }
 
-/// Each value is shared between two bins so as to keep its mean, even beyond the ends of the grid.
+/// Adds values to a histogram. Each is shared between two bins so as to keep its mean, even beyond
+/// the last bin at either end.
 fn count(bins: &mut [f64], values: &[f32], weight: f64) {
     for value in values {
         let place = value * BINS_IN_A_UNIT + (BINS / 2) as f32;
@@ -148,7 +149,7 @@ fn count(bins: &mut [f64], values: &[f32], weight: f64) {
     }
 }
 
-/// The mean of each channel, and the factor that brings its deviation to 1.
+/// The mean of each channel, and the reciprocal of its standard deviation.
 fn channel_norms(set: &DiskBuffer<i16>) -> Result<Vec<(f32, f32)>> {
     let mut sums = vec![(0.0, 0.0); set.width / AREA];
     for rows in set.blocks(BLOCK) {
@@ -162,7 +163,7 @@ fn channel_norms(set: &DiskBuffer<i16>) -> Result<Vec<(f32, f32)>> {
     }
     let norm = |(sum, squares): (f64, f64)| {
         let [mean, square] = [sum, squares].map(|sum| sum / (set.rows * AREA) as f64);
-        // A flat channel has no deviation to divide by.
+        // A constant channel has no standard deviation to divide by.
         (mean as f32, (square - mean * mean).max(1.0).sqrt().recip() as f32)
     };
     Ok(sums.into_iter().map(norm).collect())

@@ -23,7 +23,7 @@ fn features(seed: u64, width: usize, count: usize) -> DMatrix<f32> {
 }
 
 #[test]
-fn fid_equals_the_custom_op_with_explicit_square_roots_at_any_rank() {
+fn fid_equals_the_formula_with_explicit_square_roots_at_any_rank() {
     let root = |matrix: DMatrix<f64>| {
         let mut eigen = matrix.symmetric_eigen();
         eigen.eigenvalues.apply(|value| *value = value.max(0.0).sqrt());
@@ -32,7 +32,8 @@ fn fid_equals_the_custom_op_with_explicit_square_roots_at_any_rank() {
     for counts in [[300, 200], [5, 300], [300, 2], [7, 9]] {
         let sets = [0, 1].map(|set| features(set as u64, 24, counts[set]));
         let [(a_mean, a), (b_mean, b)] = sets.each_ref().map(|set| {
-            let (set, count) = (set.map(f64::from), set.ncols());
+            let count = set.ncols();
+            let set = set.map(f64::from);
             let centered = &set - set.column_mean() * DMatrix::from_element(1, count, 1.0);
             (set.column_mean(), &centered * centered.transpose() / (count - 1) as f64)
         });
@@ -48,7 +49,7 @@ fn fid_equals_the_custom_op_with_explicit_square_roots_at_any_rank() {
 }
 
 #[test]
-fn fid_of_identical_pictures_is_the_distance_to_the_mean_and_the_spread() {
+fn fid_of_identical_images_is_the_distance_to_the_mean_and_the_spread() {
     let same = DMatrix::from_element(2, 5, 1.0);
     let other = DMatrix::from_column_slice(2, 2, &[0.0, 1.0, 4.0, 1.0]);
     for sets in [[&same, &other], [&other, &same]] {

@@ -42,7 +42,7 @@ impl Executor {
     }
 }
 
-/// Splitting counts most, as it alone changes the arithmetic.
+/// How much two plans differ. Splitting counts most, as it alone changes the arithmetic.
 fn distance(a: Plan, b: Plan, samples: usize) -> (usize, u8, u8) {
     let [first, second] = [a, b].map(|plan| samples.div_ceil(plan.chunk_of(samples)));
     let ratio = 1000 * first.abs_diff(second) / first.min(second);

@@ -1,4 +1,4 @@
-//! What the executor has to tell. Each event is a line of `events.jsonl`.
+//! The events that the executor reports. Each is a line of `events.jsonl`.
 
 use gantrain_config::Remedy;
 use gantrain_device::{Limit, Memory};
@@ -70,7 +70,7 @@ pub enum Cause {
         needed: Size,
         limit: Size,
     },
-    /// By the driver, although the budget had room.
+    /// The driver refused memory, although the budget had room.
     Refused,
     FitFile,
 }
@@ -86,7 +86,8 @@ impl Event {
         }
     }
 
-    /// The line for the terminal. Running out has none: the remedy's line, or the error, covers it.
+    /// The line for the terminal. `OutOfMemory` has none: the remedy's line, or the error, covers
+    /// it.
     pub fn line(&self) -> Option<String> {
         match self {
             Self::OutOfMemory { .. } => None,

@@ -23,7 +23,7 @@ const WORTH_RELAXING: f64 = 1.1;
 
 #[derive(Clone)]
 pub struct FitPolicy {
-    /// Without it, plans are fixed.
+    /// Whether plans may change.
     pub auto_fit: bool,
     pub remedies: Vec<Remedy>,
     /// How long to wait for memory that something else has taken.
@@ -58,7 +58,7 @@ pub struct Task<'t> {
     pub stage: &'t str,
     pub run_mode: RunMode,
     pub batch_size: usize,
-    /// Fewer than `batch_size` at the end of an epoch.
+    /// The actual number of samples, which is below `batch_size` at the end of an epoch.
     pub samples: usize,
     /// Only the memory matters, so long loops are cut short.
     pub memory_only: bool,
@@ -71,7 +71,7 @@ pub struct Task<'t> {
 /// What this process has learnt about one pass in one stage.
 #[derive(Default)]
 pub(super) struct PassHistory {
-    /// The kind of task that it belongs to, and the limit when it last fitted.
+    /// The run mode of the pass's task, and the limit when it last fitted.
     pub fitted: Option<(RunMode, u64)>,
     pub times_relaxed: u32,
     pub may_relax_from: u64,
@@ -79,7 +79,7 @@ pub(super) struct PassHistory {
 
 pub(super) struct DryRun {
     pub peaks: BTreeMap<&'static str, u64>,
-    /// The activations that the task writes off the device.
+    /// The bytes of activations that the task offloads.
     pub offloaded_bytes: u64,
 }
 
@@ -89,9 +89,9 @@ pub struct Executor {
     pub(super) record: FitFile,
     /// Deviations from a `--fit` file, waiting for their stage.
     pub(super) imported: Vec<Deviation>,
-    /// By stage and pass.
+    /// Keyed by stage and pass.
     pub(super) pass_history: BTreeMap<(String, &'static str), PassHistory>,
-    /// Of the device's memory, and of the host's if that is another.
+    /// One for the device's memory, and one for the host's in a GPU run.
     watches: [LeakWatch; 2],
     most_offloaded: u64,
 }
@@ -115,12 +115,12 @@ impl Executor {
         }
     }
 
-    /// One that starts from the fastest plans, and changes them as it must.
+    /// An executor that starts from the fastest plans, and changes them when memory runs out.
     pub fn fitting(device: &Device, fit: &Fit) -> Self {
         Self::new(device.clone(), FitPolicy::new(true, fit, device), FitFile::default(), Vec::new())
     }
 
-    /// Another executor with the same plans and policy, whose findings leave this one alone.
+    /// Another executor with the same plans and policy, whose changes do not affect this one.
     pub fn fork(&self, device: Device) -> Self {
         Self::new(device, self.policy.clone(), self.record.clone(), Vec::new())
     }
@@ -129,7 +129,7 @@ impl Executor {
         &self.device
     }
 
-    /// Takes a twin's plans for the stages where it kept the experiment.
+    /// Takes a fork's plans for the stages where it needed no new deviation.
     pub fn adopt_plans(&mut self, fork: &Self) {
         let is_exact = |stage: &str| {
             !fork.record.deviations.iter().any(|deviation| {
@@ -149,7 +149,7 @@ impl Executor {
         &self.record
     }
 
-    /// The most bytes that one task has written off the device.
+    /// The most bytes that one task has offloaded.
     pub fn most_offloaded(&self) -> u64 {
         self.most_offloaded
     }
@@ -189,7 +189,8 @@ impl Executor {
         self.record.deviations.retain(|deviation| deviation.step < step);
     }
 
-    /// `None` means that the batch has shrunk, and the task must be made again.
+    /// Attempts the task until it fits. `None` means that the batch has shrunk, and the task must
+    /// be made again.
     pub fn run(&mut self, task: &Task, listener: &mut dyn Listener) -> Result<Option<Outcome>> {
         self.relax(task, listener)?;
         let mut history = RetryHistory::default();
@@ -213,7 +214,7 @@ impl Executor {
         }
     }
 
-    /// One try. It also gives the pass that it had reached.
+    /// Attempts the task once. Also returns the pass that it had reached.
     pub fn attempt(
         &self,
         task: &Task,
@@ -228,7 +229,8 @@ impl Executor {
         (attempt.latest_pass().unwrap_or_default(), computed.and_then(|()| attempt.finish()))
     }
 
-    /// The plans in force. If only sampling offloads the state, training has it back.
+    /// The plans in force. Training ignores those of sampling, so that they do not offload its
+    /// state.
     pub fn plans(&self, task: &Task) -> Plans {
         let mut plans = self.record.plans(task.stage);
         plans.retain(|pass, _| {
@@ -296,7 +298,7 @@ impl Executor {
         self.pass_history.entry((stage.to_owned(), pass)).or_default()
     }
 
-    /// Lends `consult` a search among the plans for one pass.
+    /// Calls `consult` with a search among the plans for one pass.
     pub(super) fn search<T>(
         &self,
         task: &Task,
@@ -307,7 +309,7 @@ impl Executor {
         let peak = |plan: Plan, batch_size| {
             let mut plans = self.plans(task);
             plans.insert(pass.to_owned(), plan);
-            // Without an answer, after a signal, nothing fits and the search soon ends.
+            // After a signal a dry run gives no peaks, so nothing fits and the search soon ends.
             self.dry_run(task, &plans, batch_size).peaks.get(pass).copied().unwrap_or(u64::MAX)
         };
         consult(&Search {

@@ -3,9 +3,9 @@
 use gantrain_device::Memory;
 use gantrain_host::size::{MIB, Size};
 
-/// Readings kept. When they are full, every other one goes, so they span ever more steps.
+/// The most readings kept. At that count every other one is dropped, so they span ever more steps.
 const READINGS: usize = 16;
-/// Growth counts if it is this much in all, and this many of the latest intervals each have their part in it.
+/// Growth is a leak if it totals `LEAST_GROWTH`, and each of the latest `INTERVALS` adds to it.
 const LEAST_GROWTH: u64 = 8 * MIB;
 const INTERVALS: usize = 7;
 
@@ -17,7 +17,7 @@ pub struct Leak {
     pub steps: u64,
 }
 
-/// For one memory, within one stage.
+/// Watches the host's or the device's memory, within one stage.
 #[derive(Default)]
 pub struct LeakWatch {
     readings: Vec<u64>,
@@ -26,7 +26,7 @@ pub struct LeakWatch {
 }
 
 impl LeakWatch {
-    /// Takes what is in use between two steps, apart from the state.
+    /// Records the bytes in use between two steps, apart from the state.
     pub fn observe(&mut self, bytes: u64) {
         if self.steps_seen.is_multiple_of(1 << self.thinnings) {
             if self.readings.len() == READINGS {
@@ -53,18 +53,18 @@ impl LeakWatch {
 
 #[test]
 fn only_steady_growth_is_a_leak_however_slow() {
-    let first_error_hook = |used: &dyn Fn(u64) -> u64| {
+    let first_warning = |used: &dyn Fn(u64) -> u64| {
         let mut watch = LeakWatch::default();
         (0..100_000).find(|&step| {
             watch.observe(used(step));
             watch.verdict(Memory::Host).is_some()
         })
     };
-    assert_eq!(first_error_hook(&|step| step * 2 * MIB), Some(7));
+    assert_eq!(first_warning(&|step| step * 2 * MIB), Some(7));
     assert!(
-        first_error_hook(&|step| step * 1000 + step % 3 * 50_000).is_some_and(|step| step < 20_000)
+        first_warning(&|step| step * 1000 + step % 3 * 50_000).is_some_and(|step| step < 20_000)
     );
-    assert_eq!(first_error_hook(&|step| step.min(4) * 100 * MIB), None);
-    assert_eq!(first_error_hook(&|step| step * 10 + u64::from(step > 500) * 100 * MIB), None);
-    assert_eq!(first_error_hook(&|step| step % 5 * 100 * MIB), None);
+    assert_eq!(first_warning(&|step| step.min(4) * 100 * MIB), None);
+    assert_eq!(first_warning(&|step| step * 10 + u64::from(step > 500) * 100 * MIB), None);
+    assert_eq!(first_warning(&|step| step % 5 * 100 * MIB), None);
 }

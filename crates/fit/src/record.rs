@@ -35,7 +35,8 @@ pub struct FitFile {
 pub struct PassRecord {
     pub name: String,
     pub stage: String,
-    /// What the pass ran on. A chunk this large is no split, whatever batch it meets later.
+    /// The batch size that the pass ran on. A chunk this large means no split, even of a later,
+    /// larger batch.
     #[serde(default)]
     pub batch_size: usize,
     pub chunk: usize,
@@ -210,7 +211,7 @@ impl FitFile {
         pass
     }
 
-    /// Peaks from another device, or above this limit, say nothing about this process.
+    /// Records the device and limit, and clears peaks from another device or above this limit.
     pub(super) fn move_to(&mut self, device: String, threads: usize, limit_bytes: u64) {
         let stale = self
             .passes

@@ -18,14 +18,14 @@ const POLL: Duration = Duration::from_millis(200);
 /// Steps before a tightened plan may relax. It doubles each time that relaxing has been undone.
 const BACK_OFF: u64 = 4;
 const MOST_DOUBLINGS: u32 = 14;
-/// Failures of work that should fit, before that is believed.
+/// How often work that should fit is retried after it runs out of memory.
 const MOST_SURPRISES: usize = 2;
 
 /// Work outside any pass, such as loading a batch.
 #[derive(Clone, Copy)]
 pub struct AuxTask<'c> {
     pub name: &'static str,
-    /// The subject of "needs" in an error.
+    /// Describes the work in an error: "`what` needs at least ...".
     pub what: &'static str,
     pub stage: &'c str,
     pub step: u64,
@@ -33,7 +33,7 @@ pub struct AuxTask<'c> {
     pub must_finish: bool,
 }
 
-/// What one task has been through so far.
+/// The retries that one task has used so far.
 #[derive(Default)]
 pub(super) struct RetryHistory {
     retries: AutotuneRetries,
@@ -49,7 +49,7 @@ pub(super) enum Next {
 
 impl Executor {
     /// Runs repeatable work whose memory no plan changes. It fails only if the memory is not there
-    /// after clearing up, and after waiting for any that a neighbour has taken.
+    /// after cleaning up, and after waiting for any that another process has taken.
     pub fn retry<T>(
         &self,
         aux_task: AuxTask,
@@ -142,7 +142,8 @@ impl Executor {
             };
         }
 
-        // A card's failure surfaces late. If the latest pass should fit, the hungriest is to blame.
+        // A GPU reports failures late. If the latest pass should fit, blame the one with the
+        // highest peak.
         let peaks = self.predict(task);
         let latest = peaks.get_key_value(latest_pass).filter(|(_, peak)| **peak > limit.bytes);
         let Some((&pass, &predicted)) = latest.or(peaks.iter().max_by_key(|(_, peak)| **peak))
@@ -197,7 +198,7 @@ impl Executor {
         self.apply(task, pass, change, ceiling, cause, listener)
     }
 
-    /// Takes on the imported deviations of this stage, loudly. Call it at a step boundary.
+    /// Applies the imported deviations of this stage, with a warning. Call it at a step boundary.
     pub fn adopt_deviations(
         &mut self,
         step: u64,
@@ -226,8 +227,9 @@ impl Executor {
         Ok(())
     }
 
-    /// Gives what was needed and the limit as it is now, or `None` if the work is only in doubt.
-    /// Any other failure is not tried again.
+    /// Recovers the device. After running out of memory, returns the bytes needed and the current
+    /// limit. `None` means that autotuning left the result unconfirmed, so the work should be
+    /// repeated. Any other failure is returned as an error.
     fn clear_up(
         &self,
         device_error: DeviceError,

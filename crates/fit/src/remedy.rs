@@ -50,7 +50,8 @@ impl Search<'_> {
         with_peaks.min_by_key(|(_, peak)| *peak).expect("the whole batch is always a plan")
     }
 
-    /// The least offloading, then the least recomputation, and then the fewest chunks.
+    /// The plan that fits with the least offloading, then the least recomputation, then the fewest
+    /// chunks.
     fn best_plan(&self, allowed: &[Remedy], batch_size: usize) -> Option<Plan> {
         let within = |ceiling: u64, whole: Plan| {
             let fits = |chunk| (self.peak)(Plan { chunk, ..whole }, batch_size) <= ceiling;
@@ -78,7 +79,7 @@ impl Search<'_> {
     }
 }
 
-/// In order of preference.
+/// The allowed plans that do not split the batch, in order of preference.
 pub(super) fn unsplit_plans(allowed: &[Remedy]) -> impl Iterator<Item = Plan> + use<> {
     let deepest = if allowed.contains(&Remedy::Recompute) { Plan::DEEPEST } else { 0 };
     let offloads = Offload::ALL.into_iter().take(if allowed.contains(&Remedy::Offload) {
@@ -91,7 +92,8 @@ pub(super) fn unsplit_plans(allowed: &[Remedy]) -> impl Iterator<Item = Plan> + 
     })
 }
 
-/// Bisects, since memory grows with size. What it returns has been seen to fit.
+/// The largest size that fits, by bisection, since memory grows with size. The result has been seen
+/// to fit.
 pub(super) fn last_that(sizes: &[usize], fits: impl Fn(usize) -> bool) -> Option<usize> {
     let count = sizes.partition_point(|&size| fits(size));
     sizes[..count].last().copied().filter(|&size| fits(size))
@@ -102,8 +104,8 @@ mod tests {
     use super::*;
     use Remedy::{DropPenalty, Recompute, ShrinkBatch, Split};
 
-    /// 1000 for each sample of a chunk, halved by each level of recomputation, and 20 for each
-    /// sample of the batch. Offloading the state saves 10.
+    /// Chooses for a pass whose peak is 1000 for each sample of a chunk, halved by each level of
+    /// recomputation, plus 20 for each sample of the batch. Offloading the state saves 10.
     fn choose(pass: &str, ceiling: u64, remedies: &[Remedy]) -> Option<Change> {
         let peak = |plan: Plan, batch_size: usize| {
             ((1000 * plan.chunk_of(batch_size)) >> plan.recompute) as u64 + 20 * batch_size as u64

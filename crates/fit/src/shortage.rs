@@ -34,7 +34,7 @@ impl DoesNotFit {
         self.advice = vec![format!("{}.", self.more_memory)];
     }
 
-    /// For memory that no plan can reduce. `what` is the subject of "needs".
+    /// The error for memory that no plan can reduce. It reads "`what` needs at least ...".
     pub fn outside_passes(what: &str, needed: u64, limit: Limit) -> Self {
         let size = Size(needed);
         let memory = limit.memory;
@@ -185,7 +185,7 @@ fn remedies_in(change: Change) -> Vec<Remedy> {
     }
 }
 
-/// There is less memory than the system reports, so no figure would help.
+/// Advice for when there is less memory than the system reports, so no figure would help.
 fn after_refusal(memory: Memory) -> &'static str {
     match memory {
         Memory::Host => "Close other programs, or give the job more host memory",

@@ -32,14 +32,14 @@ pub fn check_recipe(open: &dyn Fn() -> Result<Experiment>) -> Result<()> {
     check_resume(open, &device)
 }
 
-/// Each in its middle, where a layer that fades in has a gradient.
+/// Checks each stage at its midpoint, where a layer that fades in has a gradient.
 fn check_stages(experiment: &Experiment, device: &Device) -> Result<()> {
     let Experiment { config, recipe, .. } = experiment;
     let dataset = experiment.dataset(device)?;
     let epoch = dataset.fingerprint().images as u64;
     let mut loader = experiment.loader(dataset, device)?;
-    let borders = [recipe.stage_starts(epoch), vec![recipe.total_images(epoch)]].concat();
-    for ends in borders.windows(2) {
+    let boundaries = [recipe.stage_starts(epoch), vec![recipe.total_images(epoch)]].concat();
+    for ends in boundaries.windows(2) {
         let stage = &*recipe.stage(SchedulePoint::after(ends[0].midpoint(ends[1]), epoch));
         let key = RngKey::new(config.train.seed);
         let mut context = StepContext {
@@ -105,7 +105,7 @@ struct Work<'w> {
     run_mode: RunMode,
     pass: &'static str,
     samples: usize,
-    /// It adds a weighted sum of any images to the number.
+    /// Runs the work. A preview adds a weighted sum of its pixels to the `f64`, as a checksum.
     compute: &'w dyn Fn(&mut Attempt, &mut f64) -> Result<(), DeviceError>,
 }
 

@@ -63,7 +63,7 @@ impl Values {
 }
 
 impl WeightFile {
-    /// It tells the format by the content.
+    /// Opens a PyTorch or safetensors file, telling the format by its content.
     pub fn open(path: &Path) -> Result<Self> {
         let name = path.display();
         let mut start = Vec::new();
@@ -89,7 +89,7 @@ impl WeightFile {
         let kind =
             entry.kind.ok_or_else(|| wrong("does not hold floating-point numbers".to_owned()))?;
         let bytes = shape.iter().fold(kind.bytes(), |bytes, &dim| bytes.saturating_mul(dim));
-        // The reader may put a strided tensor in order, in a second copy.
+        // The reader may make a strided tensor contiguous, in a second copy.
         device.reserve_on_host(meter::footprint(bytes).saturating_mul(2))?;
         let values = Values(
             kind,

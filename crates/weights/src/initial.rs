@@ -11,12 +11,14 @@ use gantrain_recipe::{Experiment, SchedulePoint};
 
 use super::WeightFile;
 
-/// The key in an export's metadata that says whether it holds a network's moving average.
+/// The key in an export's metadata that says whether it holds a network's EMA.
 pub const AVERAGED: &str = "averaged";
-/// What a bare state dict may be wrapped in: by nothing, `DataParallel`, `torch.compile`, or a trainer.
+/// The prefixes that a state dict's keys may have: none, `DataParallel`'s, `torch.compile`'s or a
+/// trainer's.
 const WRAPPERS: [&str; 7] =
     ["", "module.", "_orig_mod.", "state_dict.", "state_dict.module.", "model.", "model.model."];
-/// PyTorch's counter, and the statistics that its instance norm once kept.
+/// Keys that may go unused: PyTorch's batch counter, and the statistics that its instance norm once
+/// kept.
 const UNUSED: [&str; 3] = [".num_batches_tracked", ".running_mean", ".running_var"];
 
 /// Where one network's weights are.
@@ -29,7 +31,7 @@ struct Place {
 pub struct InitialWeights {
     files: Vec<WeightFile>,
     spec: ModelSpec,
-    /// By network, and whether they are its average.
+    /// Keyed by network, and by whether the weights are its EMA.
     places: BTreeMap<(String, bool), Place>,
 }
 
@@ -64,17 +66,16 @@ impl InitialWeights {
         Ok(found)
     }
 
-    /// Whether a file holds the network whose weights' names start so.
+    /// Whether a file holds the network whose weights' names start with `prefix`.
     pub fn has(&self, prefix: &str) -> bool {
         self.places.keys().any(|(network, _)| prefix.strip_suffix('.') == Some(network))
     }
 
     /// A line for each network, if any weights were given.
     pub fn describe(&self) -> Vec<String> {
-        let given = self.places.iter().map(|((network, is_average), place)| {
+        let given = self.places.iter().map(|((network, is_ema), place)| {
             let file = &self.files[place.file];
-            let what =
-                if *is_average { format!("the average of {network}") } else { network.clone() };
+            let what = if *is_ema { format!("the average of {network}") } else { network.clone() };
             let is_inexact = file.metadata.get("exact").is_some_and(|exact| exact == "false");
             format!(
                 "{what} starts from {}{}",
@@ -90,7 +91,8 @@ impl InitialWeights {
         given.chain(others.map(|network| format!("{network} starts from random weights"))).collect()
     }
 
-    /// A network and its average each stand in for the other, if only one was given.
+    /// Loads the `wanted` weights. If only one of a network and its EMA was given, it is used for
+    /// both.
     pub fn load(
         &self,
         wanted: &dyn Fn(&str) -> bool,
@@ -100,11 +102,12 @@ impl InitialWeights {
         for param in &self.spec.params {
             let Some((network, key)) = param.name.split_once('.') else { continue };
             let names = [(param.name.to_string(), false), (ema_name(&param.name), true)];
-            for (name, is_average) in names.into_iter().filter(|(name, is_average)| {
-                wanted(name) && (!is_average || self.spec.has_ema(param))
-            }) {
-                let place = |is_average| self.places.get(&(network.to_owned(), is_average));
-                let Some(Place { file, prefix }) = place(is_average).or(place(!is_average)) else {
+            for (name, is_ema) in names
+                .into_iter()
+                .filter(|(name, is_ema)| wanted(name) && (!is_ema || self.spec.has_ema(param)))
+            {
+                let place = |is_ema| self.places.get(&(network.to_owned(), is_ema));
+                let Some(Place { file, prefix }) = place(is_ema).or(place(!is_ema)) else {
                     continue;
                 };
                 let values =
@@ -137,23 +140,25 @@ impl InitialWeights {
                 ("ema.ema_model.model.".to_owned(), true),
             ];
             let homes = homes.into_iter().filter(|(prefix, _)| matches(network, prefix) > 0);
-            found.extend(homes.map(|(prefix, is_average)| {
-                ((network.to_owned(), is_average), Place { file, prefix })
-            }));
+            found
+                .extend(homes.map(|(prefix, is_ema)| {
+                    ((network.to_owned(), is_ema), Place { file, prefix })
+                }));
         }
-        if found.iter().any(|((_, is_average), _)| !is_average) {
+        if found.iter().any(|((_, is_ema), _)| !is_ema) {
             return Ok(found);
         }
-        let is_average = metadata.get(AVERAGED).is_some_and(|averaged| averaged == "true");
+        let is_ema = metadata.get(AVERAGED).is_some_and(|averaged| averaged == "true");
         let stem = path.file_stem().unwrap_or_default().to_string_lossy();
-        // Twin networks differ only in the file's name. Failing that, the first that is free gets it.
+        // Networks of one architecture differ only in the file's name. Failing that, the first that
+        // has no weights yet gets it.
         let rank = |&(network, prefix): &(&str, &str)| {
             let is_named =
                 metadata.get("network").map_or(stem.contains(network), |name| name == network);
             (
                 matches(network, prefix),
                 is_named,
-                !self.places.contains_key(&(network.to_owned(), is_average)),
+                !self.places.contains_key(&(network.to_owned(), is_ema)),
             )
         };
         // Unrelated networks may share a name or two, such as `model.0.weight`.
@@ -164,7 +169,7 @@ impl InitialWeights {
             networks.iter().flat_map(|&network| WRAPPERS.map(|prefix| (network, prefix)));
         let best = candidates.min_by_key(|candidate| Reverse(rank(candidate))).filter(is_alike);
         found.extend(best.map(|(network, prefix)| {
-            ((network.to_owned(), is_average), Place { file, prefix: prefix.to_owned() })
+            ((network.to_owned(), is_ema), Place { file, prefix: prefix.to_owned() })
         }));
         match tensors.keys().next() {
             _ if !found.is_empty() => Ok(found),

@@ -74,14 +74,14 @@ impl Job {
         Ok(Some(Self { run: run.into(), job_record }))
     }
 
-    /// For a run that has finished, or failed in a way that another job would too.
+    /// Cancels the follow-up job, once the run has finished or failed in a way that would repeat.
     pub fn dismiss_follow_up(&mut self) -> Result<()> {
         let Some(id) = self.job_record.follow_up.take() else { return Ok(()) };
         ask("scancel", &[&id])?;
         self.job_record.write(&self.run)
     }
 
-    /// Slurm then ends this process, so everything must be saved.
+    /// Requeues this job. Slurm then ends this process, so everything must already be saved.
     pub fn requeue(&mut self, has_progressed: bool) -> Result<()> {
         self.job_record.idle_requeues =
             if has_progressed { 0 } else { self.job_record.idle_requeues + 1 };

@@ -23,7 +23,7 @@ const FORMAT: u32 = 1;
 #[derive(Default, Serialize, Deserialize)]
 pub struct JobRecord {
     format: u32,
-    /// With its task, in an array.
+    /// Slurm's job id, as `ARRAY_TASK` in a job array.
     pub id: String,
     /// The job that waits for this one to fail.
     follow_up: Option<String>,
@@ -47,7 +47,7 @@ impl JobRecord {
         write_text(&run.join(JOB_RECORD), &serde_json::to_string_pretty(self)?)
     }
 
-    /// Whether Slurm is running it, or still means to.
+    /// Whether the job or its follow-up is pending or running.
     pub fn is_queued(&self) -> bool {
         let is_live = |id: &String| {
             state_of(id).is_some_and(|state| {
@@ -61,7 +61,7 @@ impl JobRecord {
     }
 }
 
-/// Gives the job's id. What sbatch says on refusing is the error.
+/// Submits the script and returns the job's id. On a refusal, the error has sbatch's message.
 pub fn sbatch(options: &[String], script: &Path, arguments: &[String]) -> Result<String> {
     let output = Command::new("sbatch")
         .arg("--parsable")
@@ -103,7 +103,8 @@ fn ask(program: &str, arguments: &[&str]) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-/// The controller soon forgets a finished job, and not every site keeps accounts.
+/// Asks squeue, then sacct: the first soon forgets a finished job, and not every site has the
+/// second.
 fn state_of(id: &str) -> Option<String> {
     let first_word =
         |answer: Result<String>| Some(answer.ok()?.split_whitespace().next()?.to_owned());

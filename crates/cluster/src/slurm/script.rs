@@ -19,13 +19,13 @@ pub struct JobCommand {
 pub struct Script<'s> {
     pub cluster: &'s Cluster,
     pub name: &'s str,
-    /// Its own path. The logs go beside it.
+    /// The script's own path. The logs go beside it.
     pub path: &'s Path,
     pub program: &'s Path,
     /// What comes between the program and the config.
     pub arguments: &'s [String],
     pub tasks: &'s [JobCommand],
-    /// If not, it only plans, and is neither requeued nor followed up.
+    /// False for a job that only plans, which is neither requeued nor followed up.
     pub trains: bool,
 }
 

@@ -19,30 +19,29 @@ use crate::folder::FIT;
 const FORMAT: u32 = 1;
 const FORMAT_KEY: &str = "gantrain_format";
 
-/// Only one network is in memory at a time. Returns the files.
+/// Writes a file for each network and returns the paths. Only one network is in memory at a time.
 pub fn export(
-    trained: &LoadedModel,
+    model: &LoadedModel,
     experiment: &Experiment,
     folder: &Path,
     device: &Device,
 ) -> Result<Vec<PathBuf>> {
-    let spec = trained.stage(experiment).spec();
-    let shared = metadata(trained, experiment)?;
-    let path_of = |network: &str, is_average: bool| {
-        folder.join(format!("{network}{}.safetensors", if is_average { "_ema" } else { "" }))
+    let spec = model.stage(experiment).spec();
+    let shared = metadata(model, experiment)?;
+    let path_of = |network: &str, is_ema: bool| {
+        folder.join(format!("{network}{}.safetensors", if is_ema { "_ema" } else { "" }))
     };
-    let roles = Vec::from_iter(
+    let exports = Vec::from_iter(
         spec.networks().into_iter().flat_map(|network| [(network, false), (network, true)]),
     );
-    roles.iter().try_for_each(|&(network, is_average)| {
-        check_replaceable(&path_of(network, is_average), experiment)
+    exports.iter().try_for_each(|&(network, is_ema)| {
+        check_replaceable(&path_of(network, is_ema), experiment)
     })?;
     prepare_folder(folder)?;
     let mut files = Vec::new();
-    for (network, is_average) in roles {
-        let prefix =
-            if is_average { ema_name(&format!("{network}.")) } else { format!("{network}.") };
-        let weights = trained.weights(experiment, &|name| name.starts_with(&prefix), device)?;
+    for (network, is_ema) in exports {
+        let prefix = if is_ema { ema_name(&format!("{network}.")) } else { format!("{network}.") };
+        let weights = model.weights(experiment, &|name| name.starts_with(&prefix), device)?;
         let tensors = BTreeMap::from_iter(
             weights.into_iter().map(|(name, weight)| (name[prefix.len()..].to_owned(), weight)),
         );
@@ -54,9 +53,9 @@ pub fn export(
         let mut metadata = shared.clone();
         metadata.extend([
             ("network".to_owned(), network.to_owned()),
-            (AVERAGED.to_owned(), is_average.to_string()),
+            (AVERAGED.to_owned(), is_ema.to_string()),
         ]);
-        let path = path_of(network, is_average);
+        let path = path_of(network, is_ema);
         write_atomically(&path, |file| {
             tensor_file::write(file, &tensors, &counters, metadata, device).map(drop)
         })?;
@@ -86,16 +85,16 @@ fn check_replaceable(path: &Path, experiment: &Experiment) -> Result<()> {
     ))
 }
 
-fn metadata(trained: &LoadedModel, experiment: &Experiment) -> Result<HashMap<String, String>> {
-    let file = trained.run.as_ref().map(|run| run.join(FIT)).filter(|file| file.exists());
+fn metadata(model: &LoadedModel, experiment: &Experiment) -> Result<HashMap<String, String>> {
+    let file = model.run.as_ref().map(|run| run.join(FIT)).filter(|file| file.exists());
     let mut record = file.map(|file| FitFile::read(&file)).transpose()?.unwrap_or_default();
     // The run may have deviated since this checkpoint.
-    record.deviations = trained.deviations().to_vec();
+    record.deviations = model.deviations().to_vec();
     let entries = [
         // Other tools read this key to learn whose layouts these are.
         ("format", "pt".to_owned()),
         (FORMAT_KEY, FORMAT.to_string()),
-        ("step", trained.step().to_string()),
+        ("step", model.step().to_string()),
         ("exact", record.deviations.is_empty().to_string()),
         ("fit", record.to_toml()?),
         ("config", toml::to_string(&experiment.resolved).context("cannot write out the config")?),

@@ -12,8 +12,9 @@ use toml::{Table, Value};
 
 use crate::folder::CONFIG;
 
-/// The stored config is resolved again, so that keys added since it was written take their defaults.
-/// A checkpoint's copy comes first, since the run's own may be the very file that the user edited.
+/// Fails if the run holds another experiment. The stored config is resolved again, so that keys
+/// added since it was written take their defaults. A checkpoint's copy comes first, since the run's
+/// own may be the very file that the user edited.
 pub fn check_config(run: &Path, checkpoints: &[PathBuf], experiment: &Experiment) -> Result<()> {
     let copies = checkpoints
         .iter()

@@ -22,7 +22,7 @@ pub struct LoadedModel {
     /// The run folder, if the checkpoint is still in one.
     pub run: Option<PathBuf>,
     checkpoint: Option<(PathBuf, CheckpointInfo)>,
-    /// A config's, once they have been opened.
+    /// A config's `train.initial_weights`, opened on first use.
     initial: OnceCell<InitialWeights>,
 }
 
@@ -84,7 +84,7 @@ impl LoadedModel {
         self.checkpoint.as_ref().map_or(&[], |(_, info)| &info.deviations)
     }
 
-    /// A config stands for its last stage.
+    /// The checkpoint's stage, or the last stage of a config.
     pub fn stage<'e>(&self, Experiment { recipe, .. }: &'e Experiment) -> Box<dyn Stage + 'e> {
         recipe.stage(match &self.checkpoint {
             Some((_, CheckpointInfo { progress, data, .. })) => {
@@ -149,7 +149,7 @@ impl LoadedModel {
         Ok(state.weights)
     }
 
-    /// Only what sampling from this network reads: its average, if it has one.
+    /// Loads only the weights that sampling from this network reads: its EMA, if it has one.
     pub fn generator(
         &self,
         experiment: &Experiment,

@@ -19,7 +19,7 @@ pub struct Progress {
     /// The batch size that the unfinished step began with.
     #[serde(default)]
     pub begun_with: Option<usize>,
-    /// What the committed updates of the unfinished step reported.
+    /// The losses of the unfinished step's committed updates.
     pub loss: BTreeMap<String, f64>,
     pub grad_norm: BTreeMap<String, f64>,
 }

@@ -122,7 +122,8 @@ impl Checkpoints {
         Ok(())
     }
 
-    /// The newest checkpoint that is intact. If it would take the device past `room`, it comes offloaded.
+    /// Loads the newest intact checkpoint. If it would take the device past `room`, it is loaded
+    /// offloaded.
     pub fn restore(&self, device: &Device, room: u64) -> Result<Option<Restored>> {
         let mut damaged = Vec::new();
         for path in list(&self.folder)?.into_iter().rev() {
@@ -159,7 +160,7 @@ pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(BTreeMap::from_iter(numbered).into_values().collect())
 }
 
-/// That of a run's newest checkpoint, or 0.
+/// The step of a run's newest checkpoint, or 0.
 pub fn newest_step(run: &Path) -> u64 {
     entries(&run.join(CHECKPOINTS))
         .into_iter()
@@ -169,7 +170,8 @@ pub fn newest_step(run: &Path) -> u64 {
         .unwrap_or(0)
 }
 
-/// A checkpoint that is too new, too large or not ours to read is no reason to go back.
+/// Only damage justifies using an older checkpoint. A newer format, too little memory or a missing
+/// permission does not.
 fn is_damage(error: &anyhow::Error) -> bool {
     let is_lost = |error: &io::Error| {
         matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::UnexpectedEof)

@@ -23,7 +23,7 @@ fn dtype(device: &Device) -> Dtype {
     }
 }
 
-/// `counters` are the names of whole numbers, written as zero. Returns the file's CRC-32.
+/// Writes the tensors, and an i64 zero under each name in `counters`. Returns the file's CRC-32.
 pub fn write(
     file: &mut impl Write,
     tensors: &BTreeMap<String, StateEntry>,
@@ -52,7 +52,8 @@ pub fn write(
     Ok(file.crc().sum())
 }
 
-/// Only the `wanted` tensors are kept, and those whose names `offloads` accepts are parked as they arrive.
+/// Only the `wanted` tensors are kept, and those that `offloads` accepts are offloaded as they
+/// arrive.
 pub fn read(
     path: &Path,
     checksum: u32,

@@ -1,4 +1,4 @@
-//! A sheet of pictures, written as a PNG one row at a time.
+//! A grid of images, written as a PNG one row at a time.
 
 use std::fs::File;
 use std::io::{BufReader, Write};
@@ -11,17 +11,17 @@ use gantrain_host::HostMemory;
 use gantrain_host::files::write_atomically;
 use gantrain_host::size::KIB;
 
-/// Smaller pictures are enlarged to this, without smoothing.
+/// Smaller images are enlarged to this, without smoothing.
 const SMALLEST_CELL: usize = 64;
 const GAP: usize = 2;
 const GAP_SHADE: u8 = 48;
-/// A text chunk, which tells our pictures from a user's own.
+/// A PNG text chunk, which tells our images from a user's own.
 const SIGNATURE: (&str, &str) = ("Software", "gantrain");
 const COMPRESSOR: u64 = 512 * KIB;
 /// The encoder filters each row against the one before.
 const ROWS_HELD: u64 = 6;
 
-/// Each sample has a strip of pictures side by side.
+/// Each sample has a strip of images side by side.
 pub struct Grid {
     samples: usize,
     size: [usize; 2],
@@ -29,14 +29,14 @@ pub struct Grid {
     zoom: usize,
 }
 
-/// The pictures at one place of the strips: one after another, each channel by channel.
+/// Every sample's image at one position in the strip, in NCHW order.
 struct Place {
     channels: usize,
     pixels: Vec<u8>,
 }
 
 impl Grid {
-    /// `strip` has the channels at each place.
+    /// `strip` has the number of channels at each position.
     pub fn new(
         samples: usize,
         size: [usize; 2],
@@ -57,7 +57,7 @@ impl Grid {
         })
     }
 
-    /// Just this picture, as it is.
+    /// A grid of just this image, not enlarged.
     pub fn of(ChwImage { dims: [channels, size @ ..], pixels }: ChwImage) -> Self {
         Self { samples: 1, size, strip: vec![Place { channels, pixels }], zoom: 1 }
     }
@@ -79,9 +79,9 @@ impl Grid {
         self.size
     }
 
-    /// Appends a whole picture of the grid's size.
-    pub fn put(&mut self, place: usize, picture: &ChwImage) {
-        self.strip[place].pixels.extend(&picture.pixels);
+    /// Appends a whole image of the grid's size.
+    pub fn put(&mut self, place: usize, image: &ChwImage) {
+        self.strip[place].pixels.extend(&image.pixels);
     }
 
     pub fn clear(&mut self) {
@@ -142,7 +142,7 @@ impl Grid {
         cells * self.pitch(axis) - GAP
     }
 
-    /// The cell and the picture's own coordinate at this coordinate of the sheet, unless it is a gap.
+    /// Maps a coordinate of the grid to a cell and a coordinate in its image, or `None` in a gap.
     fn locate(&self, axis: usize, coordinate: usize) -> Option<(usize, usize)> {
         let within = coordinate % self.pitch(axis) / self.zoom;
         (within < self.size[axis]).then_some((coordinate / self.pitch(axis), within))

@@ -1,4 +1,4 @@
-//! What a run says as it goes: its three logs, TensorBoard's files, and the display.
+//! A run's output: its three logs, TensorBoard's files, and the display.
 
 use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
@@ -26,7 +26,7 @@ pub trait Display {
     fn status(&mut self, status: &Status, metrics: &Metrics);
     /// Called for each step that goes into `metrics.jsonl`.
     fn logged(&mut self, metrics: &Metrics);
-    /// Takes the share of some long work that is done.
+    /// Returns a callback for long work, which takes the share that is done.
     fn on_progress(&self, _label: String) -> Box<dyn Fn(f64)> {
         Box::new(drop)
     }
@@ -43,7 +43,7 @@ impl Display for Silent {
 
 #[derive(Clone, Copy)]
 pub struct Status {
-    /// In the recipe's units, which weigh late stages by their cost.
+    /// Progress in the recipe's units of work, which weigh late stages by their cost.
     pub work_done: f64,
     pub work_total: f64,
     pub steps_left: Option<u64>,
@@ -54,10 +54,10 @@ pub struct Status {
 #[derive(Clone, Debug, Serialize)]
 pub struct Metrics {
     pub step: u64,
-    /// Since the run began, over every resume.
+    /// Training time since the run began, over every resume.
     pub seconds: f64,
     pub step_seconds: f64,
-    /// The part of that spent waiting for the batch.
+    /// The part of `step_seconds` spent waiting for the batch.
     pub data_seconds: f64,
     pub images: u64,
     pub stage: String,
@@ -162,7 +162,7 @@ pub fn has_saved(run: &Path) -> bool {
     json_lines(&run.join(EVENTS)).any(|event| event["event"] == "checkpoint")
 }
 
-/// Leaves word of a failure that no session could record, for `gantrain status` to find.
+/// Logs a failure that no `Trainer` could record, for `gantrain status` to find.
 pub fn note_failure(run: &Path, cause: &str) {
     let last = json_lines(&run.join(EVENTS)).last().unwrap_or_default();
     if last["cause"] != cause
@@ -177,12 +177,12 @@ pub fn note_failure(run: &Path, cause: &str) {
     }
 }
 
-/// Adds a line to the run's `eval.jsonl`. Earlier ones are history, and stay.
+/// Appends a line to the run's `eval.jsonl`, keeping all earlier ones.
 pub fn record_scores(run: &Path, scores: &Scores) -> Result<()> {
     Log::open(run.join(SCORES), u64::MAX)?.append(scores)
 }
 
-/// As a line of `eval.jsonl` has them.
+/// The scores as a line of `eval.jsonl`.
 pub fn scores_as_json(scores: &Scores) -> Result<String> {
     versioned(scores)
 }
@@ -253,7 +253,8 @@ pub struct RunLogger<'d> {
 }
 
 impl<'d> RunLogger<'d> {
-    /// Metrics after `step` are dropped, since those steps will be taken again. Events are history, and stay.
+    /// Metrics after `step` are dropped, since those steps will be taken again. Events are all
+    /// kept.
     pub fn open(folder: &RunFolder, step: u64, display: &'d mut dyn Display) -> Result<Self> {
         let metrics = Log::open(folder.path(METRICS), step)?;
         let events = Log::open(folder.path(EVENTS), u64::MAX)?;

@@ -1,4 +1,4 @@
-//! What a run tells of itself: metrics, events, TensorBoard files and preview grids.
+//! A run's logs: metrics, events, TensorBoard files and preview grids.
 
 pub mod grid;
 pub mod logger;

@@ -1,4 +1,4 @@
-//! How a run stands, as its folder tells it.
+//! A run's status, read from its folder.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -26,7 +26,7 @@ pub struct RunStatus {
     pub cause: Option<String>,
     pub step: u64,
     pub images: u64,
-    /// From 0 to 1, of the images that the run is to see.
+    /// The share of the run's total images seen so far, from 0 to 1.
     pub progress: Option<f64>,
     pub recoveries: usize,
     pub restarts: usize,
@@ -36,7 +36,7 @@ pub struct RunStatus {
 }
 
 impl RunStatus {
-    /// Of a run, or of each run in a folder of them.
+    /// The status of a run, or of each run in a folder of them.
     pub fn read_all(path: &Path, registry: &Registry) -> Result<Vec<Self>> {
         let mut runs: Vec<PathBuf> = match is_run(path) {
             true => vec![path.to_owned()],
@@ -121,7 +121,7 @@ pub fn is_run(path: &Path) -> bool {
         || slurm::JobRecord::read(path).is_some()
 }
 
-/// A half-written line is left out.
+/// Parses a JSON Lines file, skipping a half-written line.
 pub fn json_lines(path: &Path) -> impl Iterator<Item = Value> + use<> {
     let lines = File::open(path)
         .into_iter()

@@ -1,4 +1,4 @@
-//! A rehearsal by itself, which says what a run will take and writes its plans.
+//! A preflight without training, which forecasts a run's memory and time and writes its plans.
 
 use std::path::{Path, PathBuf};
 
@@ -23,14 +23,14 @@ pub struct RunForecast {
     pub fit_file: PathBuf,
     pub steps: u64,
     pub checkpoint_bytes: u64,
-    /// An upper bound on what is off the device at once.
+    /// An upper bound on the bytes offloaded at once.
     pub offloaded_bytes: u64,
     /// The stage that was really tried, and its times.
     pub timed: Option<(String, Seconds)>,
     pub total_seconds: Option<f64>,
 }
 
-/// Without `measures`, nothing is computed.
+/// Forecasts the run. Without `measures` it only dry-runs, and gives no times.
 pub fn plan(
     experiment: &Experiment,
     out: &Path,
@@ -58,15 +58,15 @@ pub fn plan(
         key,
         step: 1,
     };
-    let (foreseen, checkpoint_bytes) = preflight.dry_run(&executor, &spans, 0)?;
-    let mut record = foreseen.record().clone();
+    let (dry_executor, checkpoint_bytes) = preflight.dry_run(&executor, &spans, 0)?;
+    let mut record = dry_executor.record().clone();
     let steps = spans.iter().map(|span| span.steps).sum::<u64>();
     let offloaded_bytes =
-        if record.offloads() { checkpoint_bytes + foreseen.most_offloaded() } else { 0 };
+        if record.offloads() { checkpoint_bytes + dry_executor.most_offloaded() } else { 0 };
     let mut timed = None;
     let mut total_seconds = None;
     if let Some(&last) = spans.last().filter(|_| measures) {
-        executor = foreseen.fork(device.clone());
+        executor = dry_executor.fork(device.clone());
         let seconds =
             preflight.perform(&mut executor, listener, &mut State::default(), last, true)?;
         let sampling = seconds[SAMPLE];

@@ -20,7 +20,7 @@ use crate::log::logger::Event;
 use crate::run::step_context::StepContext;
 use crate::run::trainer::Trainer;
 
-/// A run with fewer steps left than this is its own rehearsal.
+/// A run with fewer steps left than this gets only the dry run.
 const FEWEST_STEPS: u64 = 100;
 
 /// A stage, as far as the run goes through it.
@@ -33,7 +33,8 @@ pub struct StageSpan {
 }
 
 impl StageSpan {
-    /// What lies ahead of a run that has seen so many images, and may take so many steps more.
+    /// The spans left for a run that has seen `images_seen` images and may take `steps_left` more
+    /// steps.
     pub fn all_ahead(
         recipe: &dyn Recipe,
         epoch: u64,
@@ -72,10 +73,10 @@ pub struct Preflight<'r> {
     pub step: u64,
 }
 
-/// By pass. That of sampling is worked out for a whole preview.
+/// Seconds for each pass. Sampling's are extrapolated to a whole preview.
 pub type Seconds = BTreeMap<&'static str, f64>;
 
-/// Passes on everything but inexact remedies, which a rehearsal does not take for the run.
+/// Forwards every event but inexact remedies, which a preflight does not apply to the run.
 struct ExactOnly<'l>(&'l mut dyn Listener);
 
 impl Listener for ExactOnly<'_> {
@@ -88,8 +89,8 @@ impl Listener for ExactOnly<'_> {
 }
 
 impl Preflight<'_> {
-    /// Goes through every leg without computing, as if `held` bytes were free. It returns the twin
-    /// of `executor` that did, and what a checkpoint takes at the end.
+    /// Goes through every span on a meta device, as if `held` bytes were free. Returns the fork of
+    /// `executor` that did so, and the final size of a checkpoint.
     pub fn dry_run(
         &mut self,
         executor: &Executor,
@@ -104,7 +105,8 @@ impl Preflight<'_> {
         Ok((fork, state.stored_bytes(self.device)))
     }
 
-    /// Takes a step if `trains`, which changes `state`. Then it samples and evaluates briefly, and reads the state as saving does.
+    /// Takes a step if `trains`, which changes `state`. Then it samples and evaluates with long
+    /// loops cut short, and reads the state as saving does.
     pub fn perform(
         &mut self,
         executor: &mut Executor,
@@ -168,8 +170,8 @@ fn shares(outcome: &Outcome) -> Seconds {
 }
 
 impl Trainer<'_> {
-    /// Every stage is worked through without computing. Then whatever the first step will not try
-    /// is tried for real: the last stage, sampling and saving. Only plans come of it.
+    /// Dry-runs every stage. Then whatever the first step will not try is tried for real: the last
+    /// stage, sampling and saving. Only the plans are kept.
     pub(crate) fn run_preflight(&mut self) -> Result<()> {
         if !self.options.auto_fit || self.is_done() || self.prepared_stage.is_some() {
             return Ok(());
@@ -193,9 +195,9 @@ impl Trainer<'_> {
             key: self.key,
             step,
         };
-        let (foreseen, checkpoint_bytes) = preflight.dry_run(&self.executor, &spans, held)?;
+        let (dry_executor, checkpoint_bytes) = preflight.dry_run(&self.executor, &spans, held)?;
         let known = self.executor.record().deviations.len();
-        for deviation in &foreseen.record().deviations[known..] {
+        for deviation in &dry_executor.record().deviations[known..] {
             self.log.logger.display.line(&format!(
                 "WARNING: at {} no exact remedy will be enough; expect this: {}",
                 deviation.stage, deviation.change
@@ -213,7 +215,7 @@ impl Trainer<'_> {
                 Size(free)
             ));
         }
-        drop(foreseen);
+        drop(dry_executor);
 
         let stage = experiment.recipe.stage(last.position()).name();
         if spans.iter().map(|span| span.steps).sum::<u64>() < FEWEST_STEPS
@@ -223,7 +225,8 @@ impl Trainer<'_> {
         }
         self.heartbeat.reach(step, &stage);
         self.log.logger.event(step, Event::Preflight { stage })?;
-        // Another stage takes over the state, which is then read again from the checkpoint.
+        // Training a later stage overwrites the state, which is then read again from the
+        // checkpoint.
         let trains = spans.len() > 1;
         let mut fork = self.executor.fork(self.device.clone());
         self.saving.torn = trains;

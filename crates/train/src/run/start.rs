@@ -161,7 +161,8 @@ impl<'s> Trainer<'s> {
     }
 }
 
-/// Fails if training the experiment in this folder would, for what the folder holds. It changes nothing.
+/// Fails if the folder's contents would stop this experiment from training there. It changes
+/// nothing.
 pub fn check_folder(root: &Path, experiment: &Experiment) -> Result<()> {
     RunFolder::check_ours(root)?;
     if !check_history(root, experiment)? {
@@ -232,7 +233,8 @@ fn begin(
     data: &Fingerprint,
     device: &Device,
 ) -> Result<(State, Progress)> {
-    let (device, limit_bytes) = (device.name(), device.limit().bytes);
+    let limit_bytes = device.limit().bytes;
+    let device = device.name();
     let Some(Restored { path, state, info, damaged }) = restored else {
         logger.event(
             0,

@@ -30,8 +30,10 @@ impl Trainer<'_> {
             self.progress.schedule_images = self.progress.images;
         }
         let stage = self.stage();
-        let (stage, number, name, images_seen) =
-            (&*stage, self.progress.step + 1, stage.name(), self.progress.images);
+        let stage = &*stage;
+        let number = self.progress.step + 1;
+        let name = stage.name();
+        let images_seen = self.progress.images;
         let configured = stage.request().batch_size;
         let is_new_stage = self.prepared_stage.as_ref() != Some(&name);
         self.heartbeat.reach(number, &name);

@@ -1,4 +1,4 @@
-//! The pieces of work that training, rehearsing and verifying are all made of.
+//! The pieces of work that training, the preflight and verifying share.
 
 use gantrain_engine::GRAPH_BYTES;
 use gantrain_fit::SAMPLE;
@@ -27,11 +27,11 @@ pub struct StepContext<'w> {
     pub executor: &'w mut Executor,
     pub listener: &'w mut dyn Listener,
     pub loader: &'w mut Loader,
-    /// The real one, also when the executor's is a stand-in.
+    /// The real device, even when the executor's is a meta device.
     pub device: &'w Device,
     pub stage: &'w dyn Stage,
     pub step: u64,
-    /// The run's.
+    /// The run's root key, from `train.seed`.
     pub key: RngKey,
 }
 
@@ -42,7 +42,7 @@ pub struct LoadedBatch {
 }
 
 impl StepContext<'_> {
-    /// Makes whatever the stage needs and the state lacks.
+    /// Creates the weights and optimizer state that the stage needs and `state` lacks.
     pub fn prepare(&mut self, state: &mut State) -> Result<()> {
         let spec = self.stage.spec();
         let device = self.executor.device().clone();
@@ -61,8 +61,8 @@ impl StepContext<'_> {
         })
     }
 
-    /// At the batch size that is in force. If that has shrunk since the step was `begun_with` another,
-    /// these are the first of the same samples.
+    /// Loads a batch at the size in force. If that has shrunk since the step was `begun_with`
+    /// another, these are the first of the same samples.
     pub fn load(&mut self, images_seen: u64, begun_with: Option<usize>) -> Result<LoadedBatch> {
         let configured = self.stage.request();
         let device = self.device;
@@ -83,7 +83,7 @@ impl StepContext<'_> {
         Ok(LoadedBatch { images: Batch::new(images, key), batch_size })
     }
 
-    /// Lends `run` the task of computing one update.
+    /// Calls `run` with the task of computing one update.
     pub fn with_task<T>(
         &mut self,
         update: &Update,
@@ -109,7 +109,7 @@ impl StepContext<'_> {
         run(self.executor, &task, self.listener)
     }
 
-    /// `None` means that the batch has shrunk, and must be loaded again.
+    /// Computes one update. `None` means that the batch has shrunk, and must be loaded again.
     pub fn compute(
         &mut self,
         update: &Update,
@@ -135,7 +135,8 @@ impl StepContext<'_> {
         applied.map(|()| self.device.reconcile())
     }
 
-    /// The same draws and images every time, so that grids can be compared. `on_progress` hears how much is done.
+    /// Makes a preview grid, from the same noise and inputs every time so that grids can be
+    /// compared. `on_progress` is called with the share that is done.
     pub fn preview(
         &mut self,
         state: &State,
@@ -231,7 +232,7 @@ impl StepContext<'_> {
     }
 }
 
-/// A state that would take the device past `room` is made offloaded.
+/// A state that would take the device past `room` is created offloaded.
 fn prepare(
     state: &mut State,
     device: &Device,

@@ -31,13 +31,13 @@ pub struct Trainer<'s> {
     pub(crate) data: Fingerprint,
     pub(crate) loader: Loader,
     pub(crate) inception: Option<InceptionFile>,
-    /// It is dropped before the folder's lock is.
+    /// Declared before `folder`, so that it is dropped while the lock is still held.
     pub(crate) heartbeat: Heartbeat,
     pub(crate) folder: RunFolder,
     pub(crate) state: State,
     pub(crate) progress: Progress,
     pub(crate) prepared_stage: Option<String>,
-    /// For checking that a run resumes between any two updates.
+    /// Stops the run after this many updates, to check that it resumes between any two.
     pub(crate) updates_until_stop: Option<usize>,
     pub(crate) start: Start,
     pub(crate) saving: Saving,
@@ -51,7 +51,7 @@ pub(crate) struct Start {
     pub seconds_before: f64,
 }
 
-/// What has been saved, and whether the state may be.
+/// What has been saved, and whether the state is safe to save.
 pub(crate) struct Saving {
     pub checkpoints: Checkpoints,
     /// A commit began and has not finished, so the state must not be saved.
@@ -70,7 +70,7 @@ pub(crate) struct Logging<'s> {
     pub last_samples: Option<PathBuf>,
 }
 
-/// How a run stands when the process lets go of it.
+/// How a run stands when this process stops training it.
 pub struct RunSummary {
     pub finished: bool,
     pub step: u64,
@@ -80,7 +80,7 @@ pub struct RunSummary {
     pub recoveries: usize,
     pub deviations: Vec<Deviation>,
     pub limit: Limit,
-    /// Of any pass, by the budget's count.
+    /// The highest peak of any pass, by the budget's count.
     pub highest_peak: Option<u64>,
     pub fit_file: PathBuf,
     pub checkpoint: Option<PathBuf>,
@@ -132,7 +132,7 @@ impl<'s> Trainer<'s> {
         self.is_finished() || self.options.last_step.is_some_and(|last| self.progress.step >= last)
     }
 
-    /// The first that this process took.
+    /// Whether the latest step is the first that this process took.
     pub(crate) fn is_first_step(&self) -> bool {
         self.progress.step == self.start.first_step
     }
@@ -191,7 +191,8 @@ impl<'s> Trainer<'s> {
         self.saving.checkpoints.keep_newest(self.experiment.config.train.keep_checkpoints)
     }
 
-    /// Peaks creep up by a few bytes, which is not worth a write at every step.
+    /// Writes `fit.toml` if a plan or deviation changed. Peaks creep up by a few bytes, which is
+    /// not worth a write at every step.
     pub(crate) fn save_new_plans(&mut self) -> Result<()> {
         let record = self.executor.record();
         let plans =
@@ -254,7 +255,7 @@ impl<'s> Trainer<'s> {
 
     pub(crate) fn close(&mut self, trained: &Result<()>) -> Result<()> {
         self.executor.forget_deviations_from(self.progress.step_reached() + 1);
-        // A poisoned card cannot be read, so the last checkpoint has to do.
+        // A poisoned GPU cannot be read, so the last checkpoint has to do.
         if !trained
             .as_ref()
             .is_err_and(|error| matches!(error.downcast_ref(), Some(DeviceError::Poisoned(_))))

@@ -26,9 +26,10 @@ pub struct Comparison {
     pub stage: String,
     pub fitted: Plans,
     pub other: Plans,
-    /// The length of the difference between the gradients, over that of the fitted plan's.
+    /// The norm of the difference between the gradients, relative to the fitted plan's gradient
+    /// norm.
     pub difference: f64,
-    /// The same for inputs that differ in their last digit. It is not measured in f64.
+    /// The same measure for inputs that differ in their last digit. It is not measured in f64.
     pub jitter: Option<f64>,
     pub precision: Precision,
 }
@@ -93,8 +94,8 @@ pub fn verify(
     Ok(())
 }
 
-/// Well inside the last stage, or the last one that the file has plans for. At its very start, a
-/// layer that is fading in has no gradient.
+/// The image count midway through the last stage, or the last one that the file has plans for. At a
+/// stage's very start, a layer that is fading in has no gradient.
 fn last_planned(
     experiment: &Experiment,
     epoch: u64,
@@ -102,8 +103,8 @@ fn last_planned(
     record: &FitFile,
 ) -> Result<u64> {
     let recipe = &experiment.recipe;
-    let borders = [recipe.stage_starts(epoch), vec![recipe.total_images(epoch)]].concat();
-    let mut middles = borders.windows(2).map(|ends| ends[0].midpoint(ends[1])).rev();
+    let boundaries = [recipe.stage_starts(epoch), vec![recipe.total_images(epoch)]].concat();
+    let mut middles = boundaries.windows(2).map(|ends| ends[0].midpoint(ends[1])).rev();
     let found = middles.find(|&images| {
         file.is_none()
             || !record.plans(&recipe.stage(SchedulePoint::after(images, epoch)).name()).is_empty()
@@ -116,7 +117,7 @@ fn last_planned(
     })
 }
 
-/// Gives the last outcome under either plan.
+/// Compares one update under two plans. Returns the last outcome computed, under either.
 fn compare(
     executor: &mut Executor,
     task: &Task,
@@ -166,7 +167,7 @@ fn compare(
     Ok(outcome)
 }
 
-/// The fitted plan's gradients, parked if they can be, to leave the other plan the same room.
+/// The fitted plan's gradients, offloaded if possible, to leave the other plan the same room.
 struct Reference {
     gradients: BTreeMap<String, SavedTensor>,
     norm: f64,

@@ -9,7 +9,7 @@ use gantrain_recipe::SchedulePoint;
 
 use super::*;
 
-/// Some must be refused, or the mangling reaches nothing.
+/// Tries mangled copies of `original`. Some must be refused, or the mangling tests nothing.
 #[track_caller]
 fn try_all(original: &str, count: usize, mut is_accepted: impl FnMut(&str) -> bool) {
     assert!(is_accepted(original), "{original}");

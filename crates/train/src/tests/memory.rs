@@ -17,7 +17,7 @@ const PASSES: [&str; 5] = ["denoiser", "discriminator", "penalty", "generator", 
 /// The chunk, the recomputation and the offloading.
 type Choice = (usize, u8, &'static str);
 
-/// Starts a session whose every pass in `stage` has this plan.
+/// Starts a trainer whose every pass in `stage` has this plan.
 fn start_with_plan<'s>(
     experiment: &'s Experiment,
     out: &Path,

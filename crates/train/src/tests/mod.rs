@@ -1,4 +1,4 @@
-//! Whole sessions, with faults and signals placed exactly.
+//! Whole runs, with faults and signals placed exactly.
 
 mod conformance;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]

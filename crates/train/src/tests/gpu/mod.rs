@@ -1,4 +1,4 @@
-//! Recovery on cards. `scripts/test-gpu` sets each group up, and runs it on one thread.
+//! Recovery on GPUs. `scripts/test-gpu` sets each group up, and runs it on one thread.
 
 #[cfg(feature = "cuda")]
 mod stand_in;

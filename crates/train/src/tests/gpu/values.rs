@@ -1,4 +1,4 @@
-//! On a card that really computes.
+//! Tests on a GPU that really computes.
 
 use gantrain_device::Precision;
 use gantrain_host::testing::largest_difference;
