@@ -15,7 +15,7 @@ use crate::{Offload, Pass, Plans, State, StateEntry, commit};
 pub enum RunMode {
     /// Gradients go to the weights whose names start with `network`.
     Training { network: &'static str },
-    /// No gradients, and averaged weights where there are any.
+    /// Takes no gradients, and uses EMA weights where there are any.
     Sampling,
 }
 
@@ -40,13 +40,13 @@ pub struct Outcome {
     pub gradient_norm: f64,
     /// The most memory that each pass reserved, with everything else in the process.
     pub peaks: BTreeMap<&'static str, u64>,
-    /// A card works on after a pass has returned, so there these are only shares of the time.
+    /// Each pass's time. A GPU works on after a pass has returned, so there these are only shares.
     pub seconds: BTreeMap<&'static str, f64>,
     pub duration: Duration,
 }
 
 impl Outcome {
-    /// By the name of their weight.
+    /// The gradients, by the name of their weight.
     pub fn gradients(&self) -> impl Iterator<Item = (&str, &RawTensor)> {
         self.gradients.iter().map(|(name, gradient)| (&**name, gradient))
     }
@@ -144,13 +144,13 @@ impl<'a> Attempt<'a> {
         Ok(result)
     }
 
-    /// After a failure, the pass to blame.
+    /// The pass that ran last. After a failure, it is the one that failed.
     pub fn latest_pass(&self) -> Option<&'static str> {
         self.latest_pass
     }
 
     /// Checks that the work really succeeded, in one wait. The norm depends on every gradient, so
-    /// reading it vouches for them all.
+    /// reading it verifies them all.
     pub fn finish(self) -> Result<Outcome> {
         let Self { device, mut outcome, started, .. } = self;
         let mut squares = device.full([1; 4], 0.0)?;

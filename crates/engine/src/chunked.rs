@@ -1,4 +1,4 @@
-//! A value for every sample, held as separate chunks so that none pins the rest and each can be offloaded.
+//! A tensor for the whole batch, held as separate chunks so that each can be freed or offloaded.
 
 use std::ops::Range;
 
@@ -12,7 +12,7 @@ pub type SavedDual = DualTensor<SavedTensor>;
 #[derive(Clone, Default)]
 pub struct ChunkedTensor {
     pub chunks: Vec<SavedDual>,
-    /// It has no batch axis, and its first chunk serves for all.
+    /// The tensor has no batch axis, and its first chunk serves for all.
     pub is_shared: bool,
 }
 
@@ -50,7 +50,7 @@ impl ChunkedTensor {
         self.chunks.iter().scan(0, next).collect()
     }
 
-    /// These rows, whichever chunks hold them.
+    /// Gathers these rows, whichever chunks hold them.
     pub fn rows(&self, wanted: &Range<usize>, device: &Device) -> Result<RawTensor> {
         let tensors = Vec::from_iter(self.chunks.iter().map(|chunk| chunk.primal.tensor.clone()));
         gather(device, &tensors, &self.ranges(), wanted)

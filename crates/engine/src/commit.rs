@@ -11,10 +11,10 @@ use super::{AdamState, Outcome, State, StateEntry};
 
 /// A weight's new value and two new moments exist beside the old ones for a moment.
 const COPIES: u64 = 3;
-/// A card's kernels may also hold the reordered gradient and two temporaries.
+/// A GPU's kernels may also hold the reordered gradient and two temporaries.
 const COPIES_ON_GPU: u64 = 6;
 
-/// As in PyTorch.
+/// The epsilon of PyTorch's `clip_grad_norm_`.
 const CLIP_EPSILON: f64 = 1e-6;
 
 /// The least that a commit needs, given the size of its largest weight.
@@ -77,7 +77,7 @@ type Pending = BTreeMap<String, (StateEntry, Option<AdamState>)>;
 /// The part of an update that has yet to reach the state.
 pub struct Commit {
     update: Update,
-    /// From clipping.
+    /// The factor that gradient clipping applies.
     gradient_scale: f64,
     changes: VecDeque<Change>,
     has_failed: bool,
@@ -107,7 +107,7 @@ impl Commit {
         }
     }
 
-    /// If it has and then failed, the state must not be saved.
+    /// Whether any change has reached the state. If so and the commit failed, it must not be saved.
     pub fn has_changed_state(&self) -> bool {
         self.has_changed_state
     }
@@ -165,7 +165,7 @@ impl Commit {
         Some(())
     }
 
-    /// At least one change, and more while they fit the allowance and the budget.
+    /// Computes at least one change, and more while they fit the allowance and the budget.
     fn compute_group(&self, device: &Device, state: &State, allowance: u64) -> Result<Pending> {
         let mut pending = Pending::new();
         let start = device.occupied();
@@ -173,7 +173,7 @@ impl Commit {
             match self.compute(change, device, state, &pending) {
                 Ok((name, weight, moments)) => pending.insert(name, (weight, moments)),
                 Err(device_error) if pending.is_empty() => return Err(device_error),
-                // If the card failed, and not just the budget, verifying the group says so.
+                // If the GPU failed, and not just the budget, verifying the group says so.
                 Err(_) => break,
             };
             if device.occupied().saturating_sub(start) >= allowance {

@@ -8,7 +8,7 @@ use crate::tape::{Mode, Tape};
 
 pub struct Pass<'a> {
     pub tape: Tape<'a>,
-    /// The chunks in view. That is all of them, except inside [`Self::accumulate`].
+    /// The current chunks. That is all of them, except inside [`Self::accumulate`].
     pub(crate) ranges: Vec<Range<usize>>,
 }
 

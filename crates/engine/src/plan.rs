@@ -9,20 +9,20 @@ use serde::{Deserialize, Serialize};
 pub struct Plan {
     /// The most samples computed at once. `None` is the whole batch.
     pub chunk: Option<usize>,
-    /// How many levels of nested regions are recomputed in backward instead of kept.
+    /// How many levels of nested segments are checkpointed, and so recomputed in backward.
     pub recompute: u8,
     pub offload: Offload,
 }
 
-/// What is parked off the device. Each level includes the one before.
+/// What is offloaded from the device. Each level includes the one before.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Offload {
     #[default]
     Nothing,
-    /// Optimizer moments, averages and pools. If one pass of a stage parks them, they are parked for all.
+    /// Optimizer moments, EMAs and pools. If one pass of a stage offloads them, all passes do.
     State,
-    /// The saved inputs of checkpointed parts.
+    /// The saved inputs of checkpointed segments.
     #[serde(rename = "borders")]
     Activations,
 }
@@ -35,7 +35,7 @@ impl Offload {
     }
 }
 
-/// By the name of the pass. A pass that is not listed runs whole.
+/// Plans by the name of their pass. A pass that is not listed runs whole.
 pub type Plans = BTreeMap<String, Plan>;
 
 impl Plan {

@@ -1,4 +1,4 @@
-//! Everything that training changes: weights, their averages, buffers and optimizer moments.
+//! Everything that training changes: weights, their EMAs, buffers and optimizer moments.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -11,10 +11,10 @@ use gantrain_graph::{ModelSpec, POOL_PREFIX, Param};
 
 use crate::init::first_value;
 
-/// The moving average of `gen.x` is the weight `ema.gen.x`.
+/// The EMA of `gen.x` is the weight `ema.gen.x`.
 const EMA_PREFIX: &str = "ema.";
 
-/// Values that one update leaves for a later one of the same step.
+/// The prefix of values that one update stashes for a later one of the same step.
 pub(crate) const STASH_PREFIX: &str = "carried.";
 
 #[derive(Clone)]
@@ -30,10 +30,10 @@ impl StateEntry {
     }
 }
 
-/// Adam's memory of one weight.
+/// Adam's state for one weight.
 #[derive(Clone)]
 pub struct AdamState {
-    /// With `beta1 = 0` this is just the latest gradient, and is not kept.
+    /// The first moment. With `beta1 = 0` it is just the latest gradient, and is not kept.
     pub first: Option<SavedTensor>,
     pub second: SavedTensor,
     pub steps: u64,
@@ -51,13 +51,13 @@ pub struct State {
     pub moments: BTreeMap<String, AdamState>,
     /// The [`ModelSpec::optimizer_resets`] that the moments belong to.
     pub optimizer_resets: u64,
-    /// Whether the parts that [idle](State::is_idle) are parked.
+    /// Whether the [idle](State::is_idle) parts are offloaded.
     pub offloaded: Cell<bool>,
 }
 
 impl State {
-    /// Allocates whatever `spec` needs and the state lacks, so that the stage's first step tells
-    /// the truth about memory. A weight's first value depends only on `key` and its name, and
+    /// Allocates whatever `spec` needs and the state lacks, so that the stage's first step shows
+    /// its real memory use. A weight's first value depends only on `key` and its name, and
     /// calling this again, after a failure or a resume, changes nothing else.
     pub fn prepare(&mut self, device: &Device, spec: &ModelSpec, key: RngKey) -> Result<()> {
         if self.optimizer_resets != spec.optimizer_resets {
@@ -93,7 +93,7 @@ impl State {
         Ok(())
     }
 
-    /// Gives `name`, which is `param` or its average, the first value of both, unless it has one.
+    /// Gives `name`, which is `param` or its EMA, the first value of both, unless it has one.
     pub fn ensure(
         &mut self,
         name: String,
@@ -114,10 +114,10 @@ impl State {
         name.starts_with(EMA_PREFIX) || name.starts_with(POOL_PREFIX)
     }
 
-    /// Parks the idle parts, or brings them back.
+    /// Offloads the idle parts, or reloads them.
     pub fn arrange(&self, device: &Device, offloaded: bool) -> Result<()> {
         if !offloaded && self.offloaded.get() {
-            // Half of it back would only have to be parked again.
+            // If only some of it fitted, that would have to be offloaded again.
             device.reserve_on_device(self.idle_bytes(device)[1])?;
         }
         self.offloaded.set(offloaded);
@@ -125,7 +125,7 @@ impl State {
             .try_for_each(|part| if offloaded { part.offload(device) } else { part.reload(device) })
     }
 
-    /// The memory of the idle parts that are on the device, and of those that are parked.
+    /// The memory of the idle parts that are on the device, and of those that are offloaded.
     pub fn idle_bytes(&self, device: &Device) -> [u64; 2] {
         [true, false].map(|on_device| {
             let parts = self.idle_parts().filter(|part| part.on_device().is_some() == on_device);
@@ -133,7 +133,7 @@ impl State {
         })
     }
 
-    /// What each step's commits write off the device, when the state is offloaded.
+    /// The bytes that each step's commits write off the device, when the state is offloaded.
     pub fn bytes_rewritten(&self, device: &Device) -> u64 {
         let averages = self.weights.iter().filter(|(name, _)| name.starts_with(EMA_PREFIX));
         let parts = self
@@ -144,7 +144,7 @@ impl State {
         parts.map(|part| device.precision().bytes(part.dims()) as u64).sum()
     }
 
-    /// The memory of everything in it that is on the device.
+    /// The memory of all of the state that is on the device.
     pub fn bytes_on_device(&self, device: &Device) -> u64 {
         self.tensors()
             .filter_map(SavedTensor::on_device)
@@ -152,7 +152,7 @@ impl State {
             .sum()
     }
 
-    /// What it takes in a checkpoint.
+    /// The bytes that the state takes in a checkpoint.
     pub fn stored_bytes(&self, device: &Device) -> u64 {
         self.tensors().map(|part| device.precision().bytes(part.dims()) as u64).sum()
     }
@@ -168,7 +168,7 @@ impl State {
         self.weights.retain(|name, _| !name.starts_with(STASH_PREFIX));
     }
 
-    /// Parks what is new under this name, if the state is offloaded.
+    /// Offloads what is new under this name, if the state is offloaded.
     pub(crate) fn settle(&self, device: &Device, name: &str) -> Result<()> {
         let weight =
             self.weights.get(name).filter(|_| Self::is_idle(name)).map(|weight| &weight.tensor);

@@ -10,13 +10,13 @@ pub use gantrain_kernels::{Axis, ConvConfig, Dims, Resampling, UnaryOp};
 
 use crate::{Param, Tensor};
 
-/// From a sample's place in the whole batch, and an index within that sample.
+/// Gives an element from a sample's place in the whole batch and an index within that sample.
 pub type ElementFn = Box<dyn Fn(usize, usize) -> f64>;
 
-/// From the number of the iteration and the state before it, to the state after it.
+/// Gives the next state from the iteration's number and the state before it.
 pub type LoopBody = Box<dyn Fn(usize, &Tensor) -> Tensor>;
 
-/// Inputs are named in brackets where their order is not obvious.
+/// A typed operation. Its inputs are named in brackets where their order is not obvious.
 pub enum Op {
     Input(ElementFn),
     Param(Param),
@@ -24,7 +24,7 @@ pub enum Op {
     Placeholder,
     /// A weight divided by its largest singular value. Only a convolution may take it.
     SpectralNorm(Box<SpectralNorm>),
-    /// `scale · (x ∗ weight) + bias`, of `[x, weight, bias?]`.
+    /// Computes `scale · (x ∗ weight) + bias` from `[x, weight, bias?]`.
     Conv {
         config: ConvConfig,
         scale: f64,
@@ -37,7 +37,7 @@ pub enum Op {
     Shift(f64),
     WeightedSum(f64, f64),
     Mul,
-    /// Of `[x, scale?, shift?]`, where those have one number for each channel.
+    /// Takes `[x, scale?, shift?]`. The scale and shift have one number for each channel.
     ScaleShift {
         has_scale: bool,
     },
@@ -58,22 +58,22 @@ pub enum Op {
         transposed: [bool; 2],
     },
     Softmax(Axis),
-    /// 1 at the largest element of each row, and 0 elsewhere.
+    /// Gives 1 at the largest element of each row, and 0 elsewhere.
     OneHotArgmax,
     SpatialMean,
-    /// Of `[x, mean]`. The mean gets no gradient, since its true one is zero.
+    /// Takes `[x, mean]`. The mean gets no gradient, since its true one is zero.
     SpatialVariance,
-    /// Of `[x, mean, variance, weight?, bias?]`.
+    /// Takes `[x, mean, variance, weight?, bias?]`.
     Normalize {
         epsilon: f64,
     },
-    /// Of `[x, mean, variance, scale, shift]`.
+    /// Takes `[x, mean, variance, scale, shift]`.
     AdaIn,
     PixelNorm {
         epsilon: f64,
     },
     SquaredNorm,
-    /// Of `[logits, targets]`.
+    /// Takes `[logits, targets]`.
     CrossEntropy,
     BatchMean,
     MinibatchStddev {
@@ -81,7 +81,7 @@ pub enum Op {
         per_pixel: bool,
     },
     Detach,
-    /// The gradient of the sum of `[outputs, _]` with respect to `[_, x]`.
+    /// Takes `[outputs, x]`, and gives the gradient of the outputs' sum with respect to `x`.
     Grad,
     /// When the update commits, `buffer` keeps a share `decay` of itself and takes the rest from the
     /// input. A variance over so many values of each sample gets Bessel's correction first.
@@ -90,7 +90,7 @@ pub enum Op {
         decay: f64,
         variance_over: Option<usize>,
     },
-    /// What happens to each sample.
+    /// Holds what the pool does with each sample.
     ImagePool(Vec<Exchange>),
     Iterate {
         count: usize,
@@ -114,7 +114,7 @@ pub struct SpectralNorm {
     pub is_transposed: bool,
 }
 
-/// The strings name buffers.
+/// What an image pool does with one sample. The strings name buffers.
 pub enum Exchange {
     Pass,
     Store(String),
@@ -137,15 +137,15 @@ pub struct Node {
     pub id: u64,
     pub op: Op,
     pub inputs: Vec<Tensor>,
-    /// The first is the number of rows that each sample has, unless the tensor is shared.
+    /// The first dimension is the number of rows that each sample has, unless the tensor is shared.
     pub dims: Dims,
-    /// It has no batch axis: a weight, or a statistic of the whole batch.
+    /// The tensor has no batch axis: it is a weight, or a statistic of the whole batch.
     pub is_shared: bool,
-    /// It is an input, or made of weights alone, and so costs less to make again than to keep.
+    /// The tensor is an input, or made of weights alone, so recomputing it costs less than keeping it.
     pub is_leaf: bool,
-    /// A convolution or some other heavy operation comes before it.
+    /// The tensor is computed from a convolution or some other heavy operation.
     pub is_costly: bool,
-    /// The innermost call of a module that it was made in.
+    /// The innermost module call that the tensor was made in.
     pub scope: Option<Rc<Scope>>,
     pub name: Cell<Option<&'static str>>,
 }
@@ -156,7 +156,7 @@ pub struct Scope {
     pub parent: Option<Rc<Scope>>,
     pub(crate) convs: Cell<usize>,
     pub(crate) holds_block: Cell<bool>,
-    /// It is a part of a network with several convolutions, and the innermost such.
+    /// The call is the innermost part of a network that has several convolutions.
     pub(crate) is_block: Cell<bool>,
 }
 
@@ -165,7 +165,7 @@ impl Node {
         std::iter::successors(self.scope.as_deref(), |scope| scope.parent.as_deref())
     }
 
-    /// The outermost call of a module that it was made in.
+    /// The outermost module call that the node was made in.
     pub fn network(&self) -> Option<u64> {
         self.scopes().last().map(|scope| scope.id)
     }
@@ -187,7 +187,7 @@ pub fn placeholder(like: &Tensor) -> Tensor {
     Tensor::record(Op::Placeholder, Vec::new(), like.0.dims, false)
 }
 
-/// `roots` and all that they are computed from, in order. It does not look behind a node that `stops`.
+/// `roots` and all that they are computed from, in order. The search ends at a node that `stops`.
 pub fn ancestors<'t>(
     roots: impl IntoIterator<Item = &'t Tensor>,
     stops: &dyn Fn(&Node) -> bool,

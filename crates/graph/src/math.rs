@@ -122,14 +122,14 @@ impl Tensor {
         left.combine(Op::Matmul { transposed }, &[right], [rows, channels, height, width])
     }
 
-    /// Along dimension 2 or 3.
+    /// The softmax along dimension 2 or 3.
     #[track_caller]
     pub fn softmax(&self, dim: usize) -> Self {
         assert!(matches!(dim, 2 | 3), "`softmax` runs along dimension 2 or 3; reshape first");
         self.map(Op::Softmax(if dim == 2 { Axis::Rows } else { Axis::Columns }))
     }
 
-    /// 1 at the largest value of each row, and 0 elsewhere. It has no gradient.
+    /// Gives 1 at the largest value of each row, and 0 elsewhere. It has no gradient.
     pub fn one_hot_argmax(&self) -> Self {
         self.map(Op::OneHotArgmax)
     }

@@ -7,11 +7,11 @@ use crate::ir::Dims;
 #[derive(Clone, Debug)]
 pub struct Param {
     pub name: Rc<str>,
-    /// As stored in checkpoints, following PyTorch's layouts.
+    /// The shape in checkpoints, which follows PyTorch's layouts.
     pub shape: Vec<usize>,
-    /// As operations see it.
+    /// The dimensions that operations see.
     pub dims: Dims,
-    /// One of those that need no fans.
+    /// The initializer, with any fan-in or fan-out already worked in.
     pub init: Init,
     /// A buffer has no gradient and no optimizer.
     pub is_buffer: bool,

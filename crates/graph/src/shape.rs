@@ -12,7 +12,7 @@ impl Tensor {
         self.reshape_all([self.0.dims[0], channels, height, width])
     }
 
-    /// As a vector.
+    /// The same values as a vector.
     pub fn flatten(&self) -> Self {
         self.reshape([self.shape().iter().product(), 1, 1])
     }

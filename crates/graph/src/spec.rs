@@ -7,7 +7,7 @@ use crate::nn::VarBuilder;
 pub const PENALTY: &str = "penalty";
 /// Plans are stored under an update's name, beside those of these passes.
 const RESERVED: [&str; 4] = [PENALTY, "sample", "eval", "inception"];
-/// The engine keeps a set of updates in one word.
+/// The engine keeps a set of updates as the bits of a `u64`.
 const MOST_UPDATES: usize = 64;
 
 /// The weights of a stage of training, and the updates that each step makes to them.
@@ -73,7 +73,7 @@ impl ModelSpec {
     }
 }
 
-/// One optimizer's turn in a step.
+/// One optimizer step within a training step.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Update {
@@ -104,13 +104,13 @@ impl Update {
         Self { name, network, adam, ema: None, clip: None, own_rate: None }
     }
 
-    /// Afterwards it moves an exponential moving average of `network`, which sampling then uses.
-    /// A decay of 1 leaves the average as it is, and `None` keeps no average.
+    /// Keeps an exponential moving average (EMA) of `network`, which moves after this update and
+    /// which sampling uses. A decay of 1 leaves the EMA as it is, and `None` keeps none.
     pub fn ema(self, network: &'static str, decay: impl Into<Option<f64>>) -> Self {
         Self { ema: decay.into().map(|decay| Ema { network, decay }), ..self }
     }
 
-    /// As `clip_grad_norm_`. A limit of 0 clips nothing.
+    /// Clips the gradient, as `clip_grad_norm_` does. A limit of 0 clips nothing.
     pub fn clip_grad_norm(self, max_norm: f64) -> Self {
         Self { clip: (max_norm > 0.0).then_some(max_norm), ..self }
     }
@@ -147,14 +147,14 @@ pub struct Adam {
 /// Where epsilon meets the root of the second moment.
 #[derive(Clone, Copy, Debug)]
 pub enum EpsilonPlacement {
-    /// TensorFlow.
+    /// TensorFlow's placement.
     BeforeBiasCorrection,
-    /// PyTorch.
+    /// PyTorch's placement.
     AfterBiasCorrection,
 }
 
 impl Adam {
-    /// With an epsilon of 1e-8 and no weight decay.
+    /// Adam with an epsilon of 1e-8 and no weight decay.
     pub fn new(lr: f64, beta1: f64, beta2: f64) -> Self {
         let placement = EpsilonPlacement::AfterBiasCorrection;
         Self { rate: lr, beta1, beta2, epsilon: 1e-8, placement, weight_decay: 0.0 }

@@ -21,7 +21,7 @@ pub struct Loss {
     /// One value for each sample.
     pub values: Tensor,
     pub factor: f64,
-    /// Unlike `factor`, this does not show in the logs.
+    /// Unlike `factor`, this multiplier does not show in the logs.
     pub weight: f64,
 }
 

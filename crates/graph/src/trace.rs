@@ -1,4 +1,4 @@
-//! What the thread is in the middle of describing: which modules, and whether a training step.
+//! The thread's tracing state: which modules it is inside, and whether it is in a training step.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -72,7 +72,7 @@ pub fn is_training() -> bool {
     STEP.with_borrow(Option::is_some)
 }
 
-/// Outside a step, it does nothing.
+/// Changes the record of the step being traced. Outside a step, it does nothing.
 pub fn note(change: impl FnOnce(&mut Recorded)) {
     STEP.with_borrow_mut(|step| step.as_mut().map(change));
 }

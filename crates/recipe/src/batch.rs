@@ -54,14 +54,14 @@ impl Batch {
         self.key.named(purpose)
     }
 
-    /// The first `count` numbers that its list gives each sample.
+    /// The first `count` conditions of each sample, from its list file.
     #[doc(hidden)]
     pub fn conditions(&self, count: usize) -> Tensor {
         let images = self.images.clone();
         Tensor::from_fn([count, 1, 1], move |sample, index| images.condition(sample, index))
     }
 
-    /// For each sample, the next one's image.
+    /// The batch rolled by one: each sample gets the next one's image.
     #[doc(hidden)]
     pub fn rolled(&self) -> Tensor {
         let images = self.images.clone();

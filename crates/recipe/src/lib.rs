@@ -146,7 +146,8 @@ pub trait Stage {
         options.check(false, false).map(|()| self.generator())
     }
 
-    /// How to load an image for the generator or to compare with: as previews do, or else as training does.
+    /// The request that loads images for the generator or to compare with: the previews', or else
+    /// training's.
     #[doc(hidden)]
     fn example(&self) -> BatchRequest {
         self.preview_request(1).unwrap_or_else(|| self.request())

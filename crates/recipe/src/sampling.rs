@@ -15,7 +15,7 @@ use gantrain_host::{DeviceError, HostMemory, meter};
 #[derive(Clone, Copy)]
 pub struct Seed {
     numbers: [u64; 2],
-    /// How far it is from the first number's image to the second's.
+    /// The interpolation weight from the first number's image to the second's.
     share: f64,
 }
 
@@ -28,7 +28,7 @@ impl Seed {
         Self { numbers, share }
     }
 
-    /// Standard normal, also between two seeds, since the way there is a quarter of a circle.
+    /// A standard normal value, also between two seeds, since interpolation follows a quarter circle.
     fn normal(self, stream: usize, index: usize) -> f64 {
         let draw = |end: usize| RngKey::new(self.numbers[end]).at(stream).at(index).normal();
         if self.share == 0.0 {
@@ -42,7 +42,7 @@ impl Seed {
 /// What a user may choose for some recipes.
 #[derive(Default)]
 pub struct SampleOptions {
-    /// From the second domain to the first.
+    /// Translates from the second domain to the first.
     pub reversed: bool,
     /// Each is the name of a tag, and that of the attribute to give it.
     pub attributes: Vec<(String, String)>,
@@ -51,7 +51,7 @@ pub struct SampleOptions {
 }
 
 impl SampleOptions {
-    /// In the words of the command line.
+    /// The options in the words of the command line.
     pub fn describe(&self) -> String {
         let tags = self.attributes.iter().map(|(tag, attribute)| format!("{tag}={attribute}"));
         Vec::from_iter(self.reversed.then(|| "reverse".to_owned()).into_iter().chain(tags))
@@ -72,9 +72,9 @@ impl SampleOptions {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Inputs {
     None,
-    /// One of any size, with so many channels. The output has the same size.
+    /// One image of any size, with so many channels. The output has the same size.
     Image(usize),
-    /// A few of one class, in the shape of the training images.
+    /// A few images of one class, in the shape of the training images.
     Episode,
 }
 
@@ -90,7 +90,7 @@ pub struct GeneratorInfo {
     /// Whether there are images between those of two seeds.
     #[doc(hidden)]
     pub has_latent: bool,
-    /// How many images to make of each input, unless told.
+    /// The default number of images to make of each input.
     #[doc(hidden)]
     pub variations: usize,
     /// The parts of a sample of the data that are inputs.
@@ -99,13 +99,14 @@ pub struct GeneratorInfo {
     /// The part that outputs should look like.
     #[doc(hidden)]
     pub real_part: usize,
-    /// If not all, the labels of the samples that serve as inputs, and as real images.
+    /// The labels of the samples that serve as inputs, and as real images. `None` means all.
     #[doc(hidden)]
     pub labels: Option<[Vec<usize>; 2]>,
 }
 
 impl GeneratorInfo {
-    /// The weights whose names start with `network` make images of so many channels from noise.
+    /// A generator that makes images of so many channels from noise, with the weights whose names
+    /// start with `network`.
     pub fn from_noise(network: &'static str, channels: usize) -> Self {
         Self {
             network,
@@ -119,7 +120,8 @@ impl GeneratorInfo {
         }
     }
 
-    /// They translate part `from` of a pair, 0 or 1, to the other. `channels` are those of both parts.
+    /// A generator that translates part `from` of a pair, 0 or 1, to the other. `channels` are those
+    /// of both parts.
     pub fn translating(network: &'static str, channels: [usize; 2], from: usize) -> Self {
         Self {
             inputs: Inputs::Image(channels[from]),

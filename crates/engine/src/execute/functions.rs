@@ -1,4 +1,4 @@
-//! Elementwise functions and their slopes, in burn's operations.
+//! Elementwise functions and their derivatives, in burn's operations.
 
 use std::f64::consts::{FRAC_1_SQRT_2, TAU};
 
@@ -20,7 +20,7 @@ pub fn sqrt(x: Tensor<4>) -> Tensor<4> {
     ((x - fixed) / divisor).mask_fill(is_zero, 0.0) + root
 }
 
-/// Likewise, in place of `recip`.
+/// The reciprocal. It replaces burn's `recip`, for the same reason as [`sqrt`].
 pub fn reciprocal(x: Tensor<4>) -> Tensor<4> {
     x.ones_like() / x
 }

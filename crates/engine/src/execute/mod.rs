@@ -35,7 +35,7 @@ struct Context<'c> {
     /// The batch means that have been computed, which running statistics may need.
     batch_means: RefCell<HashMap<u64, RawTensor>>,
     singular: RefCell<HashMap<u64, spectral::Singular>>,
-    /// Hears each further share of a long sampling that is done.
+    /// Receives each further share of a sampling loop that is done.
     on_progress: Option<&'c dyn Fn(f64)>,
 }
 

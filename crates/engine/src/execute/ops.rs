@@ -147,7 +147,7 @@ pub fn apply<'a>(
     }
 }
 
-/// The tangent of an elementwise function is the input's, times the slope.
+/// The tangent of an elementwise function is the input's, times the derivative.
 fn with_slope<'a>(
     tape: &mut Tape<'a>,
     primal: Variable,

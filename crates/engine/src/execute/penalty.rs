@@ -69,7 +69,7 @@ pub fn run<'a>(
 }
 
 impl Sweeps<'_> {
-    /// Gives the points, and the gradient there.
+    /// Gives the points, and the gradient at them.
     fn first<'a>(
         &self,
         pass: &mut Pass<'a>,

@@ -18,7 +18,7 @@ const ITERATIONS_FOR_MEMORY: usize = 2;
 
 impl Attempt<'_> {
     /// `write` gets the number of an output and its next value. Each output's values come in
-    /// order. `on_progress` hears how much of a long loop is done, from 0 to 1.
+    /// order. `on_progress` receives how much of a long loop is done, from 0 to 1.
     pub fn infer(
         &mut self,
         pass: &'static str,

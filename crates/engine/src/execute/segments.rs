@@ -11,7 +11,7 @@ use crate::chunked::{ChunkedTensor, SavedDual};
 use crate::schedule::{BatchOp, ChunkOp, Item, Program, Recompute, Segment, TailOp};
 use crate::tape::{ChunkBody, DualTensor, Tape};
 
-/// Hears each root's value for one chunk, and may seed its gradient.
+/// Receives each root's value for one chunk, and may seed its gradient.
 pub type OnRoot<'r, 'a> = &'r mut dyn FnMut(&mut Tape<'a>, usize, DualTensor) -> Result<()>;
 
 /// The values that are alive. There are only ever a few.
@@ -40,14 +40,14 @@ impl<V: Clone> Values<V> {
 }
 
 impl Values<SavedDual> {
-    /// Makes room for the item, at the cost of what it does not use, such as a U-Net's skips.
+    /// Offloads or packs the values that the item does not use, such as a U-Net's skips.
     fn shrink_idle<K>(&self, item: &Item<K>, tape: &Tape) -> Result<()> {
         let mut idle = self.0.iter().filter(|(id, _)| !item.inputs.contains(id));
         idle.try_for_each(|(_, value)| tape.shrink(value))
     }
 }
 
-/// Goes forward and backward through the chunks in view.
+/// Goes forward and backward through the pass's current chunks.
 pub fn run_program<'a>(
     pass: &mut Pass<'a>,
     context: &'a Context<'a>,

@@ -1,8 +1,8 @@
 //! Spectral norm, without ever building a normalized weight.
 //!
-//! A layer convolves with W and divides by σ = uᵀWv. If A is the gradient that W gathers that way,
-//! the gradient through σ adds −(⟨A, W⟩/σ)·uvᵀ. That leaves the sum orthogonal to W, so what earlier
-//! forwards have added needs no separate account. Only forwards that go backward together need one.
+//! A layer convolves with W and divides by σ = uᵀWv. If A is the gradient that W gets that way, the
+//! gradient through σ adds −(⟨A, W⟩/σ)·uvᵀ. That leaves the sum orthogonal to W, so a forward can
+//! accumulate on top of earlier ones. Only forwards that go backward together need separate slots.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -25,7 +25,7 @@ pub struct Singular {
     u: RawTensor,
     v: RawTensor,
     sigma: f64,
-    /// The name under which its gradient gathers.
+    /// The name of the slot in which its gradient accumulates.
     account: Rc<str>,
 }
 
@@ -76,8 +76,8 @@ pub fn iterate(tape: &mut Tape, context: &Context, forwards: &[(Tensor, bool)]) 
     Ok(())
 }
 
-/// For each group, the forwards whose backward is complete after it. A forward that overlaps an
-/// earlier one of its layer gets its own account.
+/// Lists, for each group, the forwards whose backward is complete after it. A forward that overlaps
+/// an earlier one of its layer gets its own gradient slot.
 pub fn completions<'g>(context: &Context, groups: &'g [Group]) -> Vec<Vec<&'g Tensor>> {
     let mut last_groups = HashMap::new();
     let uses = || {
@@ -104,7 +104,7 @@ pub fn completions<'g>(context: &Context, groups: &'g [Group]) -> Vec<Vec<&'g Te
     completions
 }
 
-/// The raw weight, whose gradient goes to this forward's account.
+/// The raw weight, whose gradient goes to this forward's slot.
 pub fn weight(
     tape: &mut Tape,
     context: &Context,
@@ -124,7 +124,7 @@ pub fn weight(
     Ok(Variable { slot: weight.slot.map(|_| account()), ..weight })
 }
 
-/// What a convolution with this weight has to multiply its result by.
+/// The factor by which a convolution with this weight has to multiply its result.
 pub fn factor(context: &Context, weight: &Node) -> f64 {
     context.singular.borrow().get(&weight.id).map_or(1.0, |singular| singular.sigma.recip())
 }
@@ -147,7 +147,7 @@ fn matrix(tape: &Tape, norm: &SpectralNorm) -> Result<RawTensor> {
     as_matrix(tape.device, tape.read(&norm.weight)?, norm)
 }
 
-/// The rows are the outputs, which a transposed convolution has second. It is its own inverse.
+/// Puts the outputs first, which a transposed convolution has second. This is its own inverse.
 fn as_matrix(device: &Device, weight: RawTensor, norm: &SpectralNorm) -> Result<RawTensor> {
     let [first, second, height, width] = weight.dims();
     let swap = |[weight]: [BurnTensor<4>; 1]| weight.swap_dims(0, 1) * 1.0;

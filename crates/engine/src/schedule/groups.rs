@@ -18,13 +18,13 @@ pub enum Purpose {
         factor: f64,
         weight: f64,
     },
-    /// A later update needs it, under this name.
+    /// A later update needs the tensor, under this name.
     Stash(String),
-    /// A later group needs it.
+    /// A later group needs the tensor.
     Hold,
-    /// It goes into this image pool, whose output later groups need.
+    /// The tensor goes into this image pool, whose output later groups need.
     Pool(Tensor),
-    /// Computing it is enough.
+    /// The tensor only has to be computed.
     Compute,
 }
 
@@ -38,7 +38,7 @@ impl Root {
 pub struct Group {
     pub roots: Vec<Root>,
     pub is_penalty: bool,
-    /// The number of tensors that it is made of.
+    /// The number of tensors in the group.
     pub size: usize,
     pub spectral_norms: Vec<Tensor>,
     /// The held and stashed tensors that no later group needs.
@@ -54,7 +54,7 @@ impl Group {
 pub struct Rules<'r> {
     pub is_stashed: &'r dyn Fn(&Node) -> bool,
     pub is_differentiated: &'r dyn Fn(&Node) -> bool,
-    /// It depends on a weight that the update trains.
+    /// Whether a node depends on a weight that the update trains.
     pub is_trained: &'r dyn Fn(&Node) -> bool,
     pub is_penalty: &'r dyn Fn(&Node) -> bool,
 }

@@ -29,7 +29,7 @@ pub enum Action {
     Root,
 }
 
-/// Its value has the number of its place.
+/// One step of a program. Its value is numbered by its index in the list.
 pub struct Instruction {
     pub action: Action,
     pub tensor: Tensor,

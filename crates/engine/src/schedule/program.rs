@@ -41,9 +41,9 @@ pub enum BatchOp {
 }
 
 pub enum TailOp {
-    /// Several roots need this, so it goes backward after the last of them.
+    /// Several roots need this segment, so it goes backward after the last of them.
     Shared(Segment<ChunkOp>),
-    /// Only the root of this number needs this, so it goes backward at once.
+    /// Only the root of this number needs this segment, so it goes backward at once.
     Branch(Segment<ChunkOp>, usize),
 }
 
@@ -56,11 +56,11 @@ pub enum ChunkOp {
     Part(Rc<Segment<ChunkOp>>, Recompute),
 }
 
-/// When a part keeps only its inputs, and runs again in backward.
+/// When a part is checkpointed: it saves only its inputs, and runs again in backward.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Recompute {
     Never,
-    /// It saves only its inputs and outputs, so all that a checkpoint gains is to offload those.
+    /// The part saves only its inputs and outputs, so all that a checkpoint gains is to offload those.
     WhenOffloading,
     /// Parts nest, and the plan says how many levels of them.
     ByPlan,

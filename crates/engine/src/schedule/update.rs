@@ -25,22 +25,22 @@ pub struct Selection {
 pub struct Schedule {
     /// What earlier updates have stashed, with its name.
     pub stashed: Vec<(Tensor, String)>,
-    /// In order, and whether this update is the one that stores the result.
+    /// The power iterations in order, each with whether this update stores its result.
     pub power_iterations: Vec<(Tensor, bool)>,
     pub groups: Vec<Group>,
     pub running_means: Vec<Tensor>,
 }
 
-/// Sets of updates have one bit for each.
+/// What the analysis knows about a tensor. A set of updates has one bit for each.
 #[derive(Clone, Copy)]
 struct Facts {
-    /// The updates that give it a gradient.
+    /// The updates that give the tensor a gradient.
     trained_by: u64,
     /// For a leaf, the updates that change it.
     changed_by: u64,
     /// The last update before which its own weights are still those that it was made with.
     own_valid_until: usize,
-    /// Likewise for everything that it is computed from.
+    /// The same limit for everything that the tensor is computed from.
     valid_until: usize,
     is_penalty: bool,
 }
@@ -48,7 +48,7 @@ struct Facts {
 struct Analysis<'g> {
     graph: &'g StepGraph,
     facts: HashMap<u64, Facts>,
-    /// What lies between a penalty's points and its scores.
+    /// The tensors between a penalty's points and its scores.
     inside_penalty: HashSet<u64>,
 }
 
@@ -210,7 +210,7 @@ fn needs<'g>(
     }
 }
 
-/// What has to be computed for an effect to take place.
+/// The tensor that has to be computed for an effect to take place.
 fn source(effect: &Tensor) -> &Tensor {
     match node(effect).op {
         Op::RunningMean { .. } => &node(effect).inputs[0],

@@ -29,7 +29,7 @@ impl Tape<'_> {
         Ok(())
     }
 
-    /// Shows the elements to `visit`, in order.
+    /// Copies the elements to the host, and passes them to `visit` in order.
     pub fn to_host(&self, x: &Variable, visit: &mut dyn FnMut(f64)) -> Result<()> {
         self.device.fetch_one(&x.tensor).map(|values| values.for_each(visit))
     }

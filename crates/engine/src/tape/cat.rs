@@ -1,4 +1,4 @@
-//! Joining arrays and taking them apart, on the tape.
+//! Concatenating and slicing tensors, on the tape.
 
 use std::ops::Range;
 
@@ -40,7 +40,7 @@ impl Tape<'_> {
         })
     }
 
-    /// Deals the samples of `chunks`, which lie in the ranges `from`, out into the ranges `to`.
+    /// Moves the samples of `chunks`, which lie in the ranges `from`, into chunks of the ranges `to`.
     pub(crate) fn rechunk(
         &mut self,
         chunks: Vec<Variable>,

@@ -6,10 +6,10 @@ use super::{DualTensor, Mode, Slot, Tape};
 use crate::Pass;
 use crate::chunked::{ChunkedTensor, SavedDual};
 
-/// It may run several times, and must give the same result each time.
+/// A checkpointed segment. It may run several times, and must give the same result each time.
 pub type ChunkBody<'a> = Box<dyn Fn(&mut Tape<'a>, Vec<SavedDual>) -> Result<Vec<SavedDual>> + 'a>;
 
-/// Likewise, for the whole batch.
+/// A [`ChunkBody`] for the whole batch.
 pub type BatchBody<'a> =
     Box<dyn Fn(&mut Pass<'a>, Vec<ChunkedTensor>) -> Result<Vec<ChunkedTensor>> + 'a>;
 

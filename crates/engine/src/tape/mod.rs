@@ -1,7 +1,7 @@
 //! The record of a forward computation, which runs backward to give gradients.
 //!
-//! It is a stack of closures that the pass owns, so dropping it frees everything, and a region or
-//! a chunk can push its own work on top and unwind just that.
+//! It is a stack of closures that the pass owns, so dropping it frees everything, and a
+//! checkpointed segment or a chunk can push its own work on top and unwind just that.
 
 mod buffers;
 mod cat;
@@ -26,14 +26,14 @@ use crate::{Offload, Pass, Plan, RunMode, State};
 /// Gradients or new values, by the name of their weight.
 pub type NamedTensors = BTreeMap<Rc<str>, RawTensor>;
 
-/// Where a gradient is gathered.
+/// Where a gradient accumulates.
 #[derive(Clone, PartialEq)]
 pub(crate) enum Slot {
     Param(Rc<str>),
     Activation(u64),
 }
 
-/// An array on the tape. One without a slot is a constant.
+/// A tensor on the tape. One without a slot is a constant.
 #[derive(Clone)]
 pub struct Variable<A = RawTensor> {
     pub(crate) tensor: A,
@@ -93,7 +93,7 @@ impl DualTensor {
         })
     }
 
-    /// For a layer that cannot carry a tangent.
+    /// The activation alone, for a layer that cannot carry a tangent.
     #[track_caller]
     pub fn outside_penalty(self) -> Variable {
         assert!(
@@ -114,7 +114,7 @@ impl DualTensor {
 pub(crate) struct Mode {
     pub recording: bool,
     pub weights_frozen: bool,
-    /// Levels of segments from here inward that are recomputed.
+    /// The levels of segments from here inward that are checkpointed.
     pub recompute: u8,
     /// The place in the whole batch of the chunk's first sample.
     pub first_sample: usize,
@@ -206,7 +206,7 @@ impl<'a> Tape<'a> {
         })
     }
 
-    /// An array that is no part of the state.
+    /// A tensor that is no part of the state.
     pub fn constant(&self, tensor: &RawTensor) -> Variable {
         Variable::constant(tensor.clone())
     }
@@ -248,7 +248,8 @@ impl<'a> Tape<'a> {
         Slot::Activation(self.slots_made)
     }
 
-    /// Under mixed precision, rounds an activation. Statistics, which have one number for each plane, stay f32.
+    /// Under mixed precision, rounds an activation. Statistics, which have one number for each
+    /// feature map, stay f32.
     pub(crate) fn activation(&self, tensor: RawTensor) -> Result<RawTensor> {
         if self.in_half && tensor.dims()[2..] != [1, 1] {
             self.device.round(tensor)
@@ -257,7 +258,7 @@ impl<'a> Tape<'a> {
         }
     }
 
-    /// Holds an array for backward, if `needed`, in as little memory as loses nothing.
+    /// Saves a tensor for backward, if `needed`, in as little memory as loses nothing.
     pub(crate) fn save(&self, tensor: &RawTensor, needed: bool) -> Result<SavedTensor> {
         let saved = SavedTensor::from(tensor.clone());
         if needed && self.mode.recording {
@@ -267,7 +268,7 @@ impl<'a> Tape<'a> {
     }
 
     /// Puts an operation's output on the tape. `backward` receives the output's gradient, and is
-    /// skipped if there is none. It should capture only the arrays that it needs.
+    /// skipped if there is none. It should capture only the tensors that it needs.
     pub(crate) fn record(
         &mut self,
         tensor: RawTensor,
@@ -312,7 +313,7 @@ impl<'a> Tape<'a> {
         Ok(())
     }
 
-    /// Lets `add` work on the gradient so far, or on zeros, which saves an array for the new term.
+    /// Lets `add` work on the gradient so far, or on zeros, which saves a tensor for the new term.
     pub(crate) fn add_to_gradient(
         &mut self,
         slot: &Slot,

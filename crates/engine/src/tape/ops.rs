@@ -68,7 +68,7 @@ impl<'a> Tape<'a> {
         })
     }
 
-    /// The sum of those that are there.
+    /// The sum of the terms that are present.
     pub fn add_present(
         &mut self,
         a: Option<Variable>,
@@ -88,7 +88,7 @@ impl<'a> Tape<'a> {
         })
     }
 
-    /// `scale · left · right`, plane by plane.
+    /// `scale · left · right`, for each feature map.
     pub fn matmul(
         &mut self,
         left: MatmulArg<Variable>,
@@ -167,7 +167,7 @@ impl<'a> Tape<'a> {
         self.weighted_sum((a, 1.0), (b, 1.0))
     }
 
-    /// The weighted sum of two arrays of equal dimensions.
+    /// The weighted sum of two tensors of equal dimensions.
     pub fn weighted_sum(
         &mut self,
         (a, a_weight): (Variable, f64),
@@ -189,7 +189,7 @@ impl<'a> Tape<'a> {
         })
     }
 
-    /// Anything that can be written in burn's tensor operations, with an output of `dims`.
+    /// A custom op: anything written in burn's tensor operations, with an output of `dims`.
     pub fn custom_op<const N: usize>(
         &mut self,
         inputs: [Variable; N],

@@ -1,11 +1,11 @@
-//! Operations with a number for each plane: one channel of one sample. Norms and their tangents are
-//! made of these.
+//! Operations with a number for each feature map, or plane: one channel of one sample. Norms and
+//! their tangents are made of these.
 
 use gantrain_device::{Affine, Dims, RawTensor, Result};
 
 use super::{Slot, Tape, Variable};
 
-/// The share of a plane that one pixel is.
+/// The share of a feature map that one pixel is.
 fn pixel_share([.., height, width]: Dims) -> f64 {
     ((height * width) as f64).recip()
 }
@@ -23,8 +23,8 @@ impl Tape<'_> {
         })
     }
 
-    /// Each plane's mean of `(a − its mean) · (b − its mean)`. The means may be over several
-    /// planes, if the results are averaged over the same ones. They get no gradient, as theirs is zero.
+    /// Each feature map's mean of `(a − its mean) · (b − its mean)`. The means may be over several
+    /// maps, if the results are averaged over the same ones. They get no gradient, as theirs is zero.
     pub fn plane_covariances(
         &mut self,
         (a, a_mean): (Variable, &Variable),
@@ -98,7 +98,7 @@ impl Tape<'_> {
         })
     }
 
-    /// A part that the samples share gathers the gradient of them all.
+    /// A part that the samples share gets the sum of their gradients.
     fn add_plane_gradient(
         &mut self,
         (slot, samples): (Slot, usize),

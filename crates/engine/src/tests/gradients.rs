@@ -37,10 +37,10 @@ fn assert_gradients_are_right(what: &str, model: &Model) {
     }
 }
 
-/// It takes `[2, 4, 4]` and keeps that shape.
+/// A layer that takes `[2, 4, 4]` and keeps that shape.
 type Layer = fn(&Tensor, &Tensor) -> Tensor;
 
-/// Each gets the activations, and a weight with a number for each channel.
+/// Each layer gets the activations, and a weight with a number for each channel.
 const LAYERS: [(&str, Layer); 30] = [
     ("leaky_relu", |x, _| x.leaky_relu(0.2)),
     ("tanh", |x, _| x.tanh()),

@@ -39,7 +39,7 @@ impl<'m> Model<'m> {
         attempt.finish().unwrap()
     }
 
-    /// Gives the losses.
+    /// Commits one update, and gives its losses.
     fn commit(&mut self, index: usize, plan: Plan) -> BTreeMap<&'static str, f64> {
         let outcome = self.attempt(&self.state, index, plan);
         let losses = outcome.losses.clone();

@@ -75,12 +75,12 @@ impl Conv2dConfig {
         Self { output_padding, ..self }
     }
 
-    /// Whether it has a bias.
+    /// Sets whether the layer has a bias.
     pub fn bias(self, has_bias: bool) -> Self {
         Self { has_bias, ..self }
     }
 
-    /// As `torch.nn.utils.spectral_norm`: each call in training makes one power iteration.
+    /// Adds `torch.nn.utils.spectral_norm`: each call in training makes one power iteration.
     pub fn spectral_norm(self) -> Self {
         Self { has_spectral_norm: true, ..self }
     }
@@ -95,12 +95,12 @@ impl Conv2dConfig {
         Self { stored_shape: Some(shape.to_vec()), ..self }
     }
 
-    /// Its output channels.
+    /// The number of output channels.
     pub fn outputs(&self) -> usize {
         self.outputs
     }
 
-    /// The inputs of each output value.
+    /// The number of inputs to each output value.
     pub fn fan_in(&self) -> usize {
         self.inputs * self.kernel * self.kernel
     }

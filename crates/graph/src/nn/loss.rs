@@ -11,9 +11,9 @@ pub enum GanLoss {
     Vanilla,
     /// LSGAN, with targets of 1 and 0.
     LeastSquares,
-    /// With a margin of 1. The generator maximizes the score.
+    /// The hinge loss, with a margin of 1. The generator maximizes the score.
     Hinge,
-    /// The scores themselves.
+    /// The Wasserstein loss, which is the scores themselves.
     Wasserstein,
 }
 
@@ -70,7 +70,7 @@ pub fn mse_loss(a: &Tensor, b: &Tensor) -> Tensor {
     (a - b).square().mean()
 }
 
-/// Of a vector of logits, against probabilities such as [`Tensor::one_hot`] gives.
+/// The cross entropy of a vector of logits against probabilities, such as [`Tensor::one_hot`] gives.
 #[track_caller]
 pub fn cross_entropy(logits: &Tensor, targets: &Tensor) -> Tensor {
     let [rows, classes, ..] = logits.0.dims;

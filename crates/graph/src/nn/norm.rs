@@ -110,14 +110,14 @@ pub struct MinibatchStddev {
 }
 
 impl MinibatchStddev {
-    /// Over groups of at most this many samples, or else over the whole batch.
+    /// Takes the deviation over groups of at most this many samples, or else over the whole batch.
     #[track_caller]
     pub fn new(group_size: Option<usize>) -> Self {
         assert!(group_size != Some(0), "a group of minibatch stddev holds at least one sample");
         Self { group_size, per_pixel: false }
     }
 
-    /// Whether it gives a map, instead of one number for each group.
+    /// Sets whether the layer gives a map, instead of one number for each group.
     pub fn per_pixel(self, per_pixel: bool) -> Self {
         Self { per_pixel, ..self }
     }

@@ -26,7 +26,7 @@ impl Default for VarBuilder {
 }
 
 impl VarBuilder {
-    /// With no weights yet.
+    /// A builder with no weights yet.
     pub fn new() -> Self {
         let params = Rc::default();
         Self { prefix: String::new(), params, weight_init: Init::Default, bias_init: Init::Default }

@@ -22,7 +22,7 @@ struct Loss {
     gan_mode: GanMode,
     cycle_weight_a: f64,
     cycle_weight_b: f64,
-    /// Of each domain's cycle weight.
+    /// The identity loss's weight, as a share of each domain's cycle weight.
     identity_share: f64,
     pool_size: usize,
 }

@@ -24,7 +24,8 @@ const IDENTITY: [&str; 2] = ["idt_A", "idt_B"];
 const REAL_SCORES: [&str; 2] = ["pred_real_B", "pred_real_A"];
 const FAKE_SCORES: [&str; 2] = ["pred_fake_B", "pred_fake_A"];
 
-/// One of each for each direction. A discriminator and a pool are of the domain that it leads to.
+/// A generator, a discriminator and a pool for each direction. The last two belong to the domain
+/// that the direction leads to.
 pub struct Networks<'s> {
     settings: &'s Settings,
     loss: &'s Loss,
@@ -129,7 +130,7 @@ impl Stage for Networks<'_> {
             .translate(&request.inputs()[0], request.rng())
     }
 
-    /// For each domain: an image, its translation, and that translated back.
+    /// Shows, for each domain, an image, its translation, and that translated back.
     fn preview(&self, _: usize, batch: Option<&Batch>, key: RngKey) -> Vec<Tensor> {
         let batch = batch.expect("the generator has inputs");
         let strips = [0, 1].map(|i| {

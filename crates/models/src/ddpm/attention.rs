@@ -14,7 +14,7 @@ pub struct Attention {
     to_qkv: Conv2d,
     memory: Tensor,
     output: Conv2d,
-    /// Only the linear form has one.
+    /// The norm after the output layer, which only the linear form has.
     output_norm: Option<RmsNorm>,
     heads: usize,
     head_size: usize,
@@ -38,7 +38,7 @@ impl Attention {
     }
 }
 
-/// Before the residual sum.
+/// The output leaves out the residual sum.
 impl Module for Attention {
     fn forward(&self, x: &Tensor) -> Tensor {
         let [_, height, width] = x.shape();

@@ -7,7 +7,7 @@ use gantrain_host::random::RngKey;
 /// The square of the least length that a pixel is divided by.
 const LEAST_SQUARE: f64 = 1e-24;
 
-/// A probability, and the draws of one forward.
+/// The dropout probability, and the key of one forward.
 pub type Dropout = (f64, RngKey);
 
 pub fn same_size(inputs: usize, outputs: usize, kernel: usize) -> Conv2dConfig {
@@ -36,9 +36,9 @@ impl Module for RmsNorm {
 pub struct Residual {
     time: Conv2d,
     layers: [(Conv2d, RmsNorm); 2],
-    /// Only between different widths.
+    /// The shortcut's convolution, which exists only between different widths.
     shortcut: Option<Conv2d>,
-    /// Of its draws of dropout.
+    /// The name that keys the block's dropout.
     name: String,
 }
 

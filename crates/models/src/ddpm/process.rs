@@ -57,7 +57,7 @@ impl NoiseSchedule {
         [self.kept[t].sqrt(), (1.0 - self.kept[t]).sqrt()]
     }
 
-    /// Likewise, in what it should give.
+    /// The weights of the image and of the noise in what the network should give.
     pub fn target(&self, t: usize) -> [f64; 2] {
         let [image, noise] = self.mixture(t);
         match self.objective {
@@ -87,7 +87,7 @@ impl NoiseSchedule {
             }
     }
 
-    /// Ancestral with every timestep, and DDIM with fewer.
+    /// The reverse steps: ancestral with every timestep, and DDIM with fewer.
     pub fn way_back(&self, steps: usize, eta: f64) -> Vec<ReverseStep> {
         let all = self.betas.len();
         let timestep = |step: usize| (step * all / steps).checked_sub(1);
@@ -114,7 +114,7 @@ impl NoiseSchedule {
         }
     }
 
-    /// The noise that it keeps is worked out from the clamped estimate.
+    /// A DDIM step. The noise that it keeps is worked out from the clamped estimate.
     fn implicit(&self, t: usize, next: Option<usize>, eta: f64) -> ReverseStep {
         let [image, noise] = self.mixture(t);
         let now = self.kept[t];

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::checks::{self, LARGEST_SIDE, MOST_STEPS};
 
 const MOST_TIMESTEPS: usize = 100_000;
-/// Below this, the linear schedule's last β would reach 1.
+/// With fewer timesteps, the linear schedule's last β would reach 1.
 const FEWEST_LINEAR_TIMESTEPS: usize = 21;
 
 #[derive(Serialize, Deserialize)]
@@ -69,7 +69,7 @@ pub struct Optimizer {
 
 #[derive(Serialize, Deserialize)]
 pub struct Sample {
-    /// Fewer than the process has means DDIM.
+    /// The timesteps of sampling. Fewer than the process has means DDIM.
     pub timesteps: Option<usize>,
     pub eta: f64,
 }

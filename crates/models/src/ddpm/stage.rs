@@ -1,4 +1,4 @@
-//! One step of training, and the way from noise to an image.
+//! One step of training, and sampling from noise to an image.
 
 use std::rc::Rc;
 
@@ -73,7 +73,7 @@ impl<'s> Denoiser<'s> {
         })
     }
 
-    /// The EMA moves at every so many steps, and its memory lengthens as training goes on.
+    /// The EMA moves once in so many steps, and its decay rises as training goes on.
     fn ema_decay(&self) -> f64 {
         let optimizer = &self.settings.optimizer;
         match self.steps_taken {

@@ -12,7 +12,7 @@ const LONGEST_PERIOD: f64 = 10_000.0;
 struct Level {
     blocks: [Residual; 2],
     attention: Attention,
-    /// It changes the size, except at the last level of each side.
+    /// This layer changes the size, except at the last level of each side.
     last: Conv2d,
 }
 

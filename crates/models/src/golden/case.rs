@@ -114,7 +114,7 @@ impl Case {
     }
 }
 
-/// For an option that is only renamed.
+/// Translates an option that is only renamed.
 pub fn renamed(names: &[(&str, &str)], key: &str, value: &Value) -> Option<Vec<String>> {
     names.iter().find(|(theirs, _)| *theirs == key).map(|(_, ours)| vec![format!("{ours}={value}")])
 }

@@ -68,10 +68,10 @@ pub type PlanFor<'p> = &'p dyn Fn(&str) -> Plan;
 
 struct Tolerance {
     value: f64,
-    /// For the losses of a trajectory, after its first iteration.
+    /// The bound for the losses of a trajectory, after its first iteration.
     drifted: f64,
     gradient: f64,
-    /// In parts of the phase's largest gradient: added to every bound, and the bound for a zero.
+    /// A share of the phase's largest gradient. It is added to every bound, and is the bound for a zero.
     floor: f64,
     zero: f64,
 }
@@ -133,7 +133,7 @@ fn plans(batch_size: usize) -> Vec<(Plan, Plan)> {
     uniform.chain(offloading).map(|plan| (plan, plan)).chain([mixed]).collect()
 }
 
-/// A card compiles kernels for every chunk size, so a quick run there takes only the first few plans.
+/// A GPU compiles kernels for every chunk size, so a quick run there takes only the first few plans.
 fn plan_count() -> usize {
     std::env::var("GANTRAIN_GOLDEN_PLANS").map_or(usize::MAX, |count| count.parse().unwrap())
 }
@@ -196,7 +196,7 @@ fn check_against_file(computed: &Computed, phase: &Phase, tolerance: &Tolerance)
     Ok(())
 }
 
-/// Element by element, which the file's summaries cannot do.
+/// Compares element by element, which the file's summaries cannot do.
 fn check_against_unsplit(computed: &Computed, unsplit: &Computed) -> Result<()> {
     for (name, expected) in &unsplit.losses {
         ensure!(

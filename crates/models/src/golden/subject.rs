@@ -17,7 +17,7 @@ pub trait Subject {
     /// `iteration` counts the steps of a trajectory.
     fn step(&self, step: &mut Step, iteration: u64);
 
-    /// For a phase that trains nothing. It gives the tensors to compute, of which the named are compared.
+    /// The tensors to compute in a phase that trains nothing. The named ones are compared.
     fn sample(&self, _phase: &str) -> Result<Vec<Tensor>> {
         bail!("there is no such phase")
     }
@@ -34,7 +34,7 @@ pub trait Subject {
         Ok((param, tensor.values()))
     }
 
-    /// From our names to the case's.
+    /// Changes our names to the case's.
     fn translate(&self, computed: &mut Computed);
 }
 

@@ -1,4 +1,4 @@
-//! The residual blocks that every network is a row of.
+//! The residual blocks that every network is a sequence of.
 
 use std::f64::consts::FRAC_1_SQRT_2;
 
@@ -22,7 +22,7 @@ pub struct Block {
     shortcut: Conv2d,
     resizing: Resizing,
     norms: Option<Styles>,
-    /// What each convolution takes.
+    /// The input channels of each convolution.
     pub widths: [usize; 2],
 }
 
@@ -76,7 +76,8 @@ impl Module for Block {
     }
 }
 
-/// From an image to ever smaller maps: the encoder, and the trunks of the extractor and the discriminator.
+/// A trunk that shrinks an image to ever smaller maps, in the encoder, the extractor and the
+/// discriminator.
 pub struct Encoder(Conv2d, Vec<Block>);
 
 impl Encoder {

@@ -1,4 +1,4 @@
-//! Edits an image to order: it is encoded once, translated tag by tag, and decoded once.
+//! Edits an image as requested: it is encoded once, translated tag by tag, and decoded once.
 
 use gantrain_graph::Tensor;
 use gantrain_host::error::bad_input;

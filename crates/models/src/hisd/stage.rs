@@ -12,7 +12,7 @@ use super::generator::Generator;
 use super::settings::Settings;
 use crate::{DISCRIMINATOR, GENERATOR};
 
-/// What a step is computed from.
+/// The inputs of one step.
 pub struct StepInputs {
     pub x: Tensor,
     pub conditions: Option<Tensor>,
@@ -151,7 +151,7 @@ impl Stage for Networks<'_> {
         Some(BatchRequest::new(count, self.request().shape, Sampler::Epochs).held_out())
     }
 
-    /// An image, and that image in a random style of each attribute. Then a reference, and the
+    /// Shows an image, and that image in a random style of each attribute. Then a reference, and the
     /// image in the reference's style of each tag.
     fn preview(&self, _: usize, batch: Option<&Batch>, key: RngKey) -> Vec<Tensor> {
         let batch = batch.expect("the generator has inputs");

@@ -1,4 +1,4 @@
-//! What each tag has to itself: a mapper from noise to styles, and a translator that applies one.
+//! Each tag's own networks: a mapper from noise to styles, and a translator that applies one.
 
 use gantrain_graph::Tensor;
 use gantrain_graph::nn::{Conv2d, VarBuilder, conv2d, linear};
@@ -9,7 +9,7 @@ use super::settings::Model;
 pub struct Mapper {
     first: Conv2d,
     shared: Vec<Conv2d>,
-    /// For each attribute.
+    /// The layers of each attribute.
     own: Vec<(Vec<Conv2d>, Conv2d)>,
 }
 

@@ -10,7 +10,7 @@ const WIDEST: usize = 1024;
 
 struct Block {
     convs: [Conv2d; 2],
-    /// Only between different widths.
+    /// The shortcut's convolution, which exists only between different widths.
     shortcut: Option<Conv2d>,
     pools: bool,
 }

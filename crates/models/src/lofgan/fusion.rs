@@ -16,9 +16,9 @@ pub struct Fusion {
 }
 
 pub struct Episode {
-    /// For each image. They sum to 1.
+    /// The weight of each image. They sum to 1.
     shares: Vec<f64>,
-    /// For each cell.
+    /// Whether each cell is blended.
     is_blended: Vec<bool>,
 }
 
@@ -45,14 +45,14 @@ impl Fusion {
         Self { base, episodes: (0..episodes).map(episode).collect() }
     }
 
-    /// For each image, a matrix that picks the cell most similar to each of the base's.
+    /// Gives, for each image, a matrix that picks the cell most similar to each of the base's.
     pub fn matches(&self, features: &Tensor) -> Vec<Tensor> {
         let directions = self.by_shot(&nn::pixel_norm(&features.detach(), LEAST_SQUARE));
         let base = directions[self.base].transpose(); // [1, cell, C]
         directions.iter().map(|other| base.matmul(other).one_hot_argmax().transpose()).collect()
     }
 
-    /// From a grid for each image to one for each episode. The base's cells match themselves.
+    /// Fuses the images' grids into one for each episode. The base's cells match themselves.
     pub fn fuse(&self, grids: &Tensor, matches: &[Tensor]) -> Tensor {
         let terms = self.by_shot(grids).into_iter().zip(matches).enumerate();
         let terms = terms.map(|(shot, (grid, matches))| {

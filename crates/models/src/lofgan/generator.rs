@@ -6,7 +6,7 @@ use gantrain_graph::nn::{BatchNorm, Conv2d, Module, VarBuilder, batch_norm, conv
 use super::SLOPE;
 use super::settings::Model;
 
-/// In pixels of the image.
+/// The side of a cell, in pixels of the image.
 pub const CELL_SIDE: usize = 16;
 
 struct Layer(Conv2d, BatchNorm);
@@ -45,7 +45,7 @@ impl Generator {
         }
     }
 
-    /// Every image of every episode, normalized together.
+    /// Encodes every image of every episode, normalized together.
     pub fn encode(&self, images: &Tensor) -> Tensor {
         images.apply(&self.encoder).named("encoded")
     }

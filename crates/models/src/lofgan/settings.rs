@@ -42,7 +42,7 @@ pub struct Optimizer {
 
 #[derive(Serialize, Deserialize)]
 pub struct Sample {
-    /// Pictures generated from each episode of a preview.
+    /// The images generated from each episode of a preview.
     pub variations: usize,
 }
 

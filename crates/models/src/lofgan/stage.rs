@@ -14,7 +14,7 @@ use crate::{DISCRIMINATOR, GENERATOR};
 
 pub struct Networks<'s> {
     settings: &'s Settings,
-    /// Of the configured learning rates.
+    /// The factor on the configured learning rates.
     rate_share: f64,
     vb: VarBuilder,
     generator: Generator,
@@ -141,7 +141,7 @@ impl Stage for Networks<'_> {
         Some(BatchRequest::square(count, model.channels, model.resolution).held_out())
     }
 
-    /// An episode of an unseen class, and then what is made of it.
+    /// Shows an episode of an unseen class, and then the images generated from it.
     fn preview(&self, _: usize, batch: Option<&Batch>, key: RngKey) -> Vec<Tensor> {
         let batch = batch.expect("the generator has inputs");
         let mut strip = self.shots(batch);

@@ -1,4 +1,4 @@
-//! From images to scores, halving the size in each block.
+//! The discriminator, which halves the size in each block from images to scores.
 
 use std::f64::consts::SQRT_2;
 

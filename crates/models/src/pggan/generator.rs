@@ -1,4 +1,4 @@
-//! From latents to images, doubling the size in each block.
+//! The generator, which doubles the size in each block from latents to images.
 
 use std::f64::consts::SQRT_2;
 
@@ -11,7 +11,7 @@ const EPSILON: f64 = 1e-8;
 
 pub struct Generator<'s> {
     model: &'s Model,
-    /// From 4×4 up.
+    /// The blocks, from 4×4 up.
     blocks: Vec<Block<'s>>,
     /// The previous resolution's output layer, and the weight of the new one.
     fade: Option<(ToRgb<'s>, f64)>,
@@ -21,7 +21,7 @@ struct Block<'s> {
     model: &'s Model,
     entry: Entry,
     convs: [Conv2d; 2],
-    /// Only the last block has one.
+    /// The output layer, which only the last block has.
     to_rgb: Option<ToRgb<'s>>,
 }
 
@@ -30,7 +30,7 @@ enum Entry {
     Upsample,
     /// A padded convolution makes 4×4 pixels of the latent.
     Pad,
-    /// A dense layer does, with this bias for each channel.
+    /// A dense layer makes the 4×4 pixels, with this bias for each channel.
     Reshape(Tensor),
 }
 

@@ -16,7 +16,7 @@ struct Golden {
     settings: Settings,
     growth: Growth,
     inputs: StepInputs,
-    /// By the case's name for a weight: ours, and the case's shape.
+    /// Our name and the case's shape for each weight, by the case's name.
     weights: BTreeMap<String, (String, Vec<usize>)>,
 }
 

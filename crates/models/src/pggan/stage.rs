@@ -12,10 +12,10 @@ use super::schedule::Growth;
 use super::settings::{Loss, Settings, Variant};
 use crate::{DISCRIMINATOR, GENERATOR};
 
-/// What a step is computed from.
+/// The inputs of one step.
 pub struct StepInputs {
     pub real: Tensor,
-    /// For each update.
+    /// The latents of each update.
     pub latents: [Tensor; 2],
     /// How far each point of the penalty is from its real image to its fake.
     pub mix: Tensor,

@@ -87,7 +87,7 @@ impl Stage for Networks<'_> {
         self.generator.translate(&request.inputs()[0], request.rng())
     }
 
-    /// The condition, the translation and the target.
+    /// Shows the condition, the translation and the target.
     fn preview(&self, _: usize, batch: Option<&Batch>, key: RngKey) -> Vec<Tensor> {
         let batch = batch.expect("the generator has inputs");
         vec![batch.part(0), self.generator.translate(&batch.part(0), key), batch.part(1)]

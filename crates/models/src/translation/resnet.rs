@@ -44,7 +44,7 @@ impl Resnet {
         }
     }
 
-    /// Up to the tanh.
+    /// The output before the tanh.
     pub fn forward(&self, x: &Tensor, dropout: RngKey) -> Tensor {
         let mut x = self.down.iter().fold(x.clone(), |x, layer| x.apply(layer).relu());
         for (index, [first, second]) in self.blocks.iter().enumerate() {

@@ -25,7 +25,7 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// After `finished` epochs.
+    /// The learning rate after `finished` epochs.
     pub fn rate(&self, first: f64, finished: u64) -> f64 {
         let done = finished as f64;
         match self.policy {

@@ -235,7 +235,7 @@ impl Settings {
         )
     }
 
-    /// Of domain A, and of B.
+    /// The channels of domain A, and of B.
     pub fn channels(&self) -> [usize; 2] {
         [self.model.input_channels, self.model.output_channels]
     }

@@ -11,7 +11,7 @@ const FIRST_DROPOUT_LEVEL: usize = 5;
 
 pub struct Unet {
     outermost: [Conv2d; 2],
-    /// Down and up, from level 2.
+    /// The down and up layers of each level, from level 2.
     middle: Vec<[ConvNorm; 2]>,
     innermost: (Conv2d, ConvNorm),
     dropout: f64,
@@ -49,7 +49,7 @@ impl Unet {
         }
     }
 
-    /// Up to the tanh.
+    /// The output before the tanh.
     pub fn forward(&self, x: &Tensor, dropout: RngKey) -> Tensor {
         let join = |skip: &Tensor, x: &Tensor| Tensor::cat(&[&skip.relu(), &x.relu()], 1);
         let mut skips = vec![x.apply(&self.outermost[0])];
