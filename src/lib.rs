@@ -103,7 +103,7 @@ pub fn check_recipe(registry: Registry, config: impl AsRef<Path>, overrides: &[&
         });
         Experiment::open(&registry.0, config.as_ref(), &overrides.collect::<Result<Vec<_>>>()?)
     };
-    gantrain_host::testing::alone(|| {
+    gantrain_host::testing::in_own_process(|| {
         if let Err(error) = gantrain_train::check_recipe(&open) {
             panic!("{} does not conform: {error:#}", config.as_ref().display());
         }

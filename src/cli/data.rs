@@ -165,7 +165,7 @@ fn describe(report: &DataReport, epoch: usize) -> Vec<Vec<String>> {
 }
 
 fn draw(loader: &mut Loader, request: BatchRequest, path: &Path, device: &Device) -> Result<()> {
-    let images = loader.load_aside(BatchRequest { batch_size: PREVIEWED, ..request }, device)?;
+    let images = loader.load_preview(BatchRequest { batch_size: PREVIEWED, ..request }, device)?;
     let [_, height, width] = images.dims(0);
     let strip = Vec::from_iter((0..images.parts()).map(|part| images.dims(part)[0]));
     let mut grid = Grid::new(images.len(), [height, width], &strip, device)?;

@@ -48,11 +48,10 @@ pub struct Arguments {
 pub fn run(Arguments { metrics, count, inception, json, task, source }: Arguments) -> Result<()> {
     let names_inception = inception.is_some();
     let overrides = [
-        (!metrics.is_empty()).then(|| {
-            Override::standing_for("--metrics".to_owned(), "eval.metrics", metrics.into())
-        }),
+        (!metrics.is_empty())
+            .then(|| Override::from_value("--metrics".to_owned(), "eval.metrics", metrics.into())),
         count.map(|count| {
-            Override::standing_for(format!("--count {count}"), "eval.count", count.into())
+            Override::from_value(format!("--count {count}"), "eval.count", count.into())
         }),
         inception.map(|file| {
             Override::from_flag("--inception", "eval.inception_weights", &file.to_string_lossy())

@@ -100,12 +100,12 @@ impl Model {
     pub fn with_pipeline<T>(
         &self,
         pass: &'static str,
-        choices: &SampleOptions,
+        options: &SampleOptions,
         work: impl FnOnce(&mut Pipeline) -> Result<T>,
     ) -> Result<T> {
         let Self { trained, experiment, device } = self;
         let stage = &*trained.stage(experiment);
-        let generator = &stage.generator_for(choices)?;
+        let generator = &stage.generator_for(options)?;
         trained.describe(experiment, generator.network)?.iter().for_each(|line| say(line));
         let state = &trained.generator(experiment, generator.network, device)?;
         let executor = &mut Executor::fitting(device, &experiment.config.fit);
@@ -115,7 +115,7 @@ impl Model {
             stage,
             state,
             step: trained.step(),
-            choices,
+            options,
             generator,
             pass,
             memory_only: false,

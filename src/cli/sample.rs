@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use gantrain_cluster::exit_on_signals;
-use gantrain_config::{MOST_PICTURES, expand_home};
+use gantrain_config::{MOST_IMAGES, expand_home};
 use gantrain_data::Files;
 use gantrain_fit::SAMPLE;
 use gantrain_host::error::bad_input;
@@ -18,7 +18,7 @@ use crate::sample::{FrameSize, Output, SampleJob, SampleSource, SeedRange, Seeds
 
 const EXAMPLES: &str = "\
 Examples:
-  gantrain sample runs/quickstart                            a sheet of pictures
+  gantrain sample runs/quickstart                            a grid of pictures
   gantrain sample runs/faces --count 5000 --out fakes/       a file for each seed
   gantrain sample runs/faces --seeds 3,8 --interpolate 15 --out walk.png
   gantrain sample runs/zebra --input horses/ --out zebras/   each at its own size
@@ -29,7 +29,7 @@ Examples:
     ffplay -f rawvideo -pixel_format rgb24 -video_size 320x240 -";
 
 fn how_many() -> clap::builder::RangedU64ValueParser<usize> {
-    (1..=MOST_PICTURES as u64).into()
+    (1..=MOST_IMAGES as u64).into()
 }
 
 #[derive(clap::Args)]
@@ -87,23 +87,23 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let references = Vec::from_iter(
         arguments.reference.iter().map(|(_, file)| expand_home(Path::new(""), file.as_ref())),
     );
-    let choices = arguments.choices(&model, &references)?;
-    let generator = model.trained.stage(&model.experiment).generator_for(&choices)?;
+    let options = arguments.options(&model, &references)?;
+    let generator = model.trained.stage(&model.experiment).generator_for(&options)?;
     arguments.check(&generator)?;
     let seeds = arguments.seeds(&model, &generator)?;
     if let Some(size) = arguments.stream {
         exit_on_signals(super::STOPPED)?;
-        let frames = model.with_pipeline(SAMPLE, &choices, |pipeline| {
+        let frames = model.with_pipeline(SAMPLE, &options, |pipeline| {
             stream(pipeline, size, seeds.at(0), stdin().lock(), stdout().lock())
         })?;
         say(&format!("Translated {frames} frames."));
         return Ok(());
     }
 
-    let default = model.default_place("generated", &choices.describe());
-    let is_sheet = arguments.input.is_empty() || generator.inputs == Inputs::Episode;
+    let default = model.default_place("generated", &options.describe());
+    let is_grid = arguments.input.is_empty() || generator.inputs == Inputs::Episode;
     let out =
-        arguments.out.unwrap_or(if is_sheet { default.with_extension("png") } else { default });
+        arguments.out.unwrap_or(if is_grid { default.with_extension("png") } else { default });
     let files = Files::open(&arguments.input, &model.device)?;
     let mut output = Output::new(
         out.clone(),
@@ -118,7 +118,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         None if arguments.input.is_empty() => SampleSource::Noise,
         None => SampleSource::Files(&files, arguments.resize),
     };
-    let made = model.with_pipeline(SAMPLE, &choices, |pipeline| {
+    let made = model.with_pipeline(SAMPLE, &options, |pipeline| {
         let terminal = Terminal::new();
         SampleJob {
             origin,
@@ -134,12 +134,12 @@ pub fn run(arguments: Arguments) -> Result<()> {
 }
 
 impl Arguments {
-    fn choices(
+    fn options(
         &self,
         Model { trained, experiment, device }: &Model,
         references: &[PathBuf],
     ) -> Result<SampleOptions> {
-        let mut choices = SampleOptions::from(self.task.clone());
+        let mut options = SampleOptions::from(self.task.clone());
         let stage = trained.stage(experiment);
         let shape = stage.example().shape;
         for ((tag, _), path) in self.reference.iter().zip(references) {
@@ -147,9 +147,9 @@ impl Arguments {
             let [file] = Vec::from_iter(files.iter().take(2))[..] else {
                 return Err(bad_input!("--reference {tag}={} must name one image", path.display()));
             };
-            choices.references.push((tag.clone(), file.read_sound(shape, device)?));
+            options.references.push((tag.clone(), file.read_required(shape, device)?));
         }
-        Ok(choices)
+        Ok(options)
     }
 
     fn check(&self, generator: &GeneratorInfo) -> Result<()> {

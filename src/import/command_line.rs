@@ -7,7 +7,7 @@ use gantrain_host::error::bad_input;
 use toml_edit::Value;
 
 use super::Draft;
-use super::options::{FATES, FREQUENCIES, OLD_NAMES, SWITCHES};
+use super::options::{FREQUENCIES, KEY_USES, OLD_NAMES, SWITCHES};
 
 /// The reference's default for `--display_freq`.
 const IMAGES_BETWEEN_PREVIEWS: u64 = 400;
@@ -88,10 +88,10 @@ pub fn words(words: &[String]) -> Result<Draft> {
             "--lambda_L1" if !is_pix2pix => draft.warn(format!("{name} is left out: it belongs to --model pix2pix")),
             "--n_layers_D" if options.get("--netD") != Some("n_layers") => draft.remark(format!("{name} is not needed: only --netD n_layers reads it")),
             "--max_dataset_size" if text == "inf" => draft.remark(format!("{name} is not needed: every image is used")),
-            "--dataroot" => draft.follow(FATES, name, text.into()),
-            _ if SWITCHES.contains(&name) => draft.follow(FATES, name, false.into()),
-            _ if FREQUENCIES.contains(&name) => draft.follow(FATES, name, text.parse().map_or(text.into(), |images| in_steps(images).into())),
-            _ => draft.follow(FATES, name, typed(text)),
+            "--dataroot" => draft.follow(KEY_USES, name, text.into()),
+            _ if SWITCHES.contains(&name) => draft.follow(KEY_USES, name, false.into()),
+            _ if FREQUENCIES.contains(&name) => draft.follow(KEY_USES, name, text.parse().map_or(text.into(), |images| in_steps(images).into())),
+            _ => draft.follow(KEY_USES, name, typed(text)),
         }
     }
     if is_pix2pix && options.get("--gan_mode") == Some("wgangp") {
@@ -137,16 +137,16 @@ impl Options {
             let mut next = || words.next_if(|word| !word.starts_with("--")).map(String::as_str);
             let value = match () {
                 _ if SWITCHES.contains(&name) => String::new(),
-                _ if FATES.iter().any(|(known, _)| *known == name) => attached
+                _ if KEY_USES.iter().any(|(known, _)| *known == name) => attached
                     .or_else(next)
                     .ok_or_else(|| bad_input!("{typed} needs a value"))?
                     .to_owned(),
                 _ => std::iter::from_fn(&mut next).collect(),
             };
             if value.contains('$')
-                && FATES
-                    .iter()
-                    .any(|(known, fate)| *known == name && matches!(fate, super::KeyUse::RngKey(_)))
+                && KEY_USES.iter().any(|(known, key_use)| {
+                    *known == name && matches!(key_use, super::KeyUse::ConfigKey(_))
+                })
             {
                 return Err(bad_input!(
                     "{typed} {value} has a shell variable in it; write out its value"
@@ -167,8 +167,9 @@ fn full_name(typed: &str) -> Result<&str> {
     if let Some((_, name)) = OLD_NAMES.iter().find(|(old, _)| *old == typed) {
         return Ok(name);
     }
-    match Vec::from_iter(FATES.iter().map(|(name, _)| *name).filter(|name| name.starts_with(typed)))
-        [..]
+    match Vec::from_iter(
+        KEY_USES.iter().map(|(name, _)| *name).filter(|name| name.starts_with(typed)),
+    )[..]
     {
         [name] => Ok(name),
         ref names if names.is_empty() || names.contains(&typed) => Ok(typed),

@@ -73,7 +73,7 @@ impl Draft {
         keys: Keys,
     ) -> Vec<(String, Value)> {
         let is_absent = |(name, key_use): &&(&str, KeyUse)| {
-            matches!(key_use, KeyUse::RngKey(_)) && keys.iter().all(|(key, _)| key != name)
+            matches!(key_use, KeyUse::ConfigKey(_)) && keys.iter().all(|(key, _)| key != name)
         };
         let absent = Vec::from_iter(key_uses.iter().filter(is_absent).map(|(name, _)| *name));
         if !absent.is_empty() {
@@ -90,7 +90,7 @@ impl Draft {
 
     pub(super) fn follow(&mut self, key_uses: &[(&str, KeyUse)], source: &str, value: Value) {
         match key_uses.iter().find(|(name, _)| *name == source) {
-            Some((name, KeyUse::RngKey(key))) => self.map(key, value, name),
+            Some((name, KeyUse::ConfigKey(key))) => self.map(key, value, name),
             Some((_, KeyUse::Unused(reason))) => {
                 self.remark(format!("{source} is not needed: {reason}"))
             }

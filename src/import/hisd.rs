@@ -6,49 +6,49 @@ use anyhow::Result;
 use gantrain_host::error::bad_input;
 use toml_edit::{Array, ArrayOfTables, InlineTable, Table, Value};
 
-use super::KeyUse::{self, RngKey};
+use super::KeyUse::{self, ConfigKey};
 use super::yaml::Keys;
 use super::{Draft, OWN_READERS};
 
-const FATES: &[(&str, KeyUse)] = &[
-    ("image_save_iter", RngKey("train.sample_every")),
-    ("snapshot_save_iter", RngKey("train.checkpoint_every")),
-    ("log_iter", RngKey("train.log_every")),
-    ("total_iterations", RngKey("schedule.steps")),
-    ("batch_size", RngKey("train.batch_size")),
+const KEY_USES: &[(&str, KeyUse)] = &[
+    ("image_save_iter", ConfigKey("train.sample_every")),
+    ("snapshot_save_iter", ConfigKey("train.checkpoint_every")),
+    ("log_iter", ConfigKey("train.log_every")),
+    ("total_iterations", ConfigKey("schedule.steps")),
+    ("batch_size", ConfigKey("train.batch_size")),
     ("num_workers", OWN_READERS),
-    ("weight_decay", RngKey("optimizer.weight_decay")),
-    ("beta1", RngKey("optimizer.beta1")),
-    ("beta2", RngKey("optimizer.beta2")),
-    ("init", RngKey("model.init")),
-    ("lr_dis", RngKey("optimizer.discriminator_rate")),
-    ("lr_gen_mappers", RngKey("optimizer.mapper_rate")),
-    ("lr_gen_others", RngKey("optimizer.generator_rate")),
-    ("adv_w", RngKey("loss.adversarial_weight")),
-    ("sty_w", RngKey("loss.style_weight")),
-    ("rec_w", RngKey("loss.reconstruction_weight")),
-    ("style_dim", RngKey("model.style_size")),
-    ("noise_dim", RngKey("model.noise_size")),
-    ("discriminators.channels", RngKey("model.discriminator")),
-    ("extractors.channels", RngKey("model.extractor")),
-    ("encoder.channels", RngKey("model.encoder")),
-    ("translators.channels", RngKey("model.translator")),
-    ("decoder.channels", RngKey("model.decoder")),
-    ("mappers.pre_channels", RngKey("model.mapper_shared")),
-    ("mappers.post_channels", RngKey("model.mapper_own")),
-    ("input_dim", RngKey("model.channels")),
-    ("new_size", RngKey("data.load_size")),
-    ("crop_image_height", RngKey("data.crop_height")),
-    ("crop_image_width", RngKey("data.crop_width")),
+    ("weight_decay", ConfigKey("optimizer.weight_decay")),
+    ("beta1", ConfigKey("optimizer.beta1")),
+    ("beta2", ConfigKey("optimizer.beta2")),
+    ("init", ConfigKey("model.init")),
+    ("lr_dis", ConfigKey("optimizer.discriminator_rate")),
+    ("lr_gen_mappers", ConfigKey("optimizer.mapper_rate")),
+    ("lr_gen_others", ConfigKey("optimizer.generator_rate")),
+    ("adv_w", ConfigKey("loss.adversarial_weight")),
+    ("sty_w", ConfigKey("loss.style_weight")),
+    ("rec_w", ConfigKey("loss.reconstruction_weight")),
+    ("style_dim", ConfigKey("model.style_size")),
+    ("noise_dim", ConfigKey("model.noise_size")),
+    ("discriminators.channels", ConfigKey("model.discriminator")),
+    ("extractors.channels", ConfigKey("model.extractor")),
+    ("encoder.channels", ConfigKey("model.encoder")),
+    ("translators.channels", ConfigKey("model.translator")),
+    ("decoder.channels", ConfigKey("model.decoder")),
+    ("mappers.pre_channels", ConfigKey("model.mapper_shared")),
+    ("mappers.post_channels", ConfigKey("model.mapper_own")),
+    ("input_dim", ConfigKey("model.channels")),
+    ("new_size", ConfigKey("data.load_size")),
+    ("crop_image_height", ConfigKey("data.crop_height")),
+    ("crop_image_width", ConfigKey("data.crop_width")),
 ];
 const CONDITIONS: &str = "tag_irrelevant_conditions_dim";
 
 pub fn import(keys: Keys) -> Result<Draft> {
     let mut draft = Draft::new("hisd");
-    for (key, value) in draft.with_values(FATES, keys) {
+    for (key, value) in draft.with_values(KEY_USES, keys) {
         match key.as_str() {
             "tags" => import_tags(&mut draft, &value)?,
-            _ => draft.follow(FATES, &key, value),
+            _ => draft.follow(KEY_USES, &key, value),
         }
     }
     Ok(draft)

@@ -17,7 +17,7 @@ use gantrain_host::error::bad_input;
 /// What becomes of one of the source's keys.
 #[derive(Clone, Copy)]
 enum KeyUse {
-    RngKey(&'static str),
+    ConfigKey(&'static str),
     /// The key has no bearing on the experiment, for this reason.
     Unused(&'static str),
 }

@@ -45,7 +45,7 @@ pub fn write(run: &Path, page: &Path) -> Result<()> {
         .map(|name| escape(&name.to_string_lossy()))
         .unwrap_or_default();
     let config = std::fs::read_to_string(run.join(CONFIG)).unwrap_or_default();
-    gantrain_host::files::prepare_place(page)?;
+    gantrain_host::files::prepare_parent(page)?;
     write_atomically(page, |file| {
         writeln!(
             file,

@@ -119,7 +119,7 @@ impl SampleJob<'_> {
             SampleSource::Files(files, _) if pipeline.generator.inputs == Inputs::Episode => {
                 let shape = shape_for(pipeline, true);
                 let inputs: Vec<_> = pipeline.retry("holding the input images", |device| {
-                    files.iter().map(|file| file.read_sound(shape, device)).collect()
+                    files.iter().map(|file| file.read_required(shape, device)).collect()
                 })?;
                 if inputs.len() < 2 {
                     return Err(bad_input!(

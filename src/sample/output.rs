@@ -19,11 +19,11 @@ pub struct Output {
     path: PathBuf,
     /// The canonical paths of the inputs that lie under `path`.
     inputs: BTreeSet<PathBuf>,
-    is_sheet: bool,
+    is_grid: bool,
     subjects: usize,
     /// The number of images for each subject.
     pictures: usize,
-    sheet: Option<Grid>,
+    grid: Option<Grid>,
     /// The next position in the current subject's strip. Images from noise have no strips.
     next_place: Option<usize>,
     /// The current subject's file stem. `stems` has every one used so far.
@@ -40,8 +40,8 @@ impl Output {
     ) -> Result<Self> {
         let name = path.display();
         let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-        let is_sheet = extension == "png" && !path.is_dir();
-        if !is_sheet
+        let is_grid = extension == "png" && !path.is_dir();
+        if !is_grid
             && !path.is_dir()
             && (path.exists() || path == *"-" || OTHER_FORMATS.contains(&extension.as_str()))
         {
@@ -49,7 +49,7 @@ impl Output {
         }
         let target = real_path(&path);
         if let Some(input) =
-            named.iter().find(|input| !is_sheet && target.starts_with(real_path(input)))
+            named.iter().find(|input| !is_grid && target.starts_with(real_path(input)))
         {
             return Err(bad_input!(
                 "--out {name} would put pictures among the inputs in {}; choose another place",
@@ -63,15 +63,15 @@ impl Output {
         let output = Self {
             path,
             inputs,
-            is_sheet,
+            is_grid,
             subjects: 1,
             pictures: 1,
-            sheet: None,
+            grid: None,
             next_place: None,
             stem: PathBuf::new(),
             stems: BTreeSet::new(),
         };
-        if is_sheet {
+        if is_grid {
             output.check_replaceable(&output.path)?;
         }
         Ok(output)
@@ -83,7 +83,7 @@ impl Output {
 
     /// A single image is written as it is, without a grid.
     fn has_grid(&self) -> bool {
-        self.is_sheet && self.subjects * self.pictures > 1
+        self.is_grid && self.subjects * self.pictures > 1
     }
 
     pub(super) fn begin(
@@ -93,7 +93,7 @@ impl Output {
     ) -> Result<()> {
         self.stem = self.claim(name);
         // A subject's images share a folder.
-        gantrain_host::files::prepare_place(&self.file_for(""))?;
+        gantrain_host::files::prepare_parent(&self.file_for(""))?;
         if !self.has_grid() {
             return Ok(());
         }
@@ -105,21 +105,21 @@ impl Output {
         let strip = Vec::from_iter(
             inputs.iter().map(|input| input.dims[0]).chain(std::iter::repeat_n(channels, across)),
         );
-        let sheet = match self.sheet.take() {
-            Some(sheet) => sheet,
+        let grid = match self.grid.take() {
+            Some(grid) => grid,
             None => pipeline.retry(
-                "holding one sheet of all the pictures (--out FOLDER needs none)",
+                "holding one grid of all the pictures (--out FOLDER needs none)",
                 |device| Ok(Grid::new(samples, size, &strip, device)?),
             )?,
         };
-        let sheet = self.sheet.insert(sheet);
-        if sheet.size() != size {
+        let grid = self.grid.insert(grid);
+        if grid.size() != size {
             return Err(bad_input!(
-                "{} has another size than the images before it, so they cannot share a sheet; give --out a folder",
+                "{} has another size than the images before it, so they cannot share a grid; give --out a folder",
                 name.display()
             ));
         }
-        inputs.iter().enumerate().for_each(|(place, input)| sheet.put(place, input));
+        inputs.iter().enumerate().for_each(|(place, input)| grid.put(place, input));
         self.next_place = Some(inputs.len()).filter(|&place| place > 0);
         Ok(())
     }
@@ -130,8 +130,8 @@ impl Output {
         seed: &str,
         image: ChwImage,
     ) -> Result<()> {
-        if let Some(sheet) = &mut self.sheet {
-            sheet.put(self.next_place.unwrap_or(0), &image);
+        if let Some(grid) = &mut self.grid {
+            grid.put(self.next_place.unwrap_or(0), &image);
             self.next_place = self.next_place.map(|place| place + 1);
             return Ok(());
         }
@@ -141,7 +141,7 @@ impl Output {
     /// Removes frames left by a longer interpolation, which would be taken for the rest of this
     /// one.
     pub(super) fn remove_stale(&self, seeds: impl Iterator<Item = String>) {
-        let files = seeds.map(|seed| self.file_for(&seed)).take_while(|_| !self.is_sheet);
+        let files = seeds.map(|seed| self.file_for(&seed)).take_while(|_| !self.is_grid);
         for file in files {
             if self.check_replaceable(&file).is_err() || fs::remove_file(&file).is_err() {
                 break;
@@ -150,13 +150,13 @@ impl Output {
     }
 
     pub(super) fn finish(&self, pipeline: &mut Pipeline) -> Result<()> {
-        self.sheet.as_ref().map_or(Ok(()), |sheet| self.write(pipeline, sheet, &self.path))
+        self.grid.as_ref().map_or(Ok(()), |grid| self.write(pipeline, grid, &self.path))
     }
 
     fn file_for(&self, seed: &str) -> PathBuf {
         let mut name = self.stem.clone().into_os_string();
         name.push(match self.pictures {
-            _ if self.is_sheet => return self.path.clone(),
+            _ if self.is_grid => return self.path.clone(),
             _ if name.is_empty() => format!("{seed}.png"),
             1 => ".png".to_owned(),
             _ => format!("-{seed}.png"),

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use anyhow::Result;
-use gantrain_config::MOST_PICTURES;
+use gantrain_config::MOST_IMAGES;
 use gantrain_host::error::bad_input;
 use gantrain_recipe::Seed;
 
@@ -33,17 +33,17 @@ pub struct Seeds {
 impl Seeds {
     pub fn new(ranges: Vec<SeedRange>, frames: Option<usize>) -> Result<Self> {
         let seeds = Self {
-            numbers: ranges.into_iter().flat_map(|range| range.0).take(MOST_PICTURES + 1).collect(),
+            numbers: ranges.into_iter().flat_map(|range| range.0).take(MOST_IMAGES + 1).collect(),
             frames,
         };
         match seeds.len() {
             _ if frames.is_some() && seeds.numbers.len() < 2 => {
                 Err(bad_input!("--interpolate needs at least 2 seeds, such as --seeds 0,1"))
             }
-            1..=MOST_PICTURES => Ok(seeds),
-            _ => Err(bad_input!(
-                "that is more than {MOST_PICTURES} pictures; ask for fewer at a time"
-            )),
+            1..=MOST_IMAGES => Ok(seeds),
+            _ => {
+                Err(bad_input!("that is more than {MOST_IMAGES} pictures; ask for fewer at a time"))
+            }
         }
     }
 

@@ -36,8 +36,8 @@ fn each_small_preset_goes_through_train_sample_eval_report_and_export() {
     ] {
         let project = trained(preset(name));
         project.run("sample runs/run --count 3").exits(0).says(pictures);
-        let sheet = picture(&project, "runs/run/generated/step-00000002.png").into_luma8();
-        assert!(BTreeSet::from_iter(sheet.iter()).len() > 3, "{name}");
+        let grid = picture(&project, "runs/run/generated/step-00000002.png").into_luma8();
+        assert!(BTreeSet::from_iter(grid.iter()).len() > 3, "{name}");
 
         project.run("eval runs/run --count 4").exits(0).says("4 pictures at step 2");
         let score = project.json_lines("runs/run/eval.jsonl")[0]["swd"].as_f64().unwrap();
@@ -63,7 +63,7 @@ fn each_small_preset_goes_through_train_sample_eval_report_and_export() {
                     format!("{files:?}").replace(' ', "")
                 ))
                 .exits(0);
-            assert!(picture(&project, "again.png").into_luma8() == sheet, "{name}");
+            assert!(picture(&project, "again.png").into_luma8() == grid, "{name}");
         }
     }
 }
@@ -122,7 +122,7 @@ fn a_folder_is_translated_at_its_own_sizes_and_no_input_is_overwritten() {
         .says("not a picture of gantrain's");
     assert!(project.snapshot("in") == before);
     project.run("sample runs/run --input in/a.png --out in/beside.png").exits(0);
-    project.run("sample runs/run --input in --out sheet.png").exits(2).says("give --out a folder");
+    project.run("sample runs/run --input in --out grid.png").exits(2).says("give --out a folder");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Kills, the supervisor, the rehearsal, `plan` and `status`.
+//! Kills, the supervisor, the preflight, `plan` and `status`.
 
 use std::fs;
 use std::process::{Child, Command};
@@ -186,11 +186,11 @@ fn a_last_stage_that_cannot_fit_is_refused_before_step_1_and_plan_foresees_the_p
 fn a_rehearsal_leaves_no_trace_in_the_experiment() {
     let project = Project::new(&TINY.replace("steady_kimg = 0.008", "steady_kimg = 0.44"));
     project.run("run.toml --steps 2").exits(0);
-    project.run("run.toml --auto-fit --steps 120").exits(0).says("rehearsing 8x8");
-    project.run("run.toml --auto-fit --steps 120 --out rehearsed").exits(0).says("rehearsing 8x8");
+    project.run("run.toml --auto-fit --steps 120").exits(0).says("preflight at 8x8");
+    project.run("run.toml --auto-fit --steps 120 --out tried").exits(0).says("preflight at 8x8");
     project.run("run.toml --steps 120 --out plain").exits(0);
     assert!(
-        ["runs/run", "rehearsed"]
+        ["runs/run", "tried"]
             .iter()
             .all(|run| project.weights(run, 120) == project.weights("plain", 120))
     );

@@ -81,7 +81,7 @@ pub struct CrashAnalysis {
 
 impl CrashAnalysis {
     /// Lowers the device's limit, if the evidence says so and plans `may_change`.
-    pub fn hold(
+    pub fn analyze(
         run: &Path,
         worker_exit: Option<&WorkerExit>,
         may_change: bool,

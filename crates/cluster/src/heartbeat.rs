@@ -110,7 +110,7 @@ impl Heartbeat {
         Ok(Self { worker_status, writer: Some((alive, writer)) })
     }
 
-    pub fn reach(&self, step: u64, stage: &str) {
+    pub fn set_position(&self, step: u64, stage: &str) {
         let mut worker_status = self.worker_status.lock().unwrap_or_else(PoisonError::into_inner);
         worker_status.step = step;
         stage.clone_into(&mut worker_status.stage);

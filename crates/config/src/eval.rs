@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Document;
 
 /// The most images that one evaluation or one `gantrain sample` may make.
-pub const MOST_PICTURES: usize = 1_000_000;
+pub const MOST_IMAGES: usize = 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -40,8 +40,8 @@ impl Eval {
     pub(super) fn validate(&self, document: &Document) -> Result<()> {
         document.require(
             "eval.count",
-            (2..=MOST_PICTURES).contains(&self.count),
-            format!("from 2 to {MOST_PICTURES}"),
+            (2..=MOST_IMAGES).contains(&self.count),
+            format!("from 2 to {MOST_IMAGES}"),
         )?;
         document.require(
             "eval.metrics",

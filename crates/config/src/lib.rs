@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 pub use cluster::Cluster;
 pub use document::Document;
-pub use eval::{Eval, MOST_PICTURES, Metric};
+pub use eval::{Eval, MOST_IMAGES, Metric};
 pub use overrides::Override;
 pub use per_resolution::PerResolution;
 pub use sweep::Sweep;

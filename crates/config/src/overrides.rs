@@ -39,10 +39,10 @@ impl FromStr for Override {
 impl Override {
     /// The override for a flag such as `--data`, which sets one key to a string.
     pub fn from_flag(flag: &str, key: &str, text: &str) -> Self {
-        Self::standing_for(format!("{flag} {text}"), key, text.into())
+        Self::from_value(format!("{flag} {text}"), key, text.into())
     }
 
-    pub fn standing_for(flag: String, key: &str, value: Value) -> Self {
+    pub fn from_value(flag: String, key: &str, value: Value) -> Self {
         Self { key: key.to_owned(), value, flag }
     }
 

@@ -24,7 +24,7 @@ pub struct Member {
     method: CompressionMethod,
 }
 
-pub fn is_one(path: &Path) -> bool {
+pub fn is_zip(path: &Path) -> bool {
     let mut magic = [0; 2];
     File::open(path)
         .and_then(|mut file| file.read_exact(&mut magic))

@@ -39,6 +39,9 @@ pub enum DatasetKind {
     Paired { swapped: bool, most: Option<usize> },
     #[doc(hidden)]
     Unpaired { swapped: bool, most: Option<usize> },
+    /// One image with its label. The first `classes` classes train.
+    #[doc(hidden)]
+    Labeled { classes: usize },
     /// Episodes of `shots` images of one class. The first `training` classes train.
     #[doc(hidden)]
     Classes { training: usize, shots: usize },
@@ -49,9 +52,11 @@ pub enum DatasetKind {
 
 impl DatasetKind {
     /// One image with its class: a subfolder, an IDX file's label or the first axis of an array.
-    /// Only the first `classes` classes are used.
+    /// Only the first `classes` classes are used, and an epoch shows each of their images once.
+    #[track_caller]
     pub fn labeled(classes: usize) -> Self {
-        Self::Classes { training: classes, shots: 1 }
+        assert!(classes > 0, "`DatasetKind::labeled` needs at least one class");
+        Self::Labeled { classes }
     }
 
     /// Two aligned images, as in pix2pix.
@@ -89,6 +94,7 @@ impl Dataset {
                 });
                 (training, held_out)
             }
+            DatasetKind::Labeled { classes } => (found.classes(classes, 1, host)?.0, Vec::new()),
             DatasetKind::Classes { training, shots } => found.classes(training, shots, host)?,
             DatasetKind::Lists(ref tags) => (found.lists(tags, host)?, Vec::new()),
         };
@@ -123,8 +129,8 @@ fn find<'p>(path: &'p DataPath, host: &dyn HostMemory) -> Result<Found<'p>> {
             Some(file) => Idx::open(&file, host).map(Found::Idx),
             None => Ok(Found::Folder(path)),
         },
-        DataPath::Path(path) if archive::is_one(path) => Ok(Found::Folder(path)),
-        DataPath::Path(path) if npy::is_one(path) => Npy::open(path, host).map(Found::Npy),
+        DataPath::Path(path) if archive::is_zip(path) => Ok(Found::Folder(path)),
+        DataPath::Path(path) if npy::is_npy(path) => Npy::open(path, host).map(Found::Npy),
         DataPath::Path(path) if path.exists() => Idx::open(path, host).map(Found::Idx),
         DataPath::Path(path) => Err(bad_input!(
             "there is no data at {}; set `data.path` or --data to an image folder, a zip, IDX or .npy file, or `synthetic`",
@@ -220,7 +226,7 @@ impl Found<'_> {
         let path = path.display();
         if classes.len() < training {
             return Err(bad_input!(
-                "{path} has {} classes, and `model.classes` is {training}. Lower that, or give data with a folder for each class",
+                "{path} has {} classes, and the model has {training}. Lower `model.classes`, or give data with a folder for each class",
                 classes.len()
             ));
         }

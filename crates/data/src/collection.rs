@@ -95,11 +95,13 @@ impl Collection {
             }
             Self::Aligned(sources) => {
                 match in_turn(parts, |place, part| whole(&sources[place], shapes[place], part))? {
-                    Read::Done if parts[0].canvas != parts[1].canvas => Err(bad_input!(
-                        "{} and {} are a pair, but their sizes differ. Make them equal, or set `data.preprocess = \"resize_and_crop\"`",
-                        sources[0].name(index),
-                        sources[1].name(index)
-                    )),
+                    Read::Done if parts[0].resized_size != parts[1].resized_size => {
+                        Err(bad_input!(
+                            "{} and {} are a pair, but their sizes differ. Make them equal, or set `data.preprocess = \"resize_and_crop\"`",
+                            sources[0].name(index),
+                            sources[1].name(index)
+                        ))
+                    }
                     read => Ok(read),
                 }
             }

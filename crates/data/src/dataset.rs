@@ -34,7 +34,7 @@ pub(super) struct Group {
 pub(super) struct Item<'d> {
     pub group: &'d Group,
     pub index: usize,
-    pub choices: Augmentation,
+    pub augmentation: Augmentation,
 }
 
 /// Recognises a data set wherever it has been moved.
@@ -64,13 +64,13 @@ impl Item<'_> {
     ) -> Result<Read> {
         let collection = &self.group.collection;
         let Some(cache) = cache else {
-            return collection.read(self.index, shapes, self.choices, allowance, parts);
+            return collection.read(self.index, shapes, self.augmentation, allowance, parts);
         };
         if !cache.get(self.index, &mut parts[0]) {
             match collection.read(
                 self.index,
                 shapes,
-                Augmentation { flipped: false, ..self.choices },
+                Augmentation { flipped: false, ..self.augmentation },
                 allowance,
                 parts,
             )? {
@@ -78,12 +78,12 @@ impl Item<'_> {
                 undone => return Ok(undone),
             }
         }
-        parts[0].flip_if(self.choices.flipped);
+        parts[0].flip_if(self.augmentation.flipped);
         Ok(Read::Done)
     }
 
     /// A damaged item is always replaced by the next one, so the run stays reproducible.
-    pub fn move_on(&mut self) {
+    pub fn skip(&mut self) {
         let members = &self.group.members;
         self.index = if self.index + 1 < members.end { self.index + 1 } else { members.start };
     }
@@ -92,11 +92,7 @@ impl Item<'_> {
 impl Dataset {
     pub fn fingerprint(&self) -> Fingerprint {
         // Classes share one source.
-        let own_sources = if let DatasetKind::Classes { .. } = self.dataset_kind {
-            1
-        } else {
-            self.training.len()
-        };
+        let own_sources = if self.has_classes() { 1 } else { self.training.len() };
         let sources =
             self.training[..own_sources].iter().flat_map(|group| group.collection.sources());
         let conditions =
@@ -125,7 +121,7 @@ impl Dataset {
 
     pub(super) fn parts(&self) -> usize {
         match self.dataset_kind {
-            DatasetKind::Single | DatasetKind::Lists(_) => 1,
+            DatasetKind::Single | DatasetKind::Labeled { .. } | DatasetKind::Lists(_) => 1,
             DatasetKind::Paired { .. } | DatasetKind::Unpaired { .. } => 2,
             DatasetKind::Classes { shots, .. } => shots,
         }
@@ -142,8 +138,7 @@ impl Dataset {
 
     /// How many images there are, if they are slow to read and all come from one source.
     pub(super) fn worth_caching(&self) -> Option<usize> {
-        let is_one_source =
-            matches!(self.dataset_kind, DatasetKind::Single | DatasetKind::Classes { .. });
+        let is_one_source = self.dataset_kind == DatasetKind::Single || self.has_classes();
         self.training[0]
             .collection
             .sources()
@@ -181,11 +176,18 @@ impl Dataset {
             Item {
                 group,
                 index: group.members.start + place % group.members.len(),
-                choices: request.augmentation(key, sample),
+                augmentation: request.augmentation(key, sample),
             }
         };
         match self.dataset_kind {
             DatasetKind::Single | DatasetKind::Paired { .. } => (0, vec![item_at(0, item, key)]),
+            DatasetKind::Labeled { .. } => {
+                let (mut class, mut place) = (0, item);
+                while let Some(rest) = place.checked_sub(groups[class].members.len()) {
+                    (class, place) = (class + 1, rest);
+                }
+                (class, vec![item_at(class, place, key)])
+            }
             DatasetKind::Unpaired { .. } => {
                 let other = key.named("second domain");
                 let partner = match request.order {
@@ -206,7 +208,7 @@ impl Dataset {
                 let turn = request.images_seen / request.batch_size as u64;
                 let list = ListSchedule::list_of(tags, key, turn);
                 let own = BatchRequest {
-                    images_seen: batch * self.list_schedule.earlier_turns(tags, key, turn),
+                    images_seen: batch * self.list_schedule.earlier_batches(tags, key, turn),
                     ..request
                 };
                 (
@@ -231,6 +233,10 @@ impl Dataset {
                 )
             }
         }
+    }
+
+    fn has_classes(&self) -> bool {
+        matches!(self.dataset_kind, DatasetKind::Labeled { .. } | DatasetKind::Classes { .. })
     }
 
     pub(super) fn has_held_out(&self) -> bool {

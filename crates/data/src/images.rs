@@ -55,15 +55,15 @@ impl ImageBatch {
         ChwImage::value_of(self.samples[sample].parts[part].pixels[index])
     }
 
-    pub fn bitmap(
+    pub fn image(
         &self,
         sample: usize,
         part: usize,
         host: &dyn HostMemory,
     ) -> Result<ChwImage, DeviceError> {
-        let mut bitmap = ChwImage::blank(self.dims(part), host)?;
-        bitmap.pixels.copy_from_slice(&self.samples[sample].parts[part].pixels);
-        Ok(bitmap)
+        let mut image = ChwImage::blank(self.dims(part), host)?;
+        image.pixels.copy_from_slice(&self.samples[sample].parts[part].pixels);
+        Ok(image)
     }
 
     /// One element of the condition vector that a sample has in its list.

@@ -5,7 +5,6 @@
 
 mod archive;
 mod arrange;
-mod bitmap;
 mod cache;
 mod collection;
 mod dataset;
@@ -20,12 +19,12 @@ mod order;
 mod outline;
 mod path;
 mod report;
+mod single_images;
 mod source;
 #[cfg(test)]
 mod tests;
 
 pub use arrange::DatasetKind;
-pub use bitmap::{ChwImage, Files};
 pub use dataset::{Dataset, Fingerprint};
 pub use gantrain_image::{MOST_PIXELS, Resize, ResizeTo, Shape};
 pub use images::ImageBatch;
@@ -34,3 +33,4 @@ pub use loader::Loader;
 pub use order::{BatchRequest, Sampler};
 pub use path::{DataPath, expand_home};
 pub use report::DataReport;
+pub use single_images::{ChwImage, Files};

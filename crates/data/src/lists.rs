@@ -43,7 +43,7 @@ impl ListSchedule {
 
     /// How many earlier batches came from this batch's list. The counts are cached, since counting
     /// from the start is slow late in a run.
-    pub fn earlier_turns(&self, tags: &[TagLists], key: RngKey, turn: u64) -> u64 {
+    pub fn earlier_batches(&self, tags: &[TagLists], key: RngKey, turn: u64) -> u64 {
         let (counted, counts) =
             &mut *self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         (*counted..turn)

@@ -111,7 +111,7 @@ impl Loader {
 
     /// Loads a batch for a preview, without disturbing the prefetch. If sizes vary, every image
     /// takes the first one's.
-    pub fn load_aside(
+    pub fn load_preview(
         &mut self,
         mut request: BatchRequest,
         host: &dyn HostMemory,
@@ -129,7 +129,7 @@ impl Loader {
 
     /// How many different images a part of the samples can be, and the sampler that goes through
     /// them.
-    pub fn round_of(&self, held_out: bool, part: usize) -> (usize, Sampler) {
+    pub fn epoch_of(&self, held_out: bool, part: usize) -> (usize, Sampler) {
         let dataset = &self.reader.dataset;
         match dataset.dataset_kind {
             DatasetKind::Unpaired { .. } => (
@@ -202,7 +202,7 @@ impl Loader {
                     if self.damaged.insert(name.clone()) {
                         self.newly_damaged.push((name.clone(), cause.clone()));
                     }
-                    item.move_on();
+                    item.skip();
                     let len = self.reader.dataset.epoch_len(false);
                     if self.damaged.len() > self.reader.dataset.most_damaged()
                         || item.index == first
@@ -214,7 +214,7 @@ impl Loader {
                     }
                 }
                 lack => {
-                    lack.make_up(&mut allowance, parts, host)
+                    lack.reserve(&mut allowance, parts, host)
                         .with_context(|| format!("decoding {}", collection.name(item.index)))?;
                     if let Read::Outgrows(bytes) = lack {
                         self.largest_part = self.largest_part.max(bytes);

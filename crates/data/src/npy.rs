@@ -47,7 +47,7 @@ struct Element {
     big_endian: bool,
 }
 
-pub fn is_one(path: &Path) -> bool {
+pub fn is_npy(path: &Path) -> bool {
     let mut magic = [0; MAGIC.len()];
     File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok_and(|()| magic == MAGIC)
 }
@@ -201,7 +201,7 @@ impl Source for Npy {
             ));
         }
         if channels == 4 {
-            gantrain_image::decode::lay_over_white(&mut values);
+            gantrain_image::decode::composite_on_white(&mut values);
         }
         visit(DecodedImage {
             width: width as u32,

@@ -93,9 +93,9 @@ pub trait Kernels {
     fn channel_sums(&self, x: &RawTensor) -> RawTensor;
     fn sum(&self, x: &RawTensor) -> RawTensor;
     fn sum_of_squares(&self, x: &RawTensor) -> RawTensor;
-    fn plane_sums(&self, a: Centered, b: Option<Centered>, factor: f64) -> RawTensor;
+    fn spatial_sums(&self, a: Centered, b: Option<Centered>, factor: f64) -> RawTensor;
     fn affine(&self, x: RawTensor, affine: Affine<&RawTensor>) -> RawTensor;
-    fn add_scaled_planes(&self, total: RawTensor, x: Centered, scale: &RawTensor) -> RawTensor;
+    fn add_scaled_maps(&self, total: RawTensor, x: Centered, scale: &RawTensor) -> RawTensor;
     /// Without `signs`, `x` supplies its own, which is the forward pass.
     fn leaky_relu_backward(&self, x: RawTensor, signs: Option<&RawTensor>, slope: f64)
     -> RawTensor;

@@ -69,7 +69,7 @@ impl Device {
         stop: Arc<AtomicBool>,
         note: &mut dyn FnMut(String),
     ) -> Result<Self> {
-        process::tame_heap();
+        process::configure_malloc();
         let gpu = find_gpu(request, note)?;
         if let Some(gpu) =
             gpu.as_ref().filter(|gpu| request.precision == Precision::Bf16 && !gpu.has_bf16())

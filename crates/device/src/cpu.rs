@@ -162,10 +162,10 @@ impl Kernels for Cpu {
         tensor!(self, [1; 4], T => Slices::<T>::sum_of_squares(x.slice()))
     }
 
-    fn plane_sums(&self, a: Centered, b: Option<Centered>, factor: f64) -> RawTensor {
+    fn spatial_sums(&self, a: Centered, b: Option<Centered>, factor: f64) -> RawTensor {
         let [samples, channels, ..] = a.0.dims();
         tensor!(self, [samples, channels, 1, 1], T => {
-            Slices::<T>::plane_sums(slices(a), b.map(slices), pixels(a.0), factor)
+            Slices::<T>::spatial_sums(slices(a), b.map(slices), pixels(a.0), factor)
         })
     }
 
@@ -176,9 +176,9 @@ impl Kernels for Cpu {
         })
     }
 
-    fn add_scaled_planes(&self, total: RawTensor, x: Centered, scale: &RawTensor) -> RawTensor {
+    fn add_scaled_maps(&self, total: RawTensor, x: Centered, scale: &RawTensor) -> RawTensor {
         with_element!(self.precision, T => rewritten(total, |total| {
-            Slices::<T>::add_scaled_planes(total, pixels(x.0), slices(x), scale.slice())
+            Slices::<T>::add_scaled_maps(total, pixels(x.0), slices(x), scale.slice())
         }))
     }
 

@@ -104,15 +104,15 @@ impl Device {
         &self.activity
     }
 
-    /// Lowers the host's limit to `bytes`, from which [`Self::stretch_limit`] may raise it to `at_most`.
+    /// Lowers the host's limit to `bytes`, from which [`Self::raise_learnt_limit`] may raise it to `at_most`.
     pub fn learn_limit(&self, bytes: u64, at_most: u64) {
         self.host.learn(bytes, at_most)
     }
 
     /// Raises a limit learnt from OOM kills to `needed`, if it may. Such a limit is a guess, so it
     /// is relaxed before the experiment is changed.
-    pub fn stretch_limit(&self, limit: Limit, needed: u64) -> bool {
-        limit.source == LimitSource::Kills && self.host.stretch(needed)
+    pub fn raise_learnt_limit(&self, limit: Limit, needed: u64) -> bool {
+        limit.source == LimitSource::Kills && self.host.raise_learnt_limit(needed)
     }
 
     /// A copy of the device for work that must finish once it has begun.

@@ -83,10 +83,10 @@ impl Device {
     }
 
     /// `factor` times each feature map's sum of `a`, or of the products of `a` and `b`.
-    pub fn plane_sums(&self, a: Centered, b: Option<Centered>, factor: f64) -> Result<RawTensor> {
+    pub fn spatial_sums(&self, a: Centered, b: Option<Centered>, factor: f64) -> Result<RawTensor> {
         let dims @ [samples, channels, ..] = a.0.dims();
         self.run([samples, channels, 1, 1], OpCost::Passes(2, dims), |backend| {
-            backend.plane_sums(a, b, factor)
+            backend.spatial_sums(a, b, factor)
         })
     }
 
@@ -95,13 +95,13 @@ impl Device {
     }
 
     /// `total + x · scale`, with a scale for each feature map.
-    pub fn add_scaled_planes(
+    pub fn add_scaled_maps(
         &self,
         total: RawTensor,
         x: Centered,
         scale: &RawTensor,
     ) -> Result<RawTensor> {
-        self.rewrite(total, |backend, total| backend.add_scaled_planes(total, x, scale))
+        self.rewrite(total, |backend, total| backend.add_scaled_maps(total, x, scale))
     }
 
     pub fn leaky_relu(&self, x: RawTensor, slope: f64) -> Result<RawTensor> {
@@ -204,7 +204,7 @@ impl Device {
 
     /// A GPU casts the operands of a convolution in bf16 by itself. The CPU needs them rounded.
     fn operand(&self, x: &RawTensor, config: ConvConfig) -> Result<RawTensor> {
-        if config.in_half && !self.is_on_gpu() { self.round(x.clone()) } else { Ok(x.clone()) }
+        if config.in_bf16 && !self.is_on_gpu() { self.round(x.clone()) } else { Ok(x.clone()) }
     }
 
     /// The weighted sum of two tensors of equal dimensions.

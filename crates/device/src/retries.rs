@@ -18,7 +18,7 @@ pub struct AutotuneRetries {
 
 impl AutotuneRetries {
     /// Whether to retry. Call it after each try that ends in [`DeviceError::Unconfirmed`].
-    pub fn allow_repeat(&mut self, device: &Device) -> bool {
+    pub fn allow_retry(&mut self, device: &Device) -> bool {
         let now = device.launches.get();
         let reached = self.began_at.replace(now).map_or(0, |began_at| now - began_at);
         if reached > self.furthest {
@@ -41,9 +41,7 @@ impl Device {
         let mut retries = AutotuneRetries::default();
         loop {
             match work() {
-                Err(error) if is_unconfirmed(&error) && retries.allow_repeat(self) => {
-                    self.recover()
-                }
+                Err(error) if is_unconfirmed(&error) && retries.allow_retry(self) => self.recover(),
                 result => return result,
             }
         }

@@ -181,7 +181,7 @@ impl Device {
                 };
                 read.map_err(|error| block.failure(&error))
             }
-            Offloaded::Meta => unreachable!("a dry run's arrays do not outlive it"),
+            Offloaded::Meta => unreachable!("a dry run's tensors do not outlive it"),
         }
     }
 }

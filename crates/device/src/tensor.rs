@@ -164,7 +164,7 @@ impl RawTensor {
     pub(super) fn as_stored_on_gpu(&self) -> Tensor<4> {
         match &self.contents.storage {
             Storage::Gpu(tensor) => Tensor::clone(tensor),
-            _ => unreachable!("the array is not on a card"),
+            _ => unreachable!("the tensor is not on a card"),
         }
     }
 
@@ -186,14 +186,14 @@ impl RawTensor {
     pub(super) fn slice_mut<T: Element>(&mut self) -> &mut [T] {
         match Rc::get_mut(&mut self.contents).map(|contents| &mut contents.storage) {
             Some(Storage::Host(tensor)) => tensor.storage_mut(),
-            _ => unreachable!("the array is shared, or not on the host"),
+            _ => unreachable!("the tensor is shared, or not on the host"),
         }
     }
 
     pub(super) fn host(&self) -> &FlexTensor {
         match &self.contents.storage {
             Storage::Host(tensor) => tensor,
-            _ => unreachable!("the array is not on the host"),
+            _ => unreachable!("the tensor is not on the host"),
         }
     }
 }

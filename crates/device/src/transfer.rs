@@ -9,7 +9,11 @@ use super::{Device, Dims, HostTensor, RawTensor, Result, meter};
 
 impl Device {
     /// A tensor whose elements are `element(sample, index within the sample)`.
-    pub fn generate(&self, dims: Dims, element: impl Fn(usize, usize) -> f64) -> Result<RawTensor> {
+    pub fn tensor_from_fn(
+        &self,
+        dims: Dims,
+        element: impl Fn(usize, usize) -> f64,
+    ) -> Result<RawTensor> {
         self.reserve_staging(dims)?;
         self.produce(dims, 0, |backend| {
             let per_sample = dims[1] * dims[2] * dims[3];

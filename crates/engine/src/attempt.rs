@@ -25,6 +25,7 @@ pub(crate) struct PassOutputs {
     pub losses: BTreeMap<&'static str, RawTensor>,
     /// New values of buffers.
     pub staged: BTreeMap<String, StateEntry>,
+    pub missing_stash: Option<String>,
     pub jitter: Option<RngKey>,
     pub memory_only: bool,
     /// For tests: the values of named tensors, by name, id and sample.
@@ -54,6 +55,11 @@ impl Outcome {
     /// The new values of buffers, by name.
     pub fn staged(&self) -> impl Iterator<Item = (&str, &SavedTensor)> {
         self.produced.staged.iter().map(|(name, entry)| (name.as_str(), &entry.tensor))
+    }
+
+    /// A tensor that an earlier update of the step should have stashed, and that was taken as zeros.
+    pub fn missing_stash(&self) -> Option<&str> {
+        self.produced.missing_stash.as_deref()
     }
 
     pub fn into_gradients(self) -> impl Iterator<Item = (String, SavedTensor)> {

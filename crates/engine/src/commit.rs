@@ -1,10 +1,10 @@
 //! Applies a finished attempt to the state, a few weights at a time.
 
-use gantrain_graph::{Adam, Ema, EpsilonPlacement, Update};
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
 use gantrain_device::{AdamRule, AdamStep, Device, RawTensor, Result, SavedTensor};
+use gantrain_graph::{Adam, Ema, EpsilonPlacement, SINGULAR_VECTORS, Update};
 
 use super::state::ema_name;
 use super::{AdamState, Outcome, State, StateEntry};
@@ -91,7 +91,11 @@ impl Commit {
         let averages = update.ema.into_iter().filter(|average| average.decay < 1.0).flat_map(
             |Ema { network, decay }| {
                 let names = state.weights.keys().filter(move |name| name.starts_with(network));
-                names.map(move |name| Change::Ema(name.clone(), decay))
+                names.map(move |name| {
+                    // An average of unit vectors is shorter than 1, which would shrink σ.
+                    let is_copied = SINGULAR_VECTORS.iter().any(|end| name.ends_with(end));
+                    Change::Ema(name.clone(), if is_copied { 0.0 } else { decay })
+                })
             },
         );
         let buffers =
@@ -142,7 +146,7 @@ impl Commit {
                 state.weights.insert(name, weight);
             }
             // Only now, so that the new values take the old ones' place on the disk.
-            names.iter().try_for_each(|name| state.settle(device, name))?;
+            names.iter().try_for_each(|name| state.offload_new(device, name))?;
         }
         Ok(())
     }

@@ -12,10 +12,10 @@ pub fn first_value(param: &Param, device: &Device, key: RngKey) -> Result<RawTen
     match param.init {
         Init::Constant(value) => device.full(dims, value),
         Init::Normal(mean, std) => {
-            device.generate(dims, |_, index| mean + std * key.at(index).normal())
+            device.tensor_from_fn(dims, |_, index| mean + std * key.at(index).normal())
         }
         Init::Uniform(bound) => {
-            device.generate(dims, |_, index| bound * (2.0 * key.at(index).uniform() - 1.0))
+            device.tensor_from_fn(dims, |_, index| bound * (2.0 * key.at(index).uniform() - 1.0))
         }
         // As a matrix with a row for each entry of the first axis, its rows or else its columns
         // are orthogonal.
@@ -28,7 +28,7 @@ pub fn first_value(param: &Param, device: &Device, key: RngKey) -> Result<RawTen
             let place = |index: usize| {
                 if rows <= columns { index } else { index % columns * rows + index / columns }
             };
-            device.generate(dims, |_, index| gain * vectors[place(index)])
+            device.tensor_from_fn(dims, |_, index| gain * vectors[place(index)])
         }
         init => unreachable!("`VarBuilder` turns {init:?} into one of the above"),
     }

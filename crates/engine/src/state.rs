@@ -88,7 +88,7 @@ impl State {
                 };
                 self.moments.insert(name.clone(), moments);
             }
-            [ema_name(&name), name].iter().try_for_each(|name| self.settle(device, name))?;
+            [ema_name(&name), name].iter().try_for_each(|name| self.offload_new(device, name))?;
         }
         Ok(())
     }
@@ -115,7 +115,7 @@ impl State {
     }
 
     /// Offloads the idle parts, or reloads them.
-    pub fn arrange(&self, device: &Device, offloaded: bool) -> Result<()> {
+    pub fn set_offloaded(&self, device: &Device, offloaded: bool) -> Result<()> {
         if !offloaded && self.offloaded.get() {
             // If only some of it fitted, that would have to be offloaded again.
             device.reserve_on_device(self.idle_bytes(device)[1])?;
@@ -169,7 +169,7 @@ impl State {
     }
 
     /// Offloads what is new under this name, if the state is offloaded.
-    pub(crate) fn settle(&self, device: &Device, name: &str) -> Result<()> {
+    pub(crate) fn offload_new(&self, device: &Device, name: &str) -> Result<()> {
         let weight =
             self.weights.get(name).filter(|_| Self::is_idle(name)).map(|weight| &weight.tensor);
         let parts = self.moments.get(name).into_iter().flat_map(AdamState::tensors).chain(weight);
@@ -191,7 +191,10 @@ impl State {
 
     pub(crate) fn entry(&self, name: &str) -> &StateEntry {
         self.weights.get(name).unwrap_or_else(|| {
-            panic!("`{name}` is used, but its `VarBuilder` is not the one in the stage's spec")
+            panic!(
+                "`{name}` is used, but it is not in the stage's spec, or else sampling needs it \
+                 and it is outside the network that `Stage::generator` names"
+            )
         })
     }
 

@@ -36,7 +36,7 @@ impl EvalSamples {
 
     fn new(pipeline: &Pipeline, loader: &Loader, parts: Range<usize>, side: usize) -> Self {
         let request = pipeline.stage.example();
-        let (different, order) = loader.round_of(request.held_out, parts.start);
+        let (different, order) = loader.epoch_of(request.held_out, parts.start);
         let labels = pipeline.generator.labels.as_ref().map(|labels| labels[side].clone());
         let different =
             labels.as_ref().map_or(different, |labels| loader.count_with(request.held_out, labels));
@@ -64,12 +64,12 @@ impl EvalSamples {
     ) -> Result<Vec<ChwImage>> {
         loop {
             let drawn = pipeline.retry("loading an image", |_| {
-                let images = loader.load_aside(self.request, device)?;
+                let images = loader.load_preview(self.request, device)?;
                 let is_wanted =
                     self.labels.as_ref().is_none_or(|labels| labels.contains(&images.label(0)));
                 is_wanted
                     .then(|| {
-                        self.parts.clone().map(|part| Ok(images.bitmap(0, part, device)?)).collect()
+                        self.parts.clone().map(|part| Ok(images.image(0, part, device)?)).collect()
                     })
                     .transpose()
             })?;

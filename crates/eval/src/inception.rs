@@ -181,15 +181,15 @@ impl Inception {
             let taps = height * width;
             let len = inputs * height * width;
             let folded = match height == width {
-                true => device.generate([outputs, inputs, height, width], |output, index| {
+                true => device.tensor_from_fn([outputs, inputs, height, width], |output, index| {
                     weight.at(output * len + index) * scales[output]
                 }),
-                false => device.generate([outputs, len, 1, 1], |output, index| {
+                false => device.tensor_from_fn([outputs, len, 1, 1], |output, index| {
                     weight.at(output * len + index % inputs * taps + index / inputs)
                         * scales[output]
                 }),
             }?;
-            let bias = device.generate([1, outputs, 1, 1], |_, output| {
+            let bias = device.tensor_from_fn([1, outputs, 1, 1], |_, output| {
                 shift.at(output) - mean.at(output) * scales[output]
             })?;
             convs.insert(name.to_owned(), [folded, bias]);
@@ -218,7 +218,7 @@ impl Inception {
                     let pixel = |sample, index| resampled(&batch[sample], index);
                     let images = tape.input([3, SIDE, SIDE], &pixel)?;
                     let maps = self.forward(tape, &self.steps, images)?;
-                    let pooled = tape.plane_means(maps)?;
+                    let pooled = tape.spatial_means(maps)?;
                     tape.to_host(&pooled, &mut |value| features.push(value as f32))
                 })
             })

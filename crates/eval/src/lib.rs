@@ -144,7 +144,7 @@ impl Evaluation<'_> {
         drop(inception);
         let mut scores = Scores {
             step: pipeline.step,
-            task: pipeline.choices.describe(),
+            task: pipeline.options.describe(),
             size: format!("{}x{}", size[1], size[0]),
             generated,
             real,

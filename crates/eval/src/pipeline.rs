@@ -19,7 +19,7 @@ pub struct Pipeline<'s> {
     pub stage: &'s dyn Stage,
     pub state: &'s State,
     pub step: u64,
-    pub choices: &'s SampleOptions,
+    pub options: &'s SampleOptions,
     pub generator: &'s GeneratorInfo,
     /// The plans are recorded under this name.
     pub pass: &'static str,
@@ -52,7 +52,7 @@ impl Pipeline<'_> {
                 seeds.iter().map(|_| Ok(ChwImage::blank(dims, device)?)).collect::<Result<Vec<_>>>()
             };
             let outputs = RefCell::new(self.retry("holding the pictures", blanks)?);
-            let options = self.choices;
+            let options = self.options;
             let images = self.retry("holding the pictures", |device| {
                 let request = SampleRequest::new(&seeds, inputs, options, device)?;
                 device.reserve_on_host(GRAPH_BYTES)?;

@@ -224,7 +224,7 @@ impl Executor {
         let mut attempt = self.begin(&self.device, task, plans, task.batch_size).jittering(jitter);
         let computed = task
             .state
-            .arrange(&self.device, Offload::offloads_state(plans))
+            .set_offloaded(&self.device, Offload::offloads_state(plans))
             .and_then(|()| (task.work)(&mut attempt));
         (attempt.latest_pass().unwrap_or_default(), computed.and_then(|()| attempt.finish()))
     }

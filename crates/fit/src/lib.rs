@@ -1,9 +1,9 @@
 //! Decides which plan to use: runs work, and answers running out of memory with a remedy.
 
-mod contrast;
 mod event;
 mod executor;
 mod leak;
+mod other_plans;
 mod record;
 mod recovery;
 mod remedy;

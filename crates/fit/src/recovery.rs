@@ -73,7 +73,7 @@ impl Executor {
                 .pass_history
                 .values()
                 .any(|pass| pass.fitted.is_some_and(|(_, before)| before >= needed));
-            if self.device.stretch_limit(limit, needed) {
+            if self.device.raise_learnt_limit(limit, needed) {
                 continue;
             }
             if needed <= limit.bytes && history.surprises < MOST_SURPRISES {
@@ -119,7 +119,7 @@ impl Executor {
         }
         if limit.memory != self.device.limit().memory {
             listener.notify(step, Event::out_of_memory(latest_pass, stage, refused, limit))?;
-            if self.device.stretch_limit(limit, refused) {
+            if self.device.raise_learnt_limit(limit, refused) {
                 return Ok(Next::Retry);
             }
             history.surprises += 1;
@@ -162,7 +162,7 @@ impl Executor {
         let least = self.search(task, pass, limit.bytes, |search| {
             search.leanest(&self.policy.remedies, task.batch_size).1
         });
-        if self.device.stretch_limit(limit, least) {
+        if self.device.raise_learnt_limit(limit, least) {
             return Ok(Next::Retry);
         }
         // The driver has less than it seemed to, by an unknown amount: aim for half.
@@ -237,7 +237,7 @@ impl Executor {
     ) -> Result<Option<(u64, Limit)>> {
         self.device.recover();
         if matches!(device_error, DeviceError::Unconfirmed(_))
-            && history.retries.allow_repeat(&self.device)
+            && history.retries.allow_retry(&self.device)
         {
             return Ok(None);
         }

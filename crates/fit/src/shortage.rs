@@ -97,7 +97,7 @@ impl Executor {
             Vec::from_iter(self.search(task, pass, ceiling, |search| self.remedy_advice(search)));
         advice.extend(limit.largest_tensor.map(|largest| {
             format!(
-                "One array on this device holds at most {}; a larger one counts as over the limit.",
+                "One tensor on this device holds at most {}; a larger one counts as over the limit.",
                 Size(largest)
             )
         }));

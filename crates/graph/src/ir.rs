@@ -104,6 +104,9 @@ pub enum Function {
     Gelu,
     Softplus,
     Sqrt,
+    Exp,
+    Log,
+    Reciprocal,
     Clamp(f64, f64),
 }
 
@@ -148,6 +151,8 @@ pub struct Node {
     /// The innermost module call that the tensor was made in.
     pub scope: Option<Rc<Scope>>,
     pub name: Cell<Option<&'static str>>,
+    /// A fused operation reads this tensor's inputs in its place.
+    pub(crate) is_bypassed: Cell<bool>,
 }
 
 /// One call of a module.

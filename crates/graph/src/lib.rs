@@ -23,3 +23,6 @@ pub use tensor::Tensor;
 
 /// The names of an [`nn::ImagePool`]'s buffers start with this.
 pub const POOL_PREFIX: &str = "pool.";
+
+/// The names of spectral norm's buffers end with these.
+pub const SINGULAR_VECTORS: [&str; 2] = ["weight_u", "weight_v"];

@@ -1,6 +1,6 @@
 //! Arithmetic, activations and reductions.
 
-use std::ops::{Add, Mul, Neg, Sub};
+use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use gantrain_host::random::RngKey;
 
@@ -60,6 +60,16 @@ impl Tensor {
         self.map(Op::Function(Function::Sqrt))
     }
 
+    /// `eˣ`.
+    pub fn exp(&self) -> Self {
+        self.map(Op::Function(Function::Exp))
+    }
+
+    /// The natural logarithm.
+    pub fn log(&self) -> Self {
+        self.map(Op::Function(Function::Log))
+    }
+
     /// Limits each value to a range.
     pub fn clamp(&self, min: f64, max: f64) -> Self {
         self.map(Op::Function(Function::Clamp(min, max)))
@@ -84,6 +94,11 @@ impl Tensor {
     /// Each sample's mean, as `[1, 1, 1]`.
     pub fn mean(&self) -> Self {
         if self.0.elements() == 1 { self.clone() } else { self.as_one_channel().spatial_mean() }
+    }
+
+    /// Each sample's sum, as `[1, 1, 1]`.
+    pub fn sum(&self) -> Self {
+        self.mean() * self.0.elements() as f64
     }
 
     /// Each sample's sum of squares, as `[1, 1, 1]`.
@@ -117,8 +132,8 @@ impl Tensor {
         );
         // The kernel reads a transposed factor in place.
         let transposed = [self, other].map(|factor| matches!(factor.0.op, Op::Transpose));
-        let left = if transposed[0] { &self.0.inputs[0] } else { self };
-        let right = if transposed[1] { &other.0.inputs[0] } else { other };
+        let left = if transposed[0] { &self.bypass()[0] } else { self };
+        let right = if transposed[1] { &other.bypass()[0] } else { other };
         left.combine(Op::Matmul { transposed }, &[right], [rows, channels, height, width])
     }
 
@@ -130,6 +145,7 @@ impl Tensor {
     }
 
     /// Gives 1 at the largest value of each row, and 0 elsewhere. It has no gradient.
+    #[doc(hidden)]
     pub fn one_hot_argmax(&self) -> Self {
         self.map(Op::OneHotArgmax)
     }
@@ -246,6 +262,19 @@ fn product(a: &Tensor, b: &Tensor) -> Tensor {
     a.binary(b, Op::Mul)
 }
 
+#[track_caller]
+fn quotient(a: &Tensor, b: &Tensor) -> Tensor {
+    product(a, &divided_into(b, 1.0))
+}
+
+fn divided_by(x: &Tensor, divisor: f64) -> Tensor {
+    scaled(x, divisor.recip())
+}
+
+fn divided_into(x: &Tensor, dividend: f64) -> Tensor {
+    scaled(&x.map(Op::Function(Function::Reciprocal)), dividend)
+}
+
 fn scaled(x: &Tensor, factor: f64) -> Tensor {
     if factor == 1.0 { x.clone() } else { x.map(Op::Scale(factor)) }
 }
@@ -265,6 +294,7 @@ fn taken_from(x: &Tensor, offset: f64) -> Tensor {
 operator!(Add, add, sum, shifted, shifted);
 operator!(Sub, sub, difference, less, taken_from);
 operator!(Mul, mul, product, scaled, scaled);
+operator!(Div, div, quotient, divided_by, divided_into);
 
 impl Neg for &Tensor {
     type Output = Tensor;

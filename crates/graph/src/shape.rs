@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crate::Tensor;
 use crate::ir::{Axis, Dims, Op, Resampling};
+use crate::{Tensor, trace};
 
 impl Tensor {
     /// The same values in another shape.
@@ -22,6 +22,8 @@ impl Tensor {
     #[track_caller]
     pub fn channels_to_batch(&self, count: usize) -> Self {
         let [rows, channels, height, width] = self.0.dims;
+        let divides = count > 0 && channels.is_multiple_of(count);
+        assert!(divides, "`channels_to_batch` cannot make {count} images of {self:?}");
         self.reshape_all([rows * count, channels / count, height, width])
     }
 
@@ -54,12 +56,13 @@ impl Tensor {
         assert!(fits, "`narrow` cannot take {range:?} of dimension {dim} of {self:?}");
         dims[dim] = range.len();
         // A part of a fused projection, as in attention, needs only that part of the weight.
-        if let (Op::Conv { config, scale, is_transposed: false }, [x, weight], 1) =
+        if let (Op::Conv { config, scale, is_transposed: false }, [_, weight], 1) =
             (&self.0.op, &self.0.inputs[..], dim)
             && matches!(weight.0.op, Op::Param(_))
+            && trace::is_current(self)
         {
             let op = Op::Conv { config: *config, scale: *scale, is_transposed: false };
-            return x.combine(op, &[&weight.narrow(0, range)], dims);
+            return self.bypass()[0].combine(op, &[&weight.narrow(0, range)], dims);
         }
         self.map_to(Op::Narrow(axis, range), dims)
     }

@@ -106,7 +106,9 @@ impl Update {
 
     /// Keeps an exponential moving average (EMA) of `network`, which moves after this update and
     /// which sampling uses. A decay of 1 leaves the EMA as it is, and `None` keeps none.
+    #[track_caller]
     pub fn ema(self, network: &'static str, decay: impl Into<Option<f64>>) -> Self {
+        assert!(self.ema.is_none(), "the update `{}` already has an EMA", self.name);
         Self { ema: decay.into().map(|decay| Ema { network, decay }), ..self }
     }
 
@@ -116,7 +118,11 @@ impl Update {
     }
 
     /// Gives the weights whose names start with `prefix` another learning rate.
+    #[track_caller]
     pub fn lr_for(self, prefix: &'static str, lr: f64) -> Self {
+        let Self { name, network, own_rate, .. } = self;
+        assert!(own_rate.is_none(), "the update `{name}` already has a second learning rate");
+        assert!(prefix.starts_with(network), "the update `{name}` does not train `{prefix}`");
         Self { own_rate: Some((prefix, lr)), ..self }
     }
 

@@ -69,7 +69,9 @@ impl Step<'_> {
             "the update `{update}` has no loss; call `minimize` first"
         );
         let losses = std::mem::take(&mut self.losses);
-        self.updates.push(UpdateGraph { losses, last_id: trace::next_id() });
+        let last_id = trace::next_id();
+        trace::note(|step| step.updated_at = last_id);
+        self.updates.push(UpdateGraph { losses, last_id });
     }
 
     /// With the next update, `buffer` keeps a share `decay` of itself and takes the rest from the

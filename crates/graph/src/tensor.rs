@@ -1,7 +1,6 @@
 //! The tensor type: making one, applying modules, and gradients.
 
 use std::cell::Cell;
-
 use std::fmt;
 use std::rc::Rc;
 
@@ -45,7 +44,10 @@ impl Tensor {
         if let Some(label) = labels.iter().find(|&&label| label >= classes) {
             panic!("`one_hot` got the label {label}, and there are {classes} classes");
         }
-        Self::from_fn([classes, 1, 1], move |sample, class| f64::from(labels[sample] == class))
+        Self::from_fn([classes, 1, 1], move |sample, class| match labels.get(sample) {
+            Some(&label) => f64::from(label == class),
+            None => panic!("`one_hot` got {} labels, and the batch is larger", labels.len()),
+        })
     }
 
     /// The channels, height and width.
@@ -74,6 +76,10 @@ impl Tensor {
     pub fn grad(&self, x: &Self) -> Self {
         assert!(!x.0.is_shared, "`grad` is taken with respect to a batch, and not to a weight");
         assert!(!self.0.is_shared, "`grad` is taken of a value for each sample");
+        assert!(
+            !x.0.is_bypassed.get(),
+            "`grad`: `x` is fused with what uses it. Detach it first, and run the network on that"
+        );
         let path = ir::gradient_path(self, x);
         assert!(!path.is_empty(), "`grad`: this tensor is not computed from `x`");
         let unsupported = path.iter().find_map(|tensor| match tensor.0.op {
@@ -122,7 +128,14 @@ impl Tensor {
             is_leaf,
             scope: trace::scope(),
             name: Cell::new(None),
+            is_bypassed: Cell::new(false),
         }))
+    }
+
+    /// The inputs, for a fused operation to read in place of this tensor.
+    pub(crate) fn bypass(&self) -> &[Self] {
+        self.0.is_bypassed.set(true);
+        &self.0.inputs
     }
 
     /// An operation on this tensor alone that keeps its shape.

@@ -34,6 +34,9 @@ fn mistakes_of_shape_are_refused() {
     assert_refused("`c.weight` takes 1", || x.apply(&nn::batch_norm(1, vb.pp("c"))));
     assert_refused("cannot be broadcast", || &x + x.avg_pool2x());
     assert_refused("cannot be broadcast", || &x * vb.get(&[3, 2], "d", Init::Default));
+    assert_refused("cannot make 0 images", || x.channels_to_batch(0));
+    let fused = x.transpose();
+    assert_refused("is fused", || (fused.matmul(&x) + &fused).grad(&fused));
     assert_refused("cannot be reshaped", || x.reshape([3, 3, 3]));
     assert_refused("cannot work along the batch", || x.narrow(0, 0..1));
     assert_refused("cannot work along the batch", || Tensor::cat(&[&x, &x], 0));
@@ -52,6 +55,9 @@ fn mistakes_of_naming_are_refused() {
     assert_refused("names `ema`", || spec(&[update("g", "gen.").ema("ema", 0.9)]));
     assert_refused("0 updates train `gen.bias`", || spec(&[update("g", "gen.w")]));
     assert_refused("2 updates train", || spec(&[update("g", "gen."), update("h", "g")]));
+    assert_refused("already has an EMA", || update("g", "gen.").ema("a", 0.9).ema("b", 0.9));
+    assert_refused("does not train `dis.`", || update("g", "gen.").lr_for("dis.", 0.1));
+    assert_refused("second learning rate", || update("g", "").lr_for("a", 0.1).lr_for("b", 0.1));
     assert_refused("reserved", || spec(&[update("sample", "gen.")]));
 
     let trace =
@@ -69,6 +75,17 @@ fn mistakes_of_naming_are_refused() {
     assert_refused("`VarBuilder::buffer`", || {
         trace(&|step| step.update_running_mean(&images(), &images(), 0.9))
     });
+}
+
+#[test]
+fn a_weight_broadcasts_and_starts_as_in_pytorch() {
+    let vb = VarBuilder::new();
+    let get = |shape: &[usize]| vb.get(shape, &format!("{shape:?}"), Init::Default);
+    assert_eq!(get(&[2]).shape(), [2, 1, 1]);
+    assert_eq!(get(&[2, 1, 1]).shape(), [2, 1, 1]);
+    assert_eq!(get(&[1, 4, 3]).shape(), [1, 4, 3]);
+    assert_eq!(get(&[9, 4]).shape(), [1, 9, 4]);
+    assert!(matches!(vb.params().pop().unwrap().init, Init::Uniform(0.5)));
 }
 
 #[test]

@@ -12,6 +12,8 @@ pub struct Recorded {
     /// Operations that change a buffer, whether or not a loss depends on them.
     pub effects: Vec<Tensor>,
     pub named: Vec<Tensor>,
+    /// Tensors with a lower id were made before the latest update.
+    pub updated_at: u64,
 }
 
 thread_local! {
@@ -70,6 +72,11 @@ pub fn in_step(describe: &mut dyn FnMut()) -> Recorded {
 
 pub fn is_training() -> bool {
     STEP.with_borrow(Option::is_some)
+}
+
+/// Whether no update has been made since this tensor was.
+pub fn is_current(tensor: &Tensor) -> bool {
+    STEP.with_borrow(|step| step.as_ref().is_none_or(|step| tensor.0.id > step.updated_at))
 }
 
 /// Changes the record of the step being traced. Outside a step, it does nothing.

@@ -48,7 +48,7 @@ impl HostBudget {
         self.learnt.set(Some((bytes, at_most)))
     }
 
-    pub fn stretch(&self, needed: u64) -> bool {
+    pub fn raise_learnt_limit(&self, needed: u64) -> bool {
         let stretched =
             self.learnt.get().filter(|&(bytes, at_most)| (bytes + 1..=at_most).contains(&needed));
         stretched

@@ -35,7 +35,7 @@ pub fn starts_with(path: &Path, text: &str) -> bool {
 }
 
 /// Makes the folder of a file that `--out` names, and checks that it can be written to.
-pub fn prepare_place(file: &Path) -> Result<()> {
+pub fn prepare_parent(file: &Path) -> Result<()> {
     prepare_folder(file.parent().filter(|folder| *folder != "").unwrap_or(Path::new(".")))
 }
 

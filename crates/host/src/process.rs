@@ -49,7 +49,7 @@ pub fn code_allowance() -> Option<u64> {
 mod heap {
     /// Left alone, glibc raises its mapping threshold and then keeps freed tensors resident, and
     /// reserves 64 MiB of address space for each thread.
-    pub fn tame_heap() {
+    pub fn configure_malloc() {
         // SAFETY: mallopt only sets allocator parameters, under the allocator's own lock.
         unsafe {
             libc::mallopt(libc::M_MMAP_THRESHOLD, crate::meter::LARGE_BLOCK as i32);
@@ -77,9 +77,9 @@ mod heap {
 
 #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
 mod heap {
-    pub fn tame_heap() {}
+    pub fn configure_malloc() {}
     pub fn trim_heap() {}
     pub fn ask_for_huge_pages(_: *mut u8, _: usize) {}
 }
 
-pub use heap::{ask_for_huge_pages, tame_heap, trim_heap};
+pub use heap::{ask_for_huge_pages, configure_malloc, trim_heap};

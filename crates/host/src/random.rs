@@ -59,6 +59,7 @@ impl RngKey {
     /// Where this key's permutation of `0..len` sends `index`. It needs no table: a Feistel network
     /// permutes the next power of four, and is applied until the result is in range.
     #[inline(never)]
+    #[doc(hidden)]
     pub fn shuffle(self, index: u64, len: u64) -> u64 {
         assert!(index < len);
         let half_bits = len.next_power_of_two().trailing_zeros().div_ceil(2).max(2);

@@ -28,7 +28,7 @@ pub fn mangled(original: &[u8], count: usize) -> impl Iterator<Item = Vec<u8>> {
 }
 
 /// The meter counts the whole process, so a test that reads it runs again in a process of its own.
-pub fn alone(test: impl FnOnce()) {
+pub fn in_own_process(test: impl FnOnce()) {
     const FLAG: &str = "GANTRAIN_TEST_ALONE";
     let thread = std::thread::current();
     // The test harness names each test's thread after it.

@@ -121,7 +121,7 @@ pub trait SizeCheck: Fn((u32, u32), &dyn Fn(u64) -> u64) -> Option<Read> {}
 impl<F: Fn((u32, u32), &dyn Fn(u64) -> u64) -> Option<Read>> SizeCheck for F {}
 
 /// Converts RGBA to RGB, by compositing over white.
-pub fn lay_over_white(values: &mut Vec<u8>) {
+pub fn composite_on_white(values: &mut Vec<u8>) {
     let pixels = values.len() / 4;
     for pixel in 0..pixels {
         let alpha = u32::from(values[4 * pixel + 3]);
@@ -163,7 +163,7 @@ pub fn normalize(mut image: DynamicImage, orientation: Orientation) -> DynamicIm
     let mut image: DynamicImage = match (colour.has_alpha(), colour.has_color()) {
         (true, _) => {
             let mut values = image.into_rgba8().into_raw();
-            lay_over_white(&mut values);
+            composite_on_white(&mut values);
             image::RgbImage::from_raw(width, height, values)
                 .expect("there are three values for each pixel")
                 .into()

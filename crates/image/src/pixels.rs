@@ -48,7 +48,7 @@ pub type Visitor<'v> = &'v mut dyn FnMut(DecodedImage) -> Result<Read>;
 
 impl Read {
     /// Reserves the memory that this read lacked, so that a retry gets further.
-    pub fn make_up(
+    pub fn reserve(
         &self,
         allowance: &mut u64,
         parts: &mut [Part],
@@ -74,7 +74,7 @@ impl Read {
 pub struct Part {
     pub size: [usize; 2],
     /// The size after resizing and before cropping.
-    pub canvas: [usize; 2],
+    pub resized_size: [usize; 2],
     /// The pixels, in CHW order. Only the training thread may allocate or free them.
     pub pixels: Vec<u8>,
 }

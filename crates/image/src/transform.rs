@@ -91,14 +91,14 @@ impl Shape {
 
     /// Whether the result depends on an image's exact width.
     pub fn follows_size(self) -> bool {
-        let (Resize::Crop(canvas) | Resize::Whole(canvas)) = self.resize else { return false };
-        !matches!(canvas, ResizeTo::Fixed(_) | ResizeTo::Stretched(_))
+        let (Resize::Crop(target) | Resize::Whole(target)) = self.resize else { return false };
+        !matches!(target, ResizeTo::Fixed(_) | ResizeTo::Stretched(_))
     }
 
     /// The most that [`Self::render`] allocates for an image of this size.
     pub fn workspace(self, width: u32, height: u32) -> u64 {
         let [rows, columns] =
-            self.canvas([height as usize, width as usize]).map(|side| side as u64);
+            self.resized_size([height as usize, width as usize]).map(|side| side as u64);
         let width = u64::from(width);
         let height = u64::from(height);
         let copy = if self.has_canvas() { width * height } else { 0 };
@@ -114,8 +114,8 @@ impl Shape {
         augmentation: Augmentation,
         part: &mut Part,
     ) -> Result<Read> {
-        part.canvas = self.canvas([image.height as usize, columns.len()]);
-        part.size = if let Resize::Whole(_) = self.resize { part.canvas } else { self.size };
+        part.resized_size = self.resized_size([image.height as usize, columns.len()]);
+        part.size = if let Resize::Whole(_) = self.resize { part.resized_size } else { self.size };
         if let Some(bytes) = part.make_room(self.channels) {
             return Ok(Read::Outgrows(bytes));
         }
@@ -125,10 +125,10 @@ impl Shape {
         let values = cut(image, &columns, channels);
         let image =
             DecodedImage { width: columns.len() as u32, channels, values: &values, ..image };
-        let canvas = self.resized(image, part.canvas)?;
+        let resized = self.resized(image, part.resized_size)?;
 
         let [height, width] = part.size;
-        let stride = part.canvas[1] * channels;
+        let stride = part.resized_size[1] * channels;
         let (block, [top, left]) = match self.resize {
             Resize::Crop(_) => (
                 1,
@@ -136,16 +136,16 @@ impl Shape {
                     augmentation
                         .key
                         .at(axis)
-                        .below((part.canvas[axis] - part.size[axis] + 1) as u64)
+                        .below((part.resized_size[axis] - part.size[axis] + 1) as u64)
                         as usize
                 }),
             ),
-            _ => (part.canvas[1] / width, [0; 2]),
+            _ => (part.resized_size[1] / width, [0; 2]),
         };
         for (line, row) in part.pixels.chunks_exact_mut(width).enumerate() {
             let channel = line / height;
             let y = line % height;
-            let source = &canvas[(top + y * block) * stride + left * channels..];
+            let source = &resized[(top + y * block) * stride + left * channels..];
             if block == 1 && channels <= self.channels {
                 row.iter_mut()
                     .zip(source[channel % channels..].iter().step_by(channels))
@@ -177,13 +177,13 @@ impl Shape {
         matches!(self.resize, Resize::Crop(_) | Resize::Whole(_))
     }
 
-    fn canvas(self, image: [usize; 2]) -> [usize; 2] {
+    fn resized_size(self, image: [usize; 2]) -> [usize; 2] {
         match self.resize {
             Resize::Pyramid { full_side } => [full_side; 2],
             Resize::Nearest => self.size,
-            Resize::Whole(canvas) => canvas.size_for(image),
-            Resize::Crop(canvas) => {
-                let size = canvas.size_for(image);
+            Resize::Whole(target) => target.size_for(image),
+            Resize::Crop(target) => {
+                let size = target.size_for(image);
                 let zoom = (0..2)
                     .map(|axis| self.size[axis] as f64 / size[axis] as f64)
                     .fold(1.0, f64::max);

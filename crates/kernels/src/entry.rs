@@ -73,7 +73,7 @@ macro_rules! entry_points {
                 vec![$T::of(sum_by(x, |value| value * value))]
             }
 
-            pub fn plane_sums(a: Centered<$T>, b: Option<Centered<$T>>, pixels: usize, factor: f64) -> Vec<$T> {
+            pub fn spatial_sums(a: Centered<$T>, b: Option<Centered<$T>>, pixels: usize, factor: f64) -> Vec<$T> {
                 planes::sums(a, b, pixels, factor)
             }
 
@@ -81,7 +81,7 @@ macro_rules! entry_points {
                 planes::affine(x, pixels, parts)
             }
 
-            pub fn add_scaled_planes(total: Buffer<$T>, pixels: usize, x: Centered<$T>, scale: &[$T]) -> Option<Vec<$T>> {
+            pub fn add_scaled_maps(total: Buffer<$T>, pixels: usize, x: Centered<$T>, scale: &[$T]) -> Option<Vec<$T>> {
                 planes::add_scaled(total, pixels, x, scale)
             }
 

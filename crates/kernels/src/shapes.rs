@@ -11,16 +11,16 @@ pub struct ConvConfig {
     /// Pads by reflection instead of with zeros.
     pub reflects: bool,
     /// Multiplies in bf16.
-    pub in_half: bool,
+    pub in_bf16: bool,
 }
 
 impl ConvConfig {
     pub const fn zeros(stride: usize, padding: usize) -> Self {
-        Self { stride, padding, reflects: false, in_half: false }
+        Self { stride, padding, reflects: false, in_bf16: false }
     }
 
     pub const fn reflecting(stride: usize, padding: usize) -> Self {
-        Self { stride, padding, reflects: true, in_half: false }
+        Self { stride, padding, reflects: true, in_bf16: false }
     }
 }
 

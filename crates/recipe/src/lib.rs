@@ -115,7 +115,7 @@ pub trait Stage {
         format!("{width}x{height}")
     }
 
-    /// Whether the `shrink-batch` remedy may choose this size.
+    /// Whether the `shrink-batch` remedy may choose this size. See `MinibatchStddev::accepts`.
     fn accepts_batch(&self, _batch_size: usize) -> bool {
         true
     }

@@ -122,7 +122,9 @@ impl GeneratorInfo {
 
     /// A generator that translates part `from` of a pair, 0 or 1, to the other. `channels` are those
     /// of both parts.
+    #[track_caller]
     pub fn translating(network: &'static str, channels: [usize; 2], from: usize) -> Self {
+        assert!(from < 2, "a pair has the parts 0 and 1, and not {from}");
         Self {
             inputs: Inputs::Image(channels[from]),
             has_latent: false,

@@ -67,6 +67,10 @@ fn check_stages(experiment: &Experiment, device: &Device) -> Result<()> {
                     attempt.train(&updates, update.name, &|step| stage.step(step, &batch))
                 },
             };
+            // The `shrink-batch` remedy may choose any of these sizes.
+            for samples in (1..batch.size()).filter(|&size| stage.accepts_batch(size)) {
+                Work { samples, ..work }.attempt(&device.dry_run(), Plan::default())?;
+            }
             let outcome = work.check(device);
             let outcome = outcome
                 .with_context(|| format!("the update `{}` at {}", update.name, stage.name()))?;
@@ -75,7 +79,7 @@ fn check_stages(experiment: &Experiment, device: &Device) -> Result<()> {
         state.end_step();
 
         let request = stage.preview_request(3);
-        let images = request.map(|request| loader.load_aside(request, device)).transpose()?;
+        let images = request.map(|request| loader.load_preview(request, device)).transpose()?;
         let batch = images.map(|images| Batch::new(images, key));
         let samples = batch.as_ref().map_or(3, Batch::size);
         let work = Work {

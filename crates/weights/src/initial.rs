@@ -12,7 +12,7 @@ use gantrain_recipe::{Experiment, SchedulePoint};
 use super::WeightFile;
 
 /// The key in an export's metadata that says whether it holds a network's EMA.
-pub const AVERAGED: &str = "averaged";
+pub const EMA_KEY: &str = "averaged";
 /// The prefixes that a state dict's keys may have: none, `DataParallel`'s, `torch.compile`'s or a
 /// trainer's.
 const WRAPPERS: [&str; 7] =
@@ -75,7 +75,7 @@ impl InitialWeights {
     pub fn describe(&self) -> Vec<String> {
         let given = self.places.iter().map(|((network, is_ema), place)| {
             let file = &self.files[place.file];
-            let what = if *is_ema { format!("the average of {network}") } else { network.clone() };
+            let what = if *is_ema { format!("the EMA of {network}") } else { network.clone() };
             let is_inexact = file.metadata.get("exact").is_some_and(|exact| exact == "false");
             format!(
                 "{what} starts from {}{}",
@@ -113,7 +113,9 @@ impl InitialWeights {
                 let values =
                     self.files[*file].values(&format!("{prefix}{key}"), &param.shape, device)?;
                 let tensor = device
-                    .generate(StateEntry::dims_for(&param.shape), |_, index| values.at(index))?;
+                    .tensor_from_fn(StateEntry::dims_for(&param.shape), |_, index| {
+                        values.at(index)
+                    })?;
                 device.verify(&[&tensor])?;
                 weights
                     .insert(name, StateEntry { shape: param.shape.clone(), tensor: tensor.into() });
@@ -148,7 +150,7 @@ impl InitialWeights {
         if found.iter().any(|((_, is_ema), _)| !is_ema) {
             return Ok(found);
         }
-        let is_ema = metadata.get(AVERAGED).is_some_and(|averaged| averaged == "true");
+        let is_ema = metadata.get(EMA_KEY).is_some_and(|averaged| averaged == "true");
         let stem = path.file_stem().unwrap_or_default().to_string_lossy();
         // Networks of one architecture differ only in the file's name. Failing that, the first that
         // has no weights yet gets it.

@@ -4,4 +4,4 @@ mod file;
 mod initial;
 
 pub use file::WeightFile;
-pub use initial::{AVERAGED, InitialWeights};
+pub use initial::{EMA_KEY, InitialWeights};

@@ -145,6 +145,26 @@ fn unpaired_domains_are_drawn_apart_and_previews_are_held_out() {
 }
 
 #[test]
+fn an_epoch_of_labeled_data_shows_each_image_once_with_its_class() {
+    let root = tempfile::tempdir().unwrap();
+    for (class, size) in [(0, 2), (1, 5), (2, 1), (3, 4)] {
+        (0..size).for_each(|image| {
+            save(root.path(), &format!("c{class}/{image}.png"), [4; 2], |_, _| [class, image, 0])
+        });
+    }
+    let request = shaped(8, 4, Resize::Nearest);
+    let epochs = [request, request.next(8)].map(|request| {
+        let images = load(root.path(), DatasetKind::labeled(3), request).unwrap();
+        let shown = corners(&images, 0);
+        assert!((0..8).all(|sample| images.label(sample) == usize::from(shown[sample][0])));
+        assert_eq!(BTreeSet::from_iter(&shown).len(), 8);
+        assert!(shown.iter().all(|image| image[0] < 3));
+        shown
+    });
+    assert_ne!(epochs[0], epochs[1]);
+}
+
+#[test]
 fn episodes_are_distinct_images_of_one_class_and_recur_in_every_epoch() {
     let root = tempfile::tempdir().unwrap();
     for (class, size) in [(0, 3), (1, 5), (2, 4), (3, 1)] {

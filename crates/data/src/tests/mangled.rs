@@ -21,7 +21,7 @@ fn try_all(name: &str, original: &[u8], count: usize, dataset_kind: &DatasetKind
         dataset
             .and_then(|dataset| {
                 Loader::start(dataset, RngKey::new(1), request.shape, &tight)?
-                    .load_aside(request, &tight)
+                    .load_preview(request, &tight)
             })
             .is_ok()
     };

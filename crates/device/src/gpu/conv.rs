@@ -9,10 +9,11 @@ use std::ops::Range;
 use burn::tensor::module::{conv_transpose2d, conv2d, conv2d_weight_backward};
 use burn::tensor::ops::{ConvOptions, ConvTransposeOptions};
 use burn::tensor::{DType, Tensor};
+use gantrain_kernels::{ConvConfig, ConvShape, Resampling};
 
 use super::memory::Gpu;
 use super::resample;
-use crate::backend::{Backend, ConvConfig, ConvShape, Resampling};
+use crate::backend::Backend;
 
 /// Tensor-core kernels pad the channels to a multiple of at most this.
 const CHANNEL_STEP: usize = 8;
@@ -24,13 +25,13 @@ fn options(ConvConfig { stride, padding, .. }: ConvConfig) -> ConvOptions<2> {
     ConvOptions::new([stride; 2], [padding; 2], [1; 2], 1)
 }
 
-/// Runs `convolve` in bf16 if `config.in_half` is set.
+/// Runs `convolve` in bf16 if `config.in_bf16` is set.
 fn in_precision(
     config: ConvConfig,
     operands: [Tensor<4>; 2],
     convolve: impl FnOnce([Tensor<4>; 2]) -> Tensor<4>,
 ) -> Tensor<4> {
-    if config.in_half {
+    if config.in_bf16 {
         convolve(operands.map(|operand| operand.cast(DType::BF16))).cast(DType::F32)
     } else {
         convolve(operands)
@@ -116,7 +117,7 @@ impl Gpu {
         workspace: fn(&Self, ConvShape) -> u64,
     ) -> u64 {
         // The bf16 copies of the operands and the result come on top, though the kernel's own shrink.
-        let casts = u64::from(shape.config.in_half)
+        let casts = u64::from(shape.config.in_bf16)
             * (self.footprint(shape.input) + self.footprint(shape.output()))
             / 2;
         casts

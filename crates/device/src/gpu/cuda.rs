@@ -98,7 +98,7 @@ fn bypass_pools(device: &tensor::Device) {
             client.memory_dedicated_allocation((), |()| {
                 let _ = (client.flush(), entered.send(()));
                 loop {
-                    std::thread::offload();
+                    std::thread::park();
                 }
             })
         });
@@ -113,7 +113,7 @@ impl Driver for Cuda {
             // SAFETY: the default pool lives as long as the context, and this attribute is a u64.
             let _ = unsafe {
                 mem_pool::get_attribute(
-                    sum_pool2x,
+                    pool,
                     CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
                     (&raw mut cached).cast(),
                 )
@@ -130,7 +130,7 @@ impl Driver for Cuda {
         // SAFETY: the default pool lives as long as the context, and this attribute is a u64.
         unsafe {
             let _ = mem_pool::set_attribute(
-                sum_pool2x,
+                pool,
                 CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
                 (&raw mut bytes).cast(),
             );

@@ -16,7 +16,7 @@ pub enum Kind {
     Other,
     /// A kernel cannot run on a shape this large.
     TooLargeToLaunch,
-    CardMemory,
+    GpuMemory,
     HostMemory,
     Poisoned,
 }
@@ -26,7 +26,7 @@ const WORDINGS: [(Kind, &[&str]); 4] = [
     (Kind::Poisoned, &["device is poisoned", "device was poisoned", "device was lost"]),
     (Kind::HostMemory, &["unable to reserve pinned memory", "out of host memory"]),
     (
-        Kind::CardMemory,
+        Kind::GpuMemory,
         &[
             "out of device memory",
             "out of memory",
@@ -166,7 +166,7 @@ impl log::Log for Listener {
             && ["cubecl", "burn"].iter().any(|name| metadata.target().starts_with(name))
     }
 
-    fn log(&self, record: &log::FitFile) {
+    fn log(&self, record: &log::Record) {
         // The modules that report failed launches, tasks and fused operations. The rest is about
         // timing.
         const FAILURES: [&str; 4] = [
@@ -193,9 +193,9 @@ mod tests {
         for (text, kind) in [
             (
                 "An IO error happened\nCaused by:\n  out of device memory allocating 1024 bytes",
-                Kind::CardMemory,
+                Kind::GpuMemory,
             ),
-            ("DriverError(CUDA_ERROR_OUT_OF_MEMORY, \"out of memory\")", Kind::CardMemory),
+            ("DriverError(CUDA_ERROR_OUT_OF_MEMORY, \"out of memory\")", Kind::GpuMemory),
             ("Unable to reserve pinned memory: CUDA_ERROR_OUT_OF_MEMORY", Kind::HostMemory),
             (
                 "The device is poisoned\nCaused by:\n  CUDA_ERROR_ILLEGAL_ADDRESS; never allocated",

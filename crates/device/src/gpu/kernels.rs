@@ -5,10 +5,11 @@ use std::ops::Range;
 use burn::tensor::module::{avg_pool2d, interpolate};
 use burn::tensor::ops::{AvgPoolOptions, InterpolateMode, InterpolateOptions};
 use burn::tensor::{DType, Tensor, activation};
+use gantrain_kernels::{AdamStep, ConvShape};
 
 use super::memory::{Gpu, inspect};
 use super::{conv, resample};
-use crate::backend::{AdamStep, Backend, Centered, ConvShape, Kernels, OpCost};
+use crate::backend::{Backend, Centered, Kernels, OpCost};
 use crate::{Affine, Axis, Dims, MatmulArg, RawTensor, Resampling, UnaryOp};
 
 fn centered((x, center): Centered) -> Tensor<4> {
@@ -108,7 +109,7 @@ impl Kernels for Gpu {
         RawTensor::on_gpu(x.to_burn().square().sum().reshape([1; 4]))
     }
 
-    fn plane_sums(&self, a: Centered, b: Option<Centered>, factor: f64) -> RawTensor {
+    fn spatial_sums(&self, a: Centered, b: Option<Centered>, factor: f64) -> RawTensor {
         let terms = b.map_or_else(|| centered(a), |b| centered(a) * centered(b));
         RawTensor::on_gpu(terms.sum_dim(2).sum_dim(3) * factor)
     }
@@ -122,7 +123,7 @@ impl Kernels for Gpu {
         RawTensor::on_gpu(shift.into_iter().fold(x, |x, shift| x + shift.to_burn()))
     }
 
-    fn add_scaled_planes(&self, total: RawTensor, x: Centered, scale: &RawTensor) -> RawTensor {
+    fn add_scaled_maps(&self, total: RawTensor, x: Centered, scale: &RawTensor) -> RawTensor {
         RawTensor::on_gpu(total.to_burn() + centered(x) * scale.to_burn())
     }
 

@@ -138,7 +138,7 @@ impl Gpu {
         let out_of_memory = |needed, limit| Some(DeviceError::OutOfMemory { needed, limit });
         match kind {
             Kind::Poisoned => Some(DeviceError::Poisoned(quote)),
-            Kind::CardMemory => out_of_memory(self.occupied_with(0), self.limit()),
+            Kind::GpuMemory => out_of_memory(self.occupied_with(0), self.limit()),
             Kind::HostMemory => {
                 let resident = process::status("VmRSS").unwrap_or(0);
                 out_of_memory(resident, HostLimits::of_this_process(None).tightest(resident))
@@ -235,7 +235,7 @@ impl Backend for Gpu {
     fn guard(&self, launch: &mut dyn FnMut()) -> Result<()> {
         let is_lost = || {
             error_hook::worst()
-                .is_some_and(|failure| failure.lost_results || failure.kind >= Kind::CardMemory)
+                .is_some_and(|failure| failure.lost_results || failure.kind >= Kind::GpuMemory)
         };
         if is_lost() || error_hook::catching(launch).is_none() {
             // Synchronising lets the root cause arrive before the failure is classified.

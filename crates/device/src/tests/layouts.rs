@@ -2,7 +2,11 @@
 //!
 //! burn's fused kernels go wrong on some of these, without `gpu::fusion`.
 
+use burn::tensor::module::conv2d;
+use burn::tensor::ops::ConvOptions;
+
 use super::*;
+use crate::{ConvConfig, UnaryOp};
 
 const SHAPES: [Dims; 6] =
     [[3, 1, 4, 4], [3, 4, 1, 1], [1, 4, 4, 4], [3, 4, 1, 4], [3, 4, 4, 1], [1, 1, 4, 4]];

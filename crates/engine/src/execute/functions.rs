@@ -38,6 +38,9 @@ pub fn value(function: Function, x: Tensor<4>) -> Tensor<4> {
             ((x - shift.clone()).exp() + (-shift.clone()).exp()).log() + shift
         }
         Function::Sqrt => sqrt(x),
+        Function::Exp => x.exp(),
+        Function::Log => x.log(),
+        Function::Reciprocal => reciprocal(x),
         Function::Clamp(min, max) => x.clamp(min, max),
     }
 }
@@ -49,6 +52,9 @@ pub fn slope(function: Function, x: Tensor<4>) -> Tensor<4> {
             ((x.clone() * FRAC_1_SQRT_2).erf() + 1.0) * 0.5 + x * density
         }
         Function::Softplus => sigmoid(x),
+        Function::Exp => x.exp(),
+        Function::Log => reciprocal(x),
+        Function::Reciprocal => -reciprocal(x.square()),
         Function::Sqrt => {
             let is_zero = x.clone().equal_elem(0.0);
             reciprocal(sqrt(x.mask_fill(is_zero.clone(), 1.0)) * 2.0).mask_fill(is_zero, 0.0)

@@ -11,9 +11,9 @@ const LEAST_VARIANCE: f64 = 1e-24;
 
 pub fn variance(tape: &mut Tape, x: DualTensor, mean: &DualTensor) -> Result<DualTensor> {
     let centered = || (x.primal.clone(), &mean.primal);
-    let primal = tape.plane_covariances(centered(), centered())?;
+    let primal = tape.spatial_covariances(centered(), centered())?;
     let carry = |tangent| {
-        let covariances = tape.plane_covariances(centered(), tangent)?;
+        let covariances = tape.spatial_covariances(centered(), tangent)?;
         tape.scale(covariances, 2.0)
     };
     let tangent = x.tangent.clone().zip(mean.tangent.as_ref()).map(carry).transpose()?;

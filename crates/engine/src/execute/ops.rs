@@ -106,7 +106,7 @@ pub fn apply<'a>(
             Ok(DualTensor { tangent: x.tangent.map(carry).transpose()?, primal })
         }
         Op::OneHotArgmax => one_hot_argmax(tape, x.detached().primal, dims),
-        Op::SpatialMean => x.map_linear(|x| tape.plane_means(x)),
+        Op::SpatialMean => x.map_linear(|x| tape.spatial_means(x)),
         Op::SpatialVariance => norm::variance(tape, x, &next()),
         Op::Normalize { epsilon } => {
             let statistics = [next(), next()];
@@ -122,7 +122,7 @@ pub fn apply<'a>(
             let x = x.outside_penalty();
             let count = x.dims()[2] * x.dims()[3];
             let zero = tape.full([1; 4], 0.0)?;
-            let means = tape.plane_covariances((x.clone(), &zero), (x, &zero))?;
+            let means = tape.spatial_covariances((x.clone(), &zero), (x, &zero))?;
             tape.scale(means, count as f64).map(DualTensor::from)
         }
         Op::CrossEntropy => {

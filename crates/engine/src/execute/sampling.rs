@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use gantrain_device::Result;
 use gantrain_graph::Tensor;
-use gantrain_graph::ir::{LoopBody, Node, ancestors, placeholder};
+use gantrain_graph::ir::{LoopBody, Node, ancestors, node, placeholder};
 use gantrain_host::HostMemory;
 
 use super::segments::{run_chunk, run_program};
@@ -26,6 +26,10 @@ impl Attempt<'_> {
         write: &mut dyn FnMut(usize, f64),
         on_progress: &dyn Fn(f64),
     ) -> Result<()> {
+        for output in outputs {
+            let is_batch = !node(output).is_shared && node(output).dims[0] == 1;
+            assert!(is_batch, "sampling needs one image for each sample, and got {output:?}");
+        }
         let done = Cell::new(0.0);
         let advance = |share: f64| {
             done.set(done.get() + share);

@@ -162,7 +162,7 @@ fn flat(x: &RawTensor) -> RawTensor {
 }
 
 fn dot(device: &Device, a: &RawTensor, b: &RawTensor) -> Result<RawTensor> {
-    device.plane_sums((&flat(a), None), Some((&flat(b), None)), 1.0)
+    device.spatial_sums((&flat(a), None), Some((&flat(b), None)), 1.0)
 }
 
 fn unit(device: &Device, x: RawTensor) -> Result<RawTensor> {

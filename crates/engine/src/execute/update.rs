@@ -68,11 +68,12 @@ fn run_group<'a>(pass: &mut Pass<'a>, context: &'a Context<'a>, group: &Group) -
         take_root(tape, &group.roots[index], value, &mut results[index].chunks)
     };
     if group.is_penalty {
-        return penalty::run(pass, context, group, &mut on_root);
+        penalty::run(pass, context, group, &mut on_root)?;
+    } else {
+        let roots = Vec::from_iter(group.roots.iter().map(|root| &root.tensor));
+        let program = context.compile(&pass.tape, &roots, &[], group.size)?;
+        run_program(pass, context, &program, Vec::new(), &mut on_root)?;
     }
-    let roots = Vec::from_iter(group.roots.iter().map(|root| &root.tensor));
-    let program = context.compile(&pass.tape, &roots, &[], group.size)?;
-    run_program(pass, context, &program, Vec::new(), &mut on_root)?;
 
     let tape = &mut pass.tape;
     for (Root { tensor, purpose }, result) in group.roots.iter().zip(results) {
@@ -134,13 +135,23 @@ fn stash_name(name: &str, sample: usize) -> String {
 }
 
 /// An update that is only being tried for its memory, before the earlier ones have run, gets zeros.
-fn stashed(tape: &Tape, tensor: &Tensor, name: &str) -> Result<ChunkedTensor> {
+/// Its outcome says so, and must not be committed.
+fn stashed(tape: &mut Tape, tensor: &Tensor, name: &str) -> Result<ChunkedTensor> {
     let own = node(tensor);
-    let sample = |sample| match tape.latest(&stash_name(name, sample)) {
-        Some(entry) => Ok(SavedDual::of(entry.tensor.clone().reshape(own.dims))),
-        None => Ok(SavedDual::of(tape.device.full(own.dims, 0.0)?.into())),
-    };
     let samples = if own.is_shared { 1 } else { tape.batch_size };
+    let sample = |sample| {
+        let name = stash_name(name, sample);
+        match tape
+            .latest(&name)
+            .filter(|entry| entry.shape.iter().product::<usize>() == own.elements())
+        {
+            Some(entry) => Ok(SavedDual::of(entry.tensor.clone().reshape(own.dims))),
+            None => {
+                tape.produced.missing_stash.get_or_insert(name);
+                Ok(SavedDual::of(tape.device.full(own.dims, 0.0)?.into()))
+            }
+        }
+    };
     (0..samples).map(sample).collect::<Result<_>>().map(ChunkedTensor::of)
 }
 

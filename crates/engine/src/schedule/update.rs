@@ -43,26 +43,31 @@ struct Facts {
     /// The same limit for everything that the tensor is computed from.
     valid_until: usize,
     is_penalty: bool,
+    /// The updates that give it a gradient other than through a penalty.
+    trained_directly_by: u64,
 }
 
 struct Analysis<'g> {
     graph: &'g StepGraph,
     facts: HashMap<u64, Facts>,
-    /// The tensors between a penalty's points and its scores.
-    inside_penalty: HashSet<u64>,
+    /// The tensors between a penalty's points and its scores, and the updates that may compute it.
+    inside_penalty: HashMap<u64, u64>,
 }
 
 impl<'g> Analysis<'g> {
     fn new(graph: &'g StepGraph, updates: &[Update]) -> Self {
-        let mut analysis = Self { graph, facts: HashMap::new(), inside_penalty: HashSet::new() };
+        let mut analysis = Self { graph, facts: HashMap::new(), inside_penalty: HashMap::new() };
         let losses = graph.updates.iter().flat_map(|update| &update.losses);
         let roots = losses.map(|loss| &loss.values).chain(&graph.effects).chain(&graph.named);
         for node in ancestors(roots, &|_| false).into_iter().map(node) {
             let facts = analysis.facts_of(node, updates);
             analysis.facts.insert(node.id, facts);
             if let (Op::Grad, [scores, points]) = (&node.op, &node.inputs[..]) {
-                let path = gradient_path(scores, points).into_iter();
-                analysis.inside_penalty.extend(path.map(|tensor| self::node(tensor).id));
+                let computing = (0..updates.len()).filter(|&at| !analysis.is_stashed(node, at));
+                let computing = computing.fold(0, |set, at| set | 1 << at);
+                for inside in gradient_path(scores, points).into_iter().map(self::node) {
+                    *analysis.inside_penalty.entry(inside.id).or_default() |= computing;
+                }
             }
         }
         analysis
@@ -81,16 +86,23 @@ impl<'g> Analysis<'g> {
             own_valid_until: usize::MAX,
             valid_until: usize::MAX,
             is_penalty: matches!(own.op, Op::Grad),
+            trained_directly_by: 0,
         };
         if let Op::Param(param) = &own.op {
             let trainers = (0..updates.len()).filter(|&index| updates[index].trains(param));
             facts.trained_by = trainers.fold(0, |set, index| set | 1 << index);
             facts.changed_by = if param.is_buffer { self.writers(param) } else { facts.trained_by };
+            facts.trained_directly_by = facts.trained_by;
             return facts;
         }
         let time = self.time(own);
+        own.inputs.iter().for_each(|input| self.check_derived_weight(node(input), time, updates));
         for input in own.inputs.iter().map(|input| self.facts[&node(input).id]) {
-            facts.trained_by |= if own.op.passes_gradient() { input.trained_by } else { 0 };
+            if own.op.passes_gradient() {
+                facts.trained_by |= input.trained_by;
+                facts.trained_directly_by |=
+                    if matches!(own.op, Op::Grad) { 0 } else { input.trained_directly_by };
+            }
             facts.changed_by |= input.changed_by;
             facts.is_penalty |= input.is_penalty;
             // An input that was already out of date comes from a stash, which stays as it is.
@@ -110,6 +122,21 @@ impl<'g> Analysis<'g> {
         facts
     }
 
+    /// A tensor of weights alone is made again for each use, so it cannot keep its value.
+    fn check_derived_weight(&self, input: &Node, used_at: usize, updates: &[Update]) {
+        if !input.is_leaf || input.inputs.is_empty() || input.id < self.graph.first_id {
+            return;
+        }
+        let changed_by = self.facts[&input.id].changed_by;
+        if let Some(at) = (self.time(input)..used_at).find(|at| changed_by >> at & 1 == 1) {
+            panic!(
+                "a tensor of weights alone was made before the update `{}`, which changes them, \
+                 and is used after it. Make it again after `optimize`",
+                updates[at].name
+            );
+        }
+    }
+
     fn writers(&self, param: &Param) -> u64 {
         let writes = |effect: &&Node| matches!(&effect.op, Op::RunningMean { buffer, .. } if buffer.name == param.name);
         let effects = self.graph.effects.iter().map(node).filter(writes);
@@ -118,15 +145,12 @@ impl<'g> Analysis<'g> {
 
     /// Whether the update differentiates through the node, which then cannot be taken as a constant.
     fn is_differentiated(&self, node: &Node, update: usize) -> bool {
-        self.facts[&node.id].trained_by >> update & 1 == 1 || self.inside_penalty.contains(&node.id)
+        let by_penalty = self.inside_penalty.get(&node.id).unwrap_or(&0);
+        (self.facts[&node.id].trained_by | by_penalty) >> update & 1 == 1
     }
 
     fn is_stashed(&self, node: &Node, update: usize) -> bool {
         self.facts[&node.id].valid_until < update && !self.is_differentiated(node, update)
-    }
-
-    fn stash_name(&self, node: &Node) -> String {
-        node.name.get().map_or_else(|| format!("{}", node.id - self.graph.first_id), str::to_owned)
     }
 
     fn losses(&self, update: usize) -> Vec<Root> {
@@ -141,7 +165,7 @@ impl<'g> Analysis<'g> {
 /// What an update needs, as far as the updates after it have shown.
 struct Needs<'g> {
     roots: Vec<Root>,
-    stashed: Vec<Tensor>,
+    stashed: Vec<(Tensor, String)>,
     /// The effects that it stores, and whether nothing depends on them.
     effects: Vec<(&'g Tensor, bool)>,
 }
@@ -191,10 +215,10 @@ fn needs<'g>(
         for tensor in ancestors(roots.iter().map(|root| &root.tensor), &stops) {
             let own = node(tensor);
             if stops(own) {
-                let name = analysis.stash_name(own);
+                let name = stash_name(own, &stashes);
                 let namesake = stashes.entry(name.clone()).or_insert_with(|| tensor.clone());
                 assert!(node(namesake).id == own.id, "two tensors of the step are named `{name}`");
-                stashed.push(tensor.clone());
+                stashed.push((tensor.clone(), name));
             }
             assert!(
                 is_fresh || stops(own) || analysis.facts[&own.id].own_valid_until >= update,
@@ -208,6 +232,13 @@ fn needs<'g>(
             return Needs { roots, stashed, effects };
         }
     }
+}
+
+/// Checkpoints hold these names, so they must not depend on how many operations a layer records.
+fn stash_name(own: &Node, stashes: &BTreeMap<String, Tensor>) -> String {
+    let known = stashes.iter().find(|(_, tensor)| node(tensor).id == own.id);
+    let known = known.map(|(name, _)| name.as_str()).or(own.name.get());
+    known.map_or_else(|| stashes.len().to_string(), str::to_owned)
 }
 
 /// The tensor that has to be computed for an effect to take place.
@@ -233,16 +264,18 @@ impl Schedule {
             updates[index].network
         );
 
-        roots.retain(|root| match facts(&root.tensor).is_penalty {
-            true => !selection.drops_penalties,
-            false => !selection.only_penalties,
+        roots.retain(|root| match facts(&root.tensor) {
+            Facts { is_penalty: false, .. } => !selection.only_penalties,
+            // A term that holds an ordinary loss too cannot be dropped.
+            Facts { trained_directly_by: 0, .. } => !selection.drops_penalties,
+            _ => true,
         });
         for tensor in graph.named.iter().filter(|_| selection.computes_named) {
             if analysis.time(node(tensor)) == index && !facts(tensor).is_penalty {
                 roots.push(Root { tensor: tensor.clone(), purpose: Purpose::Compute });
             }
         }
-        let stashed_ids = HashSet::<u64>::from_iter(stashed.iter().map(|tensor| node(tensor).id));
+        let stashed_ids = HashSet::<u64>::from_iter(stashed.iter().map(|(own, _)| node(own).id));
         let groups = groups::form(
             roots,
             &groups::Rules {
@@ -263,9 +296,7 @@ impl Schedule {
             unused.map(|&(own, _)| own).chain(used).map(|own| (node(own).id, own.clone())),
         );
         Self {
-            stashed: Vec::from_iter(
-                stashed.iter().map(|tensor| (tensor.clone(), analysis.stash_name(node(tensor)))),
-            ),
+            stashed,
             power_iterations: Vec::from_iter(
                 power_iterations.into_iter().map(|(id, own)| (own, stores.contains(&id))),
             ),

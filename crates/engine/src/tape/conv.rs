@@ -14,7 +14,7 @@ impl Tape<'_> {
         config: ConvConfig,
         scale: f64,
     ) -> Result<Variable> {
-        let config = ConvConfig { in_half: self.in_half, ..config };
+        let config = ConvConfig { in_bf16: self.in_bf16, ..config };
         let y = self.device.conv(
             &x.tensor,
             &weight.tensor,
@@ -64,7 +64,7 @@ impl Tape<'_> {
         scale: f64,
         dims: Dims,
     ) -> Result<Variable> {
-        let config = ConvConfig { in_half: self.in_half, ..config };
+        let config = ConvConfig { in_bf16: self.in_bf16, ..config };
         let y = self.device.conv_input_gradient(dims, &weight.tensor, &x.tensor, config, scale)?;
         let tracked = x.slot.is_some() || weight.slot.is_some();
         let x_slot = x.slot;

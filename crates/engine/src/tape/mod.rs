@@ -133,7 +133,7 @@ pub struct Tape<'a> {
     pub(crate) produced: &'a mut PassOutputs,
     run_mode: RunMode,
     /// The present operation rounds its activations to bf16.
-    in_half: bool,
+    in_bf16: bool,
     activation_gradients: HashMap<u64, RawTensor>,
     weight_gradients: &'a mut NamedTensors,
     slots_made: u64,
@@ -164,7 +164,7 @@ impl<'a> Tape<'a> {
             nodes: Vec::new(),
             produced,
             run_mode,
-            in_half: false,
+            in_bf16: false,
             activation_gradients: HashMap::new(),
             weight_gradients,
             slots_made: 0,
@@ -186,7 +186,7 @@ impl<'a> Tape<'a> {
 
     /// Mixed precision applies inside modules. Losses, which are outside them, stay in f32.
     pub(crate) fn set_precision_for(&mut self, node: &Node) {
-        self.in_half = self.device.precision() == Precision::Bf16 && node.scope.is_some();
+        self.in_bf16 = self.device.precision() == Precision::Bf16 && node.scope.is_some();
     }
 
     /// Whether the weight gets a gradient now.
@@ -224,7 +224,7 @@ impl<'a> Tape<'a> {
         let Mode { first_sample, samples, .. } = self.mode;
         let dims = [samples, shape[0], shape[1], shape[2]];
         let values =
-            self.device.generate(dims, |sample, index| element(first_sample + sample, index));
+            self.device.tensor_from_fn(dims, |sample, index| element(first_sample + sample, index));
         values.map(Variable::constant)
     }
 
@@ -251,7 +251,7 @@ impl<'a> Tape<'a> {
     /// Under mixed precision, rounds an activation. Statistics, which have one number for each
     /// feature map, stay f32.
     pub(crate) fn activation(&self, tensor: RawTensor) -> Result<RawTensor> {
-        if self.in_half && tensor.dims()[2..] != [1, 1] {
+        if self.in_bf16 && tensor.dims()[2..] != [1, 1] {
             self.device.round(tensor)
         } else {
             Ok(tensor)

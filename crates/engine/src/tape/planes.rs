@@ -11,10 +11,10 @@ fn pixel_share([.., height, width]: Dims) -> f64 {
 }
 
 impl Tape<'_> {
-    pub fn plane_means(&mut self, x: Variable) -> Result<Variable> {
+    pub fn spatial_means(&mut self, x: Variable) -> Result<Variable> {
         let dims = x.dims();
         let share = pixel_share(x.dims());
-        let means = self.device.plane_sums((&x.tensor, None), None, share)?;
+        let means = self.device.spatial_sums((&x.tensor, None), None, share)?;
         let Some(slot) = x.slot else { return Ok(Variable::constant(means)) };
         self.record(means, true, move |tape, upstream| {
             let device = tape.device;
@@ -25,7 +25,7 @@ impl Tape<'_> {
 
     /// Each feature map's mean of `(a − its mean) · (b − its mean)`. The means may be over several
     /// maps, if the results are averaged over the same ones. They get no gradient, as theirs is zero.
-    pub fn plane_covariances(
+    pub fn spatial_covariances(
         &mut self,
         (a, a_mean): (Variable, &Variable),
         (b, b_mean): (Variable, &Variable),
@@ -34,7 +34,7 @@ impl Tape<'_> {
         let share = pixel_share(a.dims());
         let a_mean = a_mean.tensor.clone();
         let b_mean = b_mean.tensor.clone();
-        let y = self.device.plane_sums(
+        let y = self.device.spatial_sums(
             (&a.tensor, Some(&a_mean)),
             Some((&b.tensor, Some(&b_mean))),
             share,
@@ -50,7 +50,7 @@ impl Tape<'_> {
             let scale = device.scale(upstream, if is_variance { 2.0 * share } else { share })?;
             for (slot, other, mean) in sides {
                 let add = |total| {
-                    device.add_scaled_planes(total, (&other.load(device)?, Some(&mean)), &scale)
+                    device.add_scaled_maps(total, (&other.load(device)?, Some(&mean)), &scale)
                 };
                 slot.map_or(Ok(()), |slot| tape.add_to_gradient(&slot, dims, add))?;
             }
@@ -80,7 +80,7 @@ impl Tape<'_> {
                 None => Ok(x),
             };
             if let Some((target, x)) = for_scale {
-                let sums = device.plane_sums(
+                let sums = device.spatial_sums(
                     (&x.load(device)?, center.as_ref()),
                     Some((&upstream, None)),
                     1.0,
@@ -88,7 +88,7 @@ impl Tape<'_> {
                 tape.add_plane_gradient(target, sums)?;
             }
             if for_center.is_some() || for_shift.is_some() {
-                let sums = device.plane_sums((&upstream, None), None, 1.0)?;
+                let sums = device.spatial_sums((&upstream, None), None, 1.0)?;
                 if let Some(target) = for_center {
                     tape.add_plane_gradient(target, device.scale(scaled(sums.clone())?, -1.0)?)?;
                 }

@@ -18,7 +18,7 @@ fn assert_gradients_are_right(what: &str, model: &Model) {
         let direction = |index| RngKey::new(9).named(&param.name).at(index).normal();
         let loss_at = |distance: f64| {
             let mut state = model.state.clone();
-            let moved = device.generate([1, 1, 1, values.len()], |_, index| {
+            let moved = device.tensor_from_fn([1, 1, 1, values.len()], |_, index| {
                 values[index] + distance * direction(index)
             });
             state.weights.get_mut(&*param.name).unwrap().tensor = moved.unwrap().into();
@@ -41,7 +41,7 @@ fn assert_gradients_are_right(what: &str, model: &Model) {
 type Layer = fn(&Tensor, &Tensor) -> Tensor;
 
 /// Each layer gets the activations, and a weight with a number for each channel.
-const LAYERS: [(&str, Layer); 30] = [
+const LAYERS: [(&str, Layer); 33] = [
     ("leaky_relu", |x, _| x.leaky_relu(0.2)),
     ("tanh", |x, _| x.tanh()),
     ("sigmoid", |x, _| x.sigmoid()),
@@ -50,6 +50,9 @@ const LAYERS: [(&str, Layer); 30] = [
     ("softplus", |x, _| x.softplus()),
     ("abs", |x, _| x.abs()),
     ("sqrt", |x, _| (x.square() + 0.5).sqrt()),
+    ("exp", |x, _| x.exp() / 3.0),
+    ("log", |x, _| (x.square() + 0.5).log()),
+    ("quotient", |x, _| x / (x.square().sum() + 1.0) + 2.0 / (x.square() + 1.0)),
     ("clamp", |x, _| x.clamp(-0.3, 0.4)),
     ("dropout", |x, _| x.dropout(0.3, RngKey::new(5))),
     ("product", |x, _| x * x.tanh()),

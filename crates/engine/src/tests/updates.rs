@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use gantrain_graph::Init;
-use gantrain_graph::nn::{ImagePool, batch_norm, conv2d};
+use gantrain_graph::nn::{ImagePool, batch_norm, conv2d, r1_penalty};
 
 use super::*;
 
@@ -78,6 +78,77 @@ fn a_tensor_keeps_its_value_when_an_update_changes_its_weights() {
         model.state.end_step();
         assert_eq!(model.state.weights.len(), 2);
     }
+}
+
+#[test]
+fn a_penalty_its_scores_and_a_part_of_a_convolution_keep_their_values_too() {
+    let (vb, [a, b], updates) = scalars();
+    let vb = vb.with_init(Init::Constant(7.0), Init::Default);
+    let conv = conv2d(1, 2, 1).bias(false).build(vb.pp("a.conv"));
+    let step = |step: &mut Step| {
+        let x = constant(5.0);
+        let [scores, both] = [&x * &a, x.apply(&conv)];
+        let penalty = r1_penalty(&scores, &x);
+        step.minimize("first", &penalty + both.mean());
+        step.optimize("first");
+        step.minimize("penalty", penalty * &b);
+        step.minimize("scores", scores * &b);
+        step.minimize("part", both.narrow(1, 0..1) * &b);
+        step.optimize("second");
+    };
+    for plan in plans() {
+        let mut model = Model::new(&vb, &updates, &step);
+        assert!(model.attempt(&model.state, 1, plan).missing_stash().is_some());
+        model.commit(0, plan);
+        assert_eq!(model.attempt(&model.state, 1, plan).missing_stash(), None);
+        let expected = [("part", 105.0), ("penalty", 12.0), ("scores", 30.0)];
+        assert_eq!(model.commit(1, plan), expected.into(), "{plan}");
+    }
+}
+
+#[test]
+#[should_panic(expected = "weights alone was made before the update `first`")]
+fn a_tensor_of_weights_that_have_changed_is_refused() {
+    let (vb, [a, b], updates) = scalars();
+    let step = |step: &mut Step| {
+        let doubled = &a * 2.0;
+        step.minimize("first", constant(1.0) * &doubled);
+        step.optimize("first");
+        step.minimize("second", constant(1.0) * doubled * &b);
+        step.optimize("second");
+    };
+    Model::new(&vb, &updates, &step).commit(0, Plan::default());
+}
+
+#[test]
+fn dropping_penalties_keeps_a_term_that_holds_an_ordinary_loss() {
+    let (vb, [a, _], _) = scalars();
+    let step = |step: &mut Step| {
+        let x = constant(5.0);
+        let scores = &x * &a;
+        step.minimize("penalty", r1_penalty(&scores, &x));
+        step.minimize("mixed", r1_penalty(&scores, &x) + scores + 1.0);
+        step.optimize("net");
+    };
+    let Model { device, spec, state, .. } = Model::new(&vb, &[update("net", "")], &step);
+    let (plans, mode) = (Plans::new(), RunMode::Training { network: "" });
+    let mut attempt = Attempt::new(&device, &state, &plans, mode, BATCH).dropping_penalty(true);
+    attempt.train(&spec.updates, "net", &step).unwrap();
+    assert_eq!(attempt.finish().unwrap().losses, [("mixed", 15.0)].into());
+}
+
+#[test]
+fn the_ema_of_a_singular_vector_stays_a_unit_vector() {
+    let vb = VarBuilder::new();
+    let conv = conv2d(2, 3, 1).spectral_norm().build(vb.pp("net"));
+    let step = |step: &mut Step| {
+        step.minimize("loss", noise(1, [2, 1, 1]).apply(&conv).square());
+        step.optimize("net");
+    };
+    let mut model = Model::new(&vb, &[update("net", "net.").ema("net.", 0.5)], &step);
+    (0..2).for_each(|_| drop(model.commit(0, Plan::default())));
+    let squares: f64 = model.values("ema.net.weight_u").iter().map(|value| value * value).sum();
+    assert!((squares - 1.0).abs() < 1e-12, "{squares}");
 }
 
 #[test]

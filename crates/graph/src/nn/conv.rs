@@ -3,7 +3,7 @@
 use super::var_builder::tensor;
 use super::{Module, VarBuilder};
 use crate::ir::{Axis, ConvConfig, Dims, Op, SpectralNorm};
-use crate::{Init, Param, Tensor, trace};
+use crate::{Init, Param, SINGULAR_VECTORS, Tensor, trace};
 
 /// The options of a convolution or a linear layer. [`Self::build`] makes it.
 #[derive(Clone)]
@@ -91,6 +91,7 @@ impl Conv2dConfig {
     }
 
     /// The shape that checkpoints give the weight, if the reference holds it in another.
+    #[doc(hidden)]
     pub fn stored_as(self, shape: &[usize]) -> Self {
         Self { stored_shape: Some(shape.to_vec()), ..self }
     }
@@ -101,6 +102,7 @@ impl Conv2dConfig {
     }
 
     /// The number of inputs to each output value.
+    #[doc(hidden)]
     pub fn fan_in(&self) -> usize {
         self.inputs * self.kernel * self.kernel
     }
@@ -137,8 +139,8 @@ impl Conv2dConfig {
         Conv2d {
             bias: self.has_bias.then(|| vb.get(&[outputs], "bias", vb.bias_init.for_weight(dims))),
             singular_vectors: self.has_spectral_norm.then(|| {
-                let v = vector("weight_v", [1, inputs, kernel, kernel]);
-                [vector("weight_u", [1, outputs, 1, 1]), v]
+                let [u, v] = SINGULAR_VECTORS;
+                [vector(u, [1, outputs, 1, 1]), vector(v, [1, inputs, kernel, kernel])]
             }),
             weight: tensor(weight.clone()),
             param: weight,
@@ -200,9 +202,10 @@ impl Module for Conv2d {
         }
 
         // A ReLU keeps its output for backward, so joining two would be a second copy of both.
-        if let (Op::Cat(Axis::Channels), [first, second]) = (&x.0.op, &x.0.inputs[..])
+        if matches!(x.0.op, Op::Cat(Axis::Channels))
             && x.0.inputs.iter().all(|part| matches!(part.0.op, Op::LeakyRelu(_)))
             && x.0.elements() > self.weight.0.elements()
+            && let [first, second] = x.bypass()
         {
             let split = first.shape()[0];
             let part = |inputs| self.weight.narrow(usize::from(!is_transposed), inputs);

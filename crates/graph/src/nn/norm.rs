@@ -41,6 +41,7 @@ impl BatchNorm {
     }
 
     /// Whether sampling uses each image's own statistics, as training mode does at a batch of 1.
+    #[doc(hidden)]
     pub fn samples_per_image(self, samples_per_image: bool) -> Self {
         Self { samples_per_image, ..self }
     }
@@ -77,6 +78,7 @@ pub fn instance_norm(x: &Tensor) -> Tensor {
 
 /// Gives each channel the deviation `scale` and the mean `shift`. Unlike [`instance_norm`], it
 /// divides by the unbiased deviation, with epsilon outside the root.
+#[doc(hidden)]
 #[track_caller]
 pub fn adain(x: &Tensor, scale: &Tensor, shift: &Tensor) -> Tensor {
     for part in [scale, shift] {
@@ -118,6 +120,7 @@ impl MinibatchStddev {
     }
 
     /// Sets whether the layer gives a map, instead of one number for each group.
+    #[doc(hidden)]
     pub fn per_pixel(self, per_pixel: bool) -> Self {
         Self { per_pixel, ..self }
     }

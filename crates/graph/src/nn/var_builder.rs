@@ -42,8 +42,8 @@ impl VarBuilder {
         Self { weight_init: weight, bias_init: bias, ..self.clone() }
     }
 
-    /// A trainable weight. One of shape `[n]` has a number for each of `n` channels. Any other is
-    /// padded with ones to four dimensions.
+    /// A trainable weight. One of shape `[n]` has a number for each of `n` channels. Any other
+    /// broadcasts as in PyTorch, from its last dimension.
     #[track_caller]
     pub fn get(&self, shape: &[usize], name: &str, init: Init) -> Tensor {
         tensor(self.declare(shape, dims_of(shape), name, init, false))
@@ -68,7 +68,11 @@ impl VarBuilder {
         let is_reserved = ["ema.", "carried."].iter().any(|prefix| name.starts_with(prefix));
         assert!(!is_reserved, "`{name}` starts with a prefix that checkpoints reserve");
         assert!(!shape.contains(&0), "`{name}` has the empty shape {shape:?}");
-        let init = init.for_weight(dims);
+        let init = init.for_weight(match *shape {
+            [rows, columns] if dims == [1, 1, rows, columns] => [rows, columns, 1, 1],
+            [rows, columns, taps] if dims[0] == 1 => [rows, columns, taps, 1],
+            _ => dims,
+        });
         let param = Param { name: name.clone(), shape: shape.to_vec(), dims, init, is_buffer };
         let earlier = self.params.borrow_mut().insert(name.clone(), param.clone());
         assert!(earlier.is_none(), "two weights are called `{name}`; give each layer its own `pp`");
@@ -93,7 +97,9 @@ fn dims_of(shape: &[usize]) -> Dims {
     assert!((1..=4).contains(&shape.len()), "a weight has one to four dimensions");
     match *shape {
         [channels] => [1, channels, 1, 1],
-        _ => std::array::from_fn(|dim| shape.get(dim).copied().unwrap_or(1)),
+        _ => {
+            std::array::from_fn(|dim| (dim + shape.len()).checked_sub(4).map_or(1, |at| shape[at]))
+        }
     }
 }
 

@@ -53,7 +53,7 @@ pub fn compute(
     let mode =
         update.map_or(RunMode::Sampling, |update| RunMode::Training { network: update.network });
     let state = state(subject, case, &spec, device)?;
-    state.arrange(device, Offload::offloads_state(&plans))?;
+    state.set_offloaded(device, Offload::offloads_state(&plans))?;
     let run = |observes: bool| {
         let attempt = Attempt::new(device, &state, &plans, mode, case.batch_size()?);
         let mut attempt = attempt.isolated(phase == PENALTY).observing(observes);
@@ -90,7 +90,7 @@ pub fn trajectory(
     let spec = subject.spec();
     let plans = plans_of(plan_for);
     let mut state = state(subject, case, &spec, device)?;
-    state.arrange(device, Offload::offloads_state(&plans))?;
+    state.set_offloaded(device, Offload::offloads_state(&plans))?;
     let iterate = |iteration| {
         let mut computed = Computed::default();
         for update in &spec.updates {
@@ -115,7 +115,7 @@ fn state(subject: &dyn Subject, case: &Case, spec: &ModelSpec, device: &Device) 
     for tensor in case.tensors.iter().filter(|tensor| !tensor.name.starts_with("input.")) {
         let (param, values) = subject.weight(tensor, &spec.params)?;
         let tensor =
-            device.generate(StateEntry::dims_for(&param.shape), |_, index| values[index])?;
+            device.tensor_from_fn(StateEntry::dims_for(&param.shape), |_, index| values[index])?;
         let entry = StateEntry { shape: param.shape.clone(), tensor: tensor.into() };
         // An EMA starts as a copy of the case's weight.
         state.weights.extend(spec.has_ema(param).then(|| (ema_name(&param.name), entry.clone())));

@@ -41,6 +41,7 @@ pub fn blocks(
         let norm = |name, width| {
             [("weight", 1.0), ("bias", 0.0)]
                 .map(|(part, value)| vb.pp(name).get(&[1, width, 1], part, Init::Constant(value)))
+                .map(|own| own.reshape([width, 1, 1]))
         };
         Block {
             convs: [conv("conv1", pair[0], middle), conv("conv2", middle, pair[1])],

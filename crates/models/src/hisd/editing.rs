@@ -7,8 +7,8 @@ use gantrain_recipe::{GeneratorInfo, SampleOptions, SampleRequest, Stage};
 use super::stage::Networks;
 
 impl Networks<'_> {
-    pub fn check_edits(&self, choices: &SampleOptions) -> anyhow::Result<GeneratorInfo> {
-        choices.check(false, true)?;
+    pub fn check_edits(&self, options: &SampleOptions) -> anyhow::Result<GeneratorInfo> {
+        options.check(false, true)?;
         let tags = &self.settings.data.tags;
         let unknown = |asked: String| {
             let names = self.lists().map(|(tag, attribute)| {
@@ -19,9 +19,9 @@ impl Networks<'_> {
         let find = |pair @ (tag, attribute): &(String, String)| {
             self.list_called(pair).ok_or_else(|| unknown(format!("{tag}={attribute}")))
         };
-        let targets = choices.attributes.iter().map(find).collect::<anyhow::Result<Vec<_>>>()?;
+        let targets = options.attributes.iter().map(find).collect::<anyhow::Result<Vec<_>>>()?;
         if let Some((tag, _)) =
-            choices.references.iter().find(|(tag, _)| self.tag_called(tag).is_none())
+            options.references.iter().find(|(tag, _)| self.tag_called(tag).is_none())
         {
             return Err(unknown(format!("tag {tag}")));
         }
@@ -34,7 +34,7 @@ impl Networks<'_> {
             };
             [false, true].map(|is_target| lists(is_target).map(|(label, _)| label).collect())
         });
-        let is_open = targets.is_empty() && choices.references.is_empty();
+        let is_open = targets.is_empty() && options.references.is_empty();
         Ok(GeneratorInfo {
             has_latent: !targets.is_empty(),
             variations: if is_open { self.lists().count() } else { 1 },

@@ -10,7 +10,7 @@ use gantrain_fit::FitFile;
 use gantrain_host::error::bad_input;
 use gantrain_host::files::{prepare_folder, write_atomically};
 use gantrain_recipe::Experiment;
-use gantrain_weights::{AVERAGED, WeightFile};
+use gantrain_weights::{EMA_KEY, WeightFile};
 
 use super::loaded_model::LoadedModel;
 use super::tensor_file;
@@ -53,7 +53,7 @@ pub fn export(
         let mut metadata = shared.clone();
         metadata.extend([
             ("network".to_owned(), network.to_owned()),
-            (AVERAGED.to_owned(), is_ema.to_string()),
+            (EMA_KEY.to_owned(), is_ema.to_string()),
         ]);
         let path = path_of(network, is_ema);
         write_atomically(&path, |file| {

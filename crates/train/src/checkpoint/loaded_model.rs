@@ -30,7 +30,7 @@ impl LoadedModel {
     /// `path` is a run folder, one of its checkpoints, or a config.
     pub fn find(path: &Path, step: Option<u64>) -> Result<Self> {
         let name = path.display();
-        if step.is_some() && (path.is_file() || store::is_one(path)) {
+        if step.is_some() && (path.is_file() || store::is_checkpoint(path)) {
             return Err(bad_input!(
                 "--step chooses among the checkpoints of a run folder, and {name} is not one"
             ));
@@ -50,7 +50,7 @@ impl LoadedModel {
                 initial: OnceCell::new(),
             });
         }
-        let (run, folder) = if store::is_one(path) {
+        let (run, folder) = if store::is_checkpoint(path) {
             let run_of = |path: &Path| {
                 Some(
                     path.parent()

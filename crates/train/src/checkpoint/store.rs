@@ -264,7 +264,7 @@ pub fn read_weights(
     read_manifest(folder).and_then(read).map_err(|error| unreadable(folder, error))
 }
 
-pub fn is_one(folder: &Path) -> bool {
+pub fn is_checkpoint(folder: &Path) -> bool {
     folder.join(MANIFEST).is_file()
 }
 

@@ -148,7 +148,7 @@ impl Event {
                     Size(*limit_bytes)
                 ))
             }
-            Self::Preflight { stage } => Some(format!("rehearsing {stage}")),
+            Self::Preflight { stage } => Some(format!("preflight at {stage}")),
             Self::Stage { stage, batch_size } => {
                 Some(format!("stage {stage}, batch size {batch_size}"))
             }

@@ -13,13 +13,13 @@ mod tag {
     pub const STEP: u8 = 2 << 3;
     pub const FILE_VERSION: u8 = 3 << 3 | 2;
     pub const SUMMARY: u8 = 5 << 3 | 2;
-    pub const TRAINER_LOG: u8 = 7 << 3 | 2;
-    pub const TRAINER_STATUS: u8 = 1 << 3;
+    pub const SESSION_LOG: u8 = 7 << 3 | 2;
+    pub const SESSION_STATUS: u8 = 1 << 3;
     pub const VALUE: u8 = 1 << 3 | 2;
     pub const VALUE_NAME: u8 = 1 << 3 | 2;
     pub const VALUE_NUMBER: u8 = 2 << 3 | 5;
 }
-const TRAINER_START: u8 = 1;
+const SESSION_START: u8 = 1;
 
 /// Each process begins a file of its own, when it first has something to write.
 pub struct SummaryWriter {
@@ -63,7 +63,7 @@ impl SummaryWriter {
         // TensorBoard then forgets the steps that a killed process logged and this one takes again.
         file.write_all(&record(
             self.first_step,
-            &field(tag::TRAINER_LOG, &[tag::TRAINER_STATUS, TRAINER_START]),
+            &field(tag::SESSION_LOG, &[tag::SESSION_STATUS, SESSION_START]),
         ))?;
         Ok(self.file.insert(file))
     }

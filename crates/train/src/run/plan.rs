@@ -68,7 +68,7 @@ pub fn plan(
     if let Some(&last) = spans.last().filter(|_| measures) {
         executor = dry_executor.fork(device.clone());
         let seconds =
-            preflight.perform(&mut executor, listener, &mut State::default(), last, true)?;
+            preflight.run_stage(&mut executor, listener, &mut State::default(), last, true)?;
         let sampling = seconds[SAMPLE];
         let step = seconds.values().sum::<f64>() - seconds[SAMPLE];
         let previews = 1 + steps.checked_div(config.train.sample_every).unwrap_or(0);

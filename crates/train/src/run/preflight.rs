@@ -100,14 +100,14 @@ impl Preflight<'_> {
         let mut fork = executor.fork(self.device.meta_with_limit(held));
         let mut state = State::default();
         spans.iter().try_for_each(|&span| {
-            self.perform(&mut fork, &mut NoListener, &mut state, span, true).map(drop)
+            self.run_stage(&mut fork, &mut NoListener, &mut state, span, true).map(drop)
         })?;
         Ok((fork, state.stored_bytes(self.device)))
     }
 
     /// Takes a step if `trains`, which changes `state`. Then it samples and evaluates with long
     /// loops cut short, and reads the state as saving does.
-    pub fn perform(
+    pub fn run_stage(
         &mut self,
         executor: &mut Executor,
         listener: &mut dyn Listener,
@@ -223,7 +223,7 @@ impl Trainer<'_> {
         {
             return Ok(());
         }
-        self.heartbeat.reach(step, &stage);
+        self.heartbeat.set_position(step, &stage);
         self.log.logger.event(step, Event::Preflight { stage })?;
         // Training a later stage overwrites the state, which is then read again from the
         // checkpoint.
@@ -231,7 +231,7 @@ impl Trainer<'_> {
         let mut fork = self.executor.fork(self.device.clone());
         self.saving.torn = trains;
         let performed =
-            preflight.perform(&mut fork, &mut self.log.logger, &mut self.state, last, trains);
+            preflight.run_stage(&mut fork, &mut self.log.logger, &mut self.state, last, trains);
         self.executor.adopt_plans(&fork);
         performed?;
         if trains {

@@ -52,7 +52,7 @@ impl<'s> Trainer<'s> {
         let config_text = format!("{CONFIG_HEADING}{}", toml::to_string(resolved)?);
         let checkpoints = Checkpoints::open(folder.path(CHECKPOINTS), config_text.clone())?;
         let has_trained = check_history(folder.root(), experiment)?;
-        let crash_analysis = CrashAnalysis::hold(
+        let crash_analysis = CrashAnalysis::analyze(
             folder.root(),
             options.worker_exit.as_ref(),
             options.auto_fit,

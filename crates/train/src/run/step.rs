@@ -1,11 +1,12 @@
 //! One step: each update in turn is attempted, checked and committed.
 
-use gantrain_device::DeviceError;
 use std::mem;
 use std::time::Instant;
 
 use anyhow::Result;
+use gantrain_device::DeviceError;
 use gantrain_engine::{Commit, Outcome, Update};
+use gantrain_host::error::bad_input;
 use gantrain_recipe::Stage;
 
 use crate::log::logger::{Event, Metrics};
@@ -36,9 +37,12 @@ impl Trainer<'_> {
         let images_seen = self.progress.images;
         let configured = stage.request().batch_size;
         let is_new_stage = self.prepared_stage.as_ref() != Some(&name);
-        self.heartbeat.reach(number, &name);
+        self.heartbeat.set_position(number, &name);
         if is_new_stage {
             self.announce_stage(number, &name, configured)?;
+        }
+        let spec = stage.spec();
+        if is_new_stage || spec.optimizer_resets != self.state.optimizer_resets {
             let (mut context, state) = self.step_context(stage, number);
             context.prepare(state)?;
             self.prepared_stage = Some(name.clone());
@@ -62,7 +66,7 @@ impl Trainer<'_> {
             for (path, cause) in self.loader.take_newly_damaged() {
                 self.log.logger.event(number, Event::DamagedImage { path, cause })?;
             }
-            if let Some(peak) = self.take_updates(stage, &batch, is_new_stage)? {
+            if let Some(peak) = self.take_updates(stage, &spec.updates, &batch, is_new_stage)? {
                 break (batch.images.size(), peak);
             }
         };
@@ -109,11 +113,11 @@ impl Trainer<'_> {
     fn take_updates(
         &mut self,
         stage: &dyn Stage,
+        updates: &[Update],
         batch: &LoadedBatch,
         is_new_stage: bool,
     ) -> Result<Option<u64>> {
         let number = self.progress.step + 1;
-        let updates = stage.spec().updates;
         if is_new_stage && self.progress.next_update == 0 {
             // If a later update needs a smaller batch, that must be known before anything commits.
             let (mut context, state) = self.step_context(stage, number);
@@ -133,6 +137,11 @@ impl Trainer<'_> {
             }
             let (mut context, state) = self.step_context(stage, number);
             let Some(outcome) = context.compute(update, batch, state)? else { return Ok(None) };
+            if let Some(name) = outcome.missing_stash() {
+                return Err(bad_input!(
+                    "the newest checkpoint was saved during step {number} by another version of the recipe, and lacks `{name}`. Resume with that version, or remove that checkpoint to go on from the one before"
+                ));
+            }
             check_finite(number, update, &outcome)?;
             peak = outcome.peaks.values().copied().fold(peak, u64::max);
             let losses = outcome.losses.clone();

@@ -1,8 +1,5 @@
 //! The pieces of work that training, the preflight and verifying share.
 
-use gantrain_engine::GRAPH_BYTES;
-use gantrain_fit::SAMPLE;
-use gantrain_host::HostMemory;
 use std::cell::RefCell;
 
 use anyhow::Result;
@@ -10,12 +7,12 @@ use gantrain_config::Eval;
 use gantrain_data::{BatchRequest, Loader};
 use gantrain_device::{Device, DeviceError};
 use gantrain_engine::{
-    Attempt, Commit, ModelSpec, Outcome, POOL_PREFIX, Param, RunMode, State, Update,
+    Attempt, Commit, GRAPH_BYTES, ModelSpec, Outcome, POOL_PREFIX, Param, RunMode, State, Update,
 };
 use gantrain_eval::pipeline::Pipeline;
 use gantrain_eval::{Evaluation, InceptionFile, Scores};
-use gantrain_fit::EVAL;
-use gantrain_fit::{AuxTask, DoesNotFit, Executor, Listener, Task};
+use gantrain_fit::{AuxTask, DoesNotFit, EVAL, Executor, Listener, SAMPLE, Task};
+use gantrain_host::HostMemory;
 use gantrain_host::error::bad_input;
 use gantrain_host::random::RngKey;
 use gantrain_recipe::{Batch, SampleOptions, Stage};
@@ -45,6 +42,11 @@ impl StepContext<'_> {
     /// Creates the weights and optimizer state that the stage needs and `state` lacks.
     pub fn prepare(&mut self, state: &mut State) -> Result<()> {
         let spec = self.stage.spec();
+        let network = self.stage.generator().network;
+        assert!(
+            spec.params.iter().any(|param| param.name.starts_with(network)),
+            "`Stage::generator` names `{network}`, and no weight's name starts with that"
+        );
         let device = self.executor.device().clone();
         let key = self.key.named("weights");
         let room = self.executor.room_for_state();
@@ -148,7 +150,7 @@ impl StepContext<'_> {
         let key = key.named("samples");
         let request = stage.preview_request(count);
         let (samples, strip) = self.retry_preview(|loader| {
-            let images = request.map(|request| loader.load_aside(request, device)).transpose()?;
+            let images = request.map(|request| loader.load_preview(request, device)).transpose()?;
             let batch = images.map(|images| Batch::new(images, key));
             let samples = batch.as_ref().map_or(count, Batch::size);
             device.reserve_on_host(GRAPH_BYTES)?;
@@ -199,15 +201,15 @@ impl StepContext<'_> {
         on_progress: &dyn Fn(f64),
     ) -> Result<Scores> {
         let Self { stage, device, step, .. } = *self;
-        let choices = &SampleOptions::default();
-        let generator = &stage.generator_for(choices)?;
+        let options = &SampleOptions::default();
+        let generator = &stage.generator_for(options)?;
         let mut pipeline = Pipeline {
             executor: self.executor,
             listener: self.listener,
             stage,
             state,
             step,
-            choices,
+            options,
             generator,
             pass: EVAL,
             memory_only,
@@ -257,7 +259,7 @@ fn prepare(
         state.clone().prepare(&dry_run, spec, key).map(|()| dry_run.take_peak())
     };
     if whole_need(state)? > room {
-        state.arrange(device, true)?;
+        state.set_offloaded(device, true)?;
     }
     match state.prepare(device, spec, key) {
         Err(DeviceError::OutOfMemory { needed, limit }) => {

@@ -133,7 +133,7 @@ fn compare(
         outcome.gradient_norm
     );
     let reference = Reference::set_aside(outcome, device)?;
-    let [fitted, other] = executor.contrast(task);
+    let [fitted, other] = executor.other_plans(task);
     if let Some(pass) = fitted.keys().find(|&pass| fitted[pass] == other[pass]) {
         return Err(bad_input!(
             "the {pass} pass has only one plan that can run, and two identical plans prove nothing. Allow more memory, or more of split, recompute and offload in `fit.remedies`"

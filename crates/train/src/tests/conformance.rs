@@ -15,7 +15,7 @@ use crate::check_recipe;
 
 #[test]
 fn built_in_recipes_conform() {
-    alone(|| {
+    in_own_process(|| {
         let precise = ["train.precision=f64"];
         check_recipe(&|| Ok(tiny(&precise))).unwrap();
         check_recipe(&|| Ok(tiny(&[&precise[..], &LEAST_SQUARES].concat()))).unwrap();
@@ -99,7 +99,7 @@ fn each_kind_of_fault_is_caught() {
         );
         check_recipe(&|| Experiment::read(&registry, Document::parse(Path::new(""), &text, &[])?))
     };
-    alone(|| {
+    in_own_process(|| {
         check("").unwrap();
         for (fault, words) in
             [("counts", "differs by"), ("allocates", "more memory"), ("remembers", "a resumed run")]

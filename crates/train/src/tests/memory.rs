@@ -100,7 +100,7 @@ fn refuse_each_check_of_a_step(experiment: &Experiment, plan: Choice, stride: us
 
 #[test]
 fn refusing_any_budget_check_changes_nothing_and_leaks_nothing() {
-    alone(|| {
+    in_own_process(|| {
         refuse_each_check_of_a_step(&tiny(&[]), (3, 0, "nothing"), 1);
         refuse_each_check_of_a_step(&tiny(&[]), (2, 2, "nothing"), 13);
         refuse_each_check_of_a_step(&tiny(&LEAST_SQUARES), (3, 0, "nothing"), 5);
@@ -111,7 +111,7 @@ fn refusing_any_budget_check_changes_nothing_and_leaks_nothing() {
 
 #[test]
 fn memory_is_flat_over_2000_steps() {
-    alone(|| {
+    in_own_process(|| {
         let experiment = tiny(&["model.resolution=8"]);
         let out = tempfile::tempdir().unwrap();
         let device = Device::for_tests(Precision::F32);
@@ -147,7 +147,7 @@ const ROOMY: [&str; 9] = [
 fn no_operation_allocates_more_than_it_reserved() {
     /// Closures, names and the like, which the budget covers with a fixed margin.
     const BOOKKEEPING: u64 = 48 * KIB;
-    alone(|| {
+    in_own_process(|| {
         let pggan = |variant| tiny(&[&ROOMY[..], &[variant, "data.path=synthetic"]].concat());
         let pggans = [
             (pggan("model.variant=wgangp"), (8, 0, "nothing")),
@@ -194,7 +194,7 @@ fn no_operation_allocates_more_than_it_reserved() {
 
 #[test]
 fn a_dry_run_finds_the_real_peaks_and_leaner_plans_lower_them() {
-    alone(|| {
+    in_own_process(|| {
         let experiment = tiny(&ROOMY);
         let out = tempfile::tempdir().unwrap();
         let device = Device::for_tests(Precision::F32);
@@ -241,7 +241,7 @@ fn a_dry_run_finds_the_real_peaks_and_leaner_plans_lower_them() {
 
 #[test]
 fn memory_that_a_neighbour_takes_for_a_while_is_waited_for() {
-    alone(|| {
+    in_own_process(|| {
         let root = tempfile::tempdir().unwrap();
         let out = tempfile::tempdir().unwrap();
         let experiment = tiny(&[]);
@@ -376,7 +376,7 @@ fn bf16_is_close_to_f32_and_the_same_under_every_plan() {
 
 #[test]
 fn a_leak_is_reported_and_no_plan_is_changed_for_it() {
-    alone(|| {
+    in_own_process(|| {
         let experiment = tiny(&["model.resolution=4"]);
         let out = tempfile::tempdir().unwrap();
         let roomy = Device::for_tests(Precision::F32);

@@ -14,7 +14,7 @@ use std::path::Path;
 use gantrain_config::Document;
 use gantrain_device::Device;
 use gantrain_engine::State;
-use gantrain_host::testing::alone;
+use gantrain_host::testing::in_own_process;
 use gantrain_recipe::Experiment;
 
 use super::{Options, Trainer};

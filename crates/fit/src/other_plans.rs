@@ -8,7 +8,7 @@ use super::remedy::{last_that, unsplit_plans};
 
 impl Executor {
     /// The plans of the task's own passes: those in force, and the most different ones that fit.
-    pub fn contrast(&self, task: &Task) -> [Plans; 2] {
+    pub fn other_plans(&self, task: &Task) -> [Plans; 2] {
         let in_force = self.plans(task);
         let limit = self.device.limit().bytes;
         let fitted: Plans = self

@@ -93,7 +93,7 @@ pub struct ImageFile<'f> {
 impl Files {
     pub fn open(paths: &[PathBuf], host: &dyn HostMemory) -> Result<Self> {
         let open = |path: &PathBuf| {
-            if path.is_dir() || archive::is_one(path) {
+            if path.is_dir() || archive::is_zip(path) {
                 return Folder::scan(path, host);
             }
             let found = path
@@ -141,14 +141,14 @@ impl ImageFile<'_> {
                     return Ok(Err(format!("{name} cannot be decoded: {cause}")));
                 }
                 lack => lack
-                    .make_up(&mut allowance, std::slice::from_mut(&mut part), host)
+                    .reserve(&mut allowance, std::slice::from_mut(&mut part), host)
                     .with_context(|| format!("decoding {}", self.path().display()))?,
             }
         }
     }
 
     /// Like [`Self::read`], but a file that cannot be decoded is an error.
-    pub fn read_sound(self, shape: Shape, host: &dyn HostMemory) -> Result<ChwImage> {
+    pub fn read_required(self, shape: Shape, host: &dyn HostMemory) -> Result<ChwImage> {
         self.read(shape, host)?.map_err(|problem| bad_input!("{problem}; give another image"))
     }
 }
