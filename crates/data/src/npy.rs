@@ -16,6 +16,8 @@ use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
 use super::source::Source;
 
 const MAGIC: &[u8] = b"\x93NUMPY";
+/// A plain array's header has two, and a record type's a few more.
+const MOST_BRACKETS: usize = 6;
 const LARGEST_HEADER: u32 = 1 << 16;
 
 /// The range of the values, and the checksum, come from this many images.
@@ -250,11 +252,18 @@ fn read_header(path: &Path) -> io::Result<(NpyHeader, u64, u64)> {
     let mut file = File::open(path)?;
     let mut start = [0; 12];
     file.read_exact(&mut start)?;
-    // The parser allocates whatever length the file claims.
-    if start[6] > 1
-        && u32::from_le_bytes([start[8], start[9], start[10], start[11]]) > LARGEST_HEADER
-    {
+    let [.., version, _, a, b, c, d] = start;
+    let len = u32::from_le_bytes(if version > 1 { [a, b, c, d] } else { [a, b, 0, 0] });
+    // The parser allocates whatever length the file claims, and its time multiplies with each
+    // bracket.
+    if len > LARGEST_HEADER {
         return Err(io::Error::other("its header is too long"));
+    }
+    let mut header = Vec::new();
+    file.rewind()?;
+    (&file).take(u64::from(len) + if version > 1 { 12 } else { 10 }).read_to_end(&mut header)?;
+    if header.iter().skip(10).filter(|byte| b"([{".contains(byte)).count() > MOST_BRACKETS {
+        return Err(io::Error::other("its header is not that of one plain array"));
     }
     file.rewind()?;
     Ok((NpyHeader::from_reader(&mut file)?, file.stream_position()?, file.metadata()?.len()))

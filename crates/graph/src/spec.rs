@@ -1,5 +1,7 @@
 //! A model's weights, and the optimizers that train them.
 
+use std::rc::Rc;
+
 use crate::Param;
 use crate::nn::VarBuilder;
 
@@ -14,7 +16,7 @@ const MOST_UPDATES: usize = 64;
 #[non_exhaustive]
 pub struct ModelSpec {
     #[doc(hidden)]
-    pub params: Vec<Param>,
+    pub params: Vec<Rc<Param>>,
     #[doc(hidden)]
     pub updates: Vec<Update>,
     #[doc(hidden)]

@@ -64,6 +64,13 @@ impl<'a> Tap<'a> {
             row.fill(T::zero());
             self.for_each_stretch(|columns, pixel| match self.conv.config.stride {
                 1 => row[columns.clone()].copy_from_slice(&plane[pixel..][..columns.len()]),
+                2 => {
+                    // A constant stride lets the compiler vectorise. The last pixel has no partner.
+                    let (last, row) = row[columns].split_last_mut().expect("it is not empty");
+                    let pairs = plane[pixel..].as_chunks::<2>().0;
+                    row.iter_mut().zip(pairs).for_each(|(column, pair)| *column = pair[0]);
+                    *last = plane[pixel + 2 * row.len()];
+                }
                 stride => row[columns]
                     .iter_mut()
                     .zip(plane[pixel..].iter().step_by(stride))
@@ -82,6 +89,12 @@ impl<'a> Tap<'a> {
             let add = |(sum, &value): (&mut T, &T)| *sum += value;
             self.for_each_stretch(|columns, pixel| match self.conv.config.stride {
                 1 => plane[pixel..].iter_mut().zip(&row[columns]).for_each(add),
+                2 => {
+                    let (last, row) = row[columns].split_last().expect("it is not empty");
+                    let pairs = plane[pixel..].as_chunks_mut::<2>().0;
+                    pairs.iter_mut().zip(row).for_each(|(pair, &value)| pair[0] += value);
+                    plane[pixel + 2 * row.len()] += *last;
+                }
                 stride => {
                     plane[pixel..].iter_mut().step_by(stride).zip(&row[columns]).for_each(add)
                 }

@@ -215,7 +215,7 @@ impl InitialWeights {
     /// A network's parameters, under the keys of its own state dict.
     fn keys<'s>(&'s self, network: &'s str) -> impl Iterator<Item = (&'s str, &'s Param)> {
         self.spec.params.iter().filter_map(move |param| {
-            Some((param.name.strip_prefix(network)?.strip_prefix('.')?, param))
+            Some((param.name.strip_prefix(network)?.strip_prefix('.')?, &**param))
         })
     }
 }

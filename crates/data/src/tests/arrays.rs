@@ -82,6 +82,7 @@ fn a_bad_array_is_named_with_its_fault() {
         (valid[..valid.len() - 1].to_vec(), "ends too early"),
         (valid[..20].to_vec(), "cannot read"),
         (b"\x93NUMPY\x02\x00\xff\xff\xff\xff".to_vec(), "too long"),
+        ([&b"\x93NUMPY\x01\x00\x40\x00"[..], &[b'['; 64]].concat(), "one plain array"),
         (npy("|u1", false, &[7], |_| vec![0]), "shape [7]"),
         (npy("|u1", false, &[0, 5, 5], |_| vec![0]), "shape [0, 5, 5]"),
         (npy("<c8", false, &[1, 5, 5], |_| vec![0; 8]), "not pixels"),

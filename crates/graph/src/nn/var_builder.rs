@@ -14,7 +14,7 @@ use crate::{Init, Param, Tensor};
 #[derive(Clone)]
 pub struct VarBuilder {
     prefix: String,
-    params: Rc<RefCell<BTreeMap<Rc<str>, Param>>>,
+    params: Rc<RefCell<BTreeMap<Rc<str>, Rc<Param>>>>,
     pub(super) weight_init: Init,
     pub(super) bias_init: Init,
 }
@@ -74,12 +74,12 @@ impl VarBuilder {
             _ => dims,
         });
         let param = Param { name: name.clone(), shape: shape.to_vec(), dims, init, is_buffer };
-        let earlier = self.params.borrow_mut().insert(name.clone(), param.clone());
+        let earlier = self.params.borrow_mut().insert(name.clone(), param.clone().into());
         assert!(earlier.is_none(), "two weights are called `{name}`; give each layer its own `pp`");
         param
     }
 
-    pub(crate) fn params(&self) -> Vec<Param> {
+    pub(crate) fn params(&self) -> Vec<Rc<Param>> {
         self.params.borrow().values().cloned().collect()
     }
 

@@ -303,7 +303,14 @@ fn check_cases(is_wanted: fn(&str) -> bool) {
         println!("{}: {}", file.display(), if result.is_ok() { "ok" } else { "FAILED" });
         result.err().map(|error| format!("{}: {error:#}", file.display()))
     };
-    let failures: Vec<_> = files.iter().filter_map(check).collect();
+    // Cases would compete for a GPU's memory.
+    let failures: Vec<_> = match Device::all_for_tests().iter().any(Device::is_on_gpu) {
+        true => files.iter().filter_map(check).collect(),
+        false => std::thread::scope(|scope| {
+            let threads = Vec::from_iter(files.iter().map(|file| scope.spawn(|| check(file))));
+            threads.into_iter().filter_map(|thread| thread.join().unwrap()).collect()
+        }),
+    };
     assert!(failures.is_empty(), "\n{}", failures.join("\n"));
 }
 

@@ -1,6 +1,7 @@
 //! Runs a case's phases and trajectory through a recipe.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
 use gantrain_device::Device;
@@ -26,7 +27,7 @@ pub trait Subject {
     fn weight<'p>(
         &self,
         tensor: &TensorSpec,
-        params: &'p [Param],
+        params: &'p [Rc<Param>],
     ) -> Result<(&'p Param, Vec<f64>)> {
         let param = params.iter().find(|param| *param.name == tensor.name);
         let param = param.with_context(|| format!("`{}` is not used", tensor.name))?;

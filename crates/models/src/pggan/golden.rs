@@ -1,6 +1,7 @@
 //! Translates a golden case into PGGAN's settings, weights and draws.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 use gantrain_graph::{ModelSpec, Param, Step, Tensor};
@@ -58,7 +59,7 @@ impl Subject for Golden {
     fn weight<'p>(
         &self,
         tensor: &TensorSpec,
-        params: &'p [Param],
+        params: &'p [Rc<Param>],
     ) -> Result<(&'p Param, Vec<f64>)> {
         let name = &tensor.name;
         let param = params.iter().find(|param| *param.name == self.weights[name].0);

@@ -1,6 +1,7 @@
 //! The pieces of work that training, the preflight and verifying share.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
 use anyhow::Result;
 use gantrain_config::Eval;
@@ -242,7 +243,7 @@ fn prepare(
     key: RngKey,
     room: u64,
 ) -> Result<()> {
-    let misshapen = |param: &&Param| {
+    let misshapen = |param: &&Rc<Param>| {
         !param.name.starts_with(POOL_PREFIX)
             && state.weights.get(&*param.name).is_some_and(|weight| weight.shape != param.shape)
     };

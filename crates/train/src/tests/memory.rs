@@ -148,14 +148,14 @@ fn no_operation_allocates_more_than_it_reserved() {
     /// Closures, names and the like, which the budget covers with a fixed margin.
     const BOOKKEEPING: u64 = 48 * KIB;
     in_own_process(|| {
-        let pggan = |variant| tiny(&[&ROOMY[..], &[variant, "data.path=synthetic"]].concat());
+        // Without `shrink-batch` there is no dry run, whose bookkeeping the hook would see all at once.
+        let larger = ["data.path=synthetic", "fit.remedies=[]", "train.batch_size=16"];
+        let pggan = |variant| tiny(&[&ROOMY[..], &[variant], &larger[..2]].concat());
         let pggans = [
             (pggan("model.variant=wgangp"), (8, 0, "nothing")),
             (pggan("model.variant=wgangp"), (3, 2, "nothing")),
             (pggan("model.variant=lsgan"), (8, 0, "nothing")),
         ];
-        // Without `shrink-batch` there is no dry run, whose bookkeeping the hook would see all at once.
-        let larger = ["data.path=synthetic", "train.batch_size=16", "fit.remedies=[]"];
         for (experiment, plan) in pggans.into_iter().chain(
             [(16, 0, "nothing"), (9, 2, "borders")]
                 .into_iter()
