@@ -51,6 +51,7 @@ impl ImageBatch {
     }
 
     /// One pixel value in [−1, 1]. `index` is in CHW order.
+    #[inline]
     pub fn value(&self, sample: usize, part: usize, index: usize) -> f64 {
         ChwImage::value_of(self.samples[sample].parts[part].pixels[index])
     }

@@ -1,10 +1,10 @@
 //! What a [`Tensor`] records. The engine reads this; recipes never do.
 
 use std::cell::Cell;
-use std::collections::HashSet;
 use std::ops::Range;
 use std::rc::Rc;
 
+use foldhash::HashSet;
 use gantrain_host::random::RngKey;
 pub use gantrain_kernels::{Axis, ConvConfig, Dims, Resampling, UnaryOp};
 
@@ -198,7 +198,7 @@ pub fn ancestors<'t>(
     stops: &dyn Fn(&Node) -> bool,
 ) -> Vec<&'t Tensor> {
     let mut waiting = Vec::from_iter(roots);
-    let mut seen = HashSet::new();
+    let mut seen = HashSet::default();
     let mut found = Vec::new();
     while let Some(next) = waiting.pop() {
         if seen.insert(next.0.id) {
@@ -214,7 +214,7 @@ pub fn ancestors<'t>(
 
 /// The operations through which a gradient flows from `output` back to `x`.
 pub fn gradient_path<'t>(output: &'t Tensor, x: &Tensor) -> Vec<&'t Tensor> {
-    let mut reached = HashSet::from([x.0.id]);
+    let mut reached = HashSet::from_iter([x.0.id]);
     let mut path = ancestors([output], &|node| node.id <= x.0.id || !node.op.passes_gradient());
     path.retain(|Tensor(node)| {
         node.op.passes_gradient()

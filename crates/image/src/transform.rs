@@ -101,7 +101,7 @@ impl Shape {
             self.resized_size([height as usize, width as usize]).map(|side| side as u64);
         let width = u64::from(width);
         let height = u64::from(height);
-        let copy = if self.has_canvas() { width * height } else { 0 };
+        let copy = if self.resizes_whole_image() { width * height } else { 0 };
         let pixels = copy + rows * columns + (height * columns).max(rows * width);
         3 * pixels + 2 * COEFFICIENT_BYTES * (rows.max(columns) + width.max(height)) + 16 * KIB
     }
@@ -120,8 +120,11 @@ impl Shape {
             return Ok(Read::Outgrows(bytes));
         }
         // The references turn an image grey before they resize it.
-        let channels =
-            if self.has_canvas() { image.channels.min(self.channels) } else { image.channels };
+        let channels = if self.resizes_whole_image() {
+            image.channels.min(self.channels)
+        } else {
+            image.channels
+        };
         let values = cut(image, &columns, channels);
         let image =
             DecodedImage { width: columns.len() as u32, channels, values: &values, ..image };
@@ -173,7 +176,7 @@ impl Shape {
         Ok(Read::Done)
     }
 
-    fn has_canvas(self) -> bool {
+    fn resizes_whole_image(self) -> bool {
         matches!(self.resize, Resize::Crop(_) | Resize::Whole(_))
     }
 
@@ -212,7 +215,7 @@ impl Shape {
         let width = f64::from(image.width);
         let height = f64::from(image.height);
         let [columns, rows] =
-            if self.has_canvas() { [width, height] } else { [width.min(height); 2] };
+            if self.resizes_whole_image() { [width, height] } else { [width.min(height); 2] };
         let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
         // Pillow goes across first, and the order shows wherever the filter overshoots.
         let across = resize(

@@ -11,8 +11,8 @@ mod spectral;
 mod update;
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 
+use foldhash::HashMap;
 use gantrain_device::{RawTensor, Result};
 use gantrain_graph::Tensor;
 use gantrain_graph::ir::node;

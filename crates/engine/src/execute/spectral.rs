@@ -4,9 +4,9 @@
 //! gradient through σ adds −(⟨A, W⟩/σ)·uvᵀ. That leaves the sum orthogonal to W, so a forward can
 //! accumulate on top of earlier ones. Only forwards that go backward together need separate slots.
 
-use std::collections::HashMap;
 use std::rc::Rc;
 
+use foldhash::HashMap;
 use gantrain_device::burn_tensor::Tensor as BurnTensor;
 use gantrain_device::{Affine, ConvConfig, Device, RawTensor, Result};
 use gantrain_graph::Tensor;
@@ -40,7 +40,7 @@ fn norm_of(tensor: &Tensor) -> &SpectralNorm {
 /// the device once.
 pub fn iterate(tape: &mut Tape, context: &Context, forwards: &[(Tensor, bool)]) -> Result<()> {
     let device = tape.device;
-    let mut unstaged = HashMap::<&str, RawTensor>::new();
+    let mut unstaged = HashMap::<&str, RawTensor>::default();
     let mut found = Vec::new();
     for (tensor, is_staged) in forwards {
         let norm = norm_of(tensor);
@@ -79,7 +79,7 @@ pub fn iterate(tape: &mut Tape, context: &Context, forwards: &[(Tensor, bool)]) 
 /// Lists, for each group, the forwards whose backward is complete after it. A forward that overlaps
 /// an earlier one of its layer gets its own gradient slot.
 pub fn completions<'g>(context: &Context, groups: &'g [Group]) -> Vec<Vec<&'g Tensor>> {
-    let mut last_groups = HashMap::new();
+    let mut last_groups = HashMap::default();
     let uses = || {
         let with_losses = groups.iter().enumerate().filter(|(_, group)| group.has_loss());
         with_losses
@@ -88,7 +88,7 @@ pub fn completions<'g>(context: &Context, groups: &'g [Group]) -> Vec<Vec<&'g Te
     last_groups.extend(uses().map(|(index, tensor)| (node(tensor).id, index)));
 
     let mut completions = vec![Vec::new(); groups.len()];
-    let mut busy_until = HashMap::<&str, usize>::new();
+    let mut busy_until = HashMap::<&str, usize>::default();
     for (first, tensor) in uses() {
         let id = node(tensor).id;
         let Some(last) = last_groups.remove(&id) else { continue };

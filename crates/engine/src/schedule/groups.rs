@@ -1,8 +1,7 @@
 //! Sorts an update's losses into groups that share no activation that needs a gradient. Each group
 //! goes forward and backward before the next begins.
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
 use gantrain_graph::Tensor;
 use gantrain_graph::ir::{Node, Op, ancestors, node};
 
@@ -88,7 +87,7 @@ fn merge(roots: Vec<Root>, rules: &Rules) -> Vec<Group> {
     let stops = |node: &Node| is_given(node, rules);
     // Each root starts with its own label, and takes the lowest of those that it meets.
     let mut labels = Vec::from_iter(0..roots.len());
-    let mut first_users = HashMap::new();
+    let mut first_users = HashMap::default();
     for (index, root) in roots.iter().enumerate() {
         if (rules.is_penalty)(node(&root.tensor)) {
             continue;
@@ -115,8 +114,8 @@ fn merge(roots: Vec<Root>, rules: &Rules) -> Vec<Group> {
 
 /// A constant that is costly to compute is held from the first group that needs it to the last.
 fn connect(groups: &mut [Group], rules: &Rules) {
-    let mut producers = HashMap::<u64, usize>::new();
-    let mut last_users = HashMap::<u64, usize>::new();
+    let mut producers = HashMap::<u64, usize>::default();
+    let mut last_users = HashMap::<u64, usize>::default();
     for index in 0..groups.len() {
         let stops = |node: &Node| is_given(node, rules) || producers.contains_key(&node.id);
         let roots = Vec::from_iter(groups[index].roots.iter().map(|root| root.tensor.clone()));

@@ -3,9 +3,9 @@
 //! That is the recipe's order, except where another saves memory: leaves are made again for each
 //! use, and an operation that enlarges its input waits for its first use.
 
-use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
+use foldhash::{HashMap, HashSet};
 use gantrain_graph::ir::{Node, Op, ancestors, node};
 use gantrain_graph::{Param, Tensor};
 
@@ -62,7 +62,7 @@ impl Program {
         let mut lowering = Lowering {
             sources,
             instructions: Vec::new(),
-            values: HashMap::new(),
+            values: HashMap::default(),
             repeated_norms: repeated_norms(&computed),
         };
         for &tensor in sources.given {
@@ -97,7 +97,7 @@ impl Program {
 /// The norms whose output only goes into several ReLUs, as at a U-Net's skip. Their input is kept
 /// anyway, so they are applied again for each.
 fn repeated_norms(tensors: &[&Tensor]) -> HashSet<u64> {
-    let mut users = HashMap::<u64, Vec<&Op>>::new();
+    let mut users = HashMap::<u64, Vec<&Op>>::default();
     for user in tensors.iter().map(|tensor| node(tensor)) {
         for input in user.inputs.iter().map(node) {
             if matches!(input.op, Op::Normalize { .. }) {

@@ -1,9 +1,9 @@
 //! Cuts a list of instructions into networks, blocks and layers, which are what a plan checkpoints.
 
-use std::collections::HashSet;
 use std::ops::Range;
 use std::rc::Rc;
 
+use foldhash::HashSet;
 use gantrain_graph::ir::{Op, UnaryOp, node};
 
 use super::lower::{Action, Instruction};
@@ -106,7 +106,7 @@ impl<'p> Partition<'p> {
         let mut layers = Vec::new();
         let mut start = range.start;
         let mut last_conv = start;
-        let mut after_conv = HashSet::new();
+        let mut after_conv = HashSet::default();
         for place in range.clone() {
             let follows = self.instructions[place].inputs.iter().any(|at| after_conv.contains(at));
             if follows && is_conv(place) {

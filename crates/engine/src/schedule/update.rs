@@ -4,8 +4,9 @@
 //! tensor that a later update uses is computed again there. If its weights have changed by then,
 //! the last update that can still compute it stashes it in the state instead.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 
+use foldhash::{HashMap, HashSet};
 use gantrain_graph::ir::{Node, Op, ancestors, gradient_path, node};
 use gantrain_graph::{Param, StepGraph, Tensor, Update};
 
@@ -56,7 +57,8 @@ struct Analysis<'g> {
 
 impl<'g> Analysis<'g> {
     fn new(graph: &'g StepGraph, updates: &[Update]) -> Self {
-        let mut analysis = Self { graph, facts: HashMap::new(), inside_penalty: HashMap::new() };
+        let mut analysis =
+            Self { graph, facts: HashMap::default(), inside_penalty: HashMap::default() };
         let losses = graph.updates.iter().flat_map(|update| &update.losses);
         let roots = losses.map(|loss| &loss.values).chain(&graph.effects).chain(&graph.named);
         for node in ancestors(roots, &|_| false).into_iter().map(node) {

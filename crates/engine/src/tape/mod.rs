@@ -10,12 +10,13 @@ mod conv;
 mod ops;
 mod planes;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
 pub(crate) use cat::gather;
 pub(crate) use checkpoint::ChunkBody;
+use foldhash::HashMap;
 use gantrain_device::{Device, Dims, Precision, RawTensor, Result, SavedTensor};
 use gantrain_graph::Param;
 use gantrain_graph::ir::Node;
@@ -165,7 +166,7 @@ impl<'a> Tape<'a> {
             produced,
             run_mode,
             in_bf16: false,
-            activation_gradients: HashMap::new(),
+            activation_gradients: HashMap::default(),
             weight_gradients,
             slots_made: 0,
         }
