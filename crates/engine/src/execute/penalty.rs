@@ -50,6 +50,12 @@ pub fn run<'a>(
     }
     let penalty = context.compile(&pass.tape, &roots, &tensors, group.size)?;
 
+    let mut after_points = Vec::new();
+    for [scores, points] in tensors.iter().map(|own| [0, 1].map(|at| &node(own).inputs[at])) {
+        let found = ancestors([scores], &|own| own.id == node(points).id || is_held(own));
+        after_points.extend(found.into_iter().map(|own| node(own).id));
+    }
+
     let mut work = |pass: &mut Pass<'a>| {
         let mut all_points = Vec::new();
         let mut gradients = Vec::new();
@@ -59,6 +65,10 @@ pub fn run<'a>(
             gradients.push(as_leaves(pass, gradient));
         }
         run_program(pass, context, &penalty, gradients.clone(), on_root)?;
+        if is_coupled {
+            let is_spent = |id: &u64| group.releases.contains(id) && !after_points.contains(id);
+            context.held.borrow_mut().retain(|id, _| !is_spent(id));
+        }
         for ((sweeps, points), gradient) in all_sweeps.iter().zip(all_points).zip(gradients) {
             let directions = take_gradients(pass, gradient)?;
             sweeps.second(pass, context, points, directions)?;
