@@ -27,6 +27,9 @@ impl<'a> Pass<'a> {
             self.ranges = vec![range.clone()];
             self.tape.enter(range);
             self.backward_scope(&mut *work)?;
+            if all.len() > 1 {
+                self.tape.offload_gradients()?;
+            }
         }
         self.ranges = all;
         Ok(())

@@ -130,10 +130,9 @@ fn as_leaves(pass: &mut Pass, mut tensor: ChunkedTensor) -> ChunkedTensor {
 fn take_gradients(pass: &mut Pass, leaves: ChunkedTensor) -> Result<ChunkedTensor> {
     let tape = &mut pass.tape;
     let gradient_of = |leaf: SavedDual| {
-        let found = leaf.primal.slot.as_ref().and_then(|slot| tape.take_gradient(slot));
-        let gradient =
-            found.map_or_else(|| tape.device.full(leaf.primal.tensor.dims(), 0.0), Ok)?;
-        let gradient = SavedDual::of(gradient.into());
+        let found = leaf.primal.slot.as_ref().and_then(|slot| tape.take_saved_gradient(slot));
+        let zeros = || tape.device.full(leaf.primal.tensor.dims(), 0.0).map(Into::into);
+        let gradient = SavedDual::of(found.map_or_else(zeros, Ok)?);
         tape.shrink(&gradient).map(|()| gradient)
     };
     leaves.chunks.into_iter().map(gradient_of).collect::<Result<_>>().map(ChunkedTensor::of)

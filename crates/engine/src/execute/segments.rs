@@ -40,6 +40,17 @@ impl<V: Clone> Values<V> {
 }
 
 impl Values<SavedDual> {
+    /// Later users share this copy. Each would otherwise load and save one of its own.
+    fn keep_loaded<K>(&mut self, item: &Item<K>, loaded: &[DualTensor]) {
+        for (id, value) in &mut self.0 {
+            if let Some(place) = item.inputs.iter().position(|input| input == id)
+                && value.primal.tensor.on_device().is_none()
+            {
+                *value = loaded[place].clone().save();
+            }
+        }
+    }
+
     /// Offloads or packs the values that the item does not use, such as a U-Net's skips.
     fn shrink_idle<K>(&self, item: &Item<K>, tape: &Tape) -> Result<()> {
         let mut idle = self.0.iter().filter(|(id, _)| !item.inputs.contains(id));
@@ -165,7 +176,8 @@ pub fn run_chunk<'a>(
             }
             ChunkOp::Compute(tensor) => {
                 let inputs = inputs.into_iter().map(|input| input.load(tape.device));
-                let inputs = inputs.collect::<Result<_>>()?;
+                let inputs = inputs.collect::<Result<Vec<_>>>()?;
+                values.keep_loaded(item, &inputs);
                 let output = ops::apply(tape, context, node(tensor), inputs)?;
                 tape.tap(tensor, &output.primal)?;
                 vec![output.save()]

@@ -130,7 +130,22 @@ impl<'p> Partition<'p> {
             }
         }
         layers.push(start..range.end);
-        layers
+        layers.into_iter().flat_map(|layer| self.without_shortcut(layer)).collect()
+    }
+
+    /// Cuts off a residual block's shortcut, so that running the layer again does not run it too.
+    /// That is free if the shortcut saves only its inputs.
+    fn without_shortcut(&self, layer: Range<usize>) -> Vec<Range<usize>> {
+        let mut convs = layer.clone().filter(|&at| matches!(self.op(at), Some(Op::Conv { .. })));
+        let cut = convs.nth(1).and_then(|conv| {
+            (layer.start..conv).rfind(|&at| !node(&self.instructions[at].tensor).is_leaf)
+        });
+        match cut.map(|last| last + 1) {
+            Some(cut) if self.recompute_for(&(cut..layer.end)) == Recompute::WhenOffloading => {
+                vec![layer.start..cut, cut..layer.end]
+            }
+            _ => vec![layer],
+        }
     }
 
     /// An RMS norm and its SiLU would keep half of a block's memory, for a twentieth of its time.

@@ -4,7 +4,7 @@
 use gantrain_device::{RawTensor, Result, SavedTensor};
 use gantrain_graph::Param;
 
-use super::{Slot, Tape, Variable};
+use super::{Tape, Variable};
 use crate::StateEntry;
 
 impl Tape<'_> {
@@ -49,9 +49,5 @@ impl Tape<'_> {
     pub(crate) fn set_buffer(&mut self, name: &str, shape: &[usize], value: SavedTensor) {
         let tensor = value.reshape(StateEntry::dims_for(shape));
         self.produced.staged.insert(name.to_owned(), StateEntry { shape: shape.to_vec(), tensor });
-    }
-
-    pub(crate) fn take_weight_gradient(&mut self, name: &str) -> Option<RawTensor> {
-        self.take_gradient(&Slot::Param(name.into()))
     }
 }

@@ -62,17 +62,13 @@ impl Tape<'_> {
         let (slots, to): (Vec<_>, _) =
             (outputs.iter().filter_map(|var| var.slot.clone()).collect(), to.to_vec());
         self.push(move |tape| {
-            let found: Vec<_> = slots.iter().map(|slot| tape.take_gradient(slot)).collect();
+            let found: Vec<_> = slots.iter().map(|slot| tape.take_saved_gradient(slot)).collect();
             if found.iter().all(Option::is_none) {
                 return Ok(());
             }
-            let or_zeros = |(gradient, range): (Option<RawTensor>, &Range<usize>)| {
-                gradient
-                    .map_or_else(
-                        || tape.device.full([range.len(), channels, height, width], 0.0),
-                        Ok,
-                    )
-                    .map(SavedTensor::from)
+            let or_zeros = |(gradient, range): (Option<SavedTensor>, &Range<usize>)| {
+                let zeros = || tape.device.full([range.len(), channels, height, width], 0.0);
+                gradient.map_or_else(|| zeros().map(SavedTensor::from), Ok)
             };
             let upstream = found.into_iter().zip(&to).map(or_zeros).collect::<Result<Vec<_>>>()?;
             let mut pairs =

@@ -71,14 +71,15 @@ impl<'a> Tape<'a> {
         }
         self.nodes.push(Box::new(move |pass| {
             let upstream: Vec<_> =
-                slots.iter().map(|slot| pass.tape.take_gradient(slot.as_ref()?)).collect();
+                slots.iter().map(|slot| pass.tape.take_saved_gradient(slot.as_ref()?)).collect();
             if upstream.iter().all(Option::is_none) {
                 return Ok(());
             }
+            pass.tape.offload_gradients()?;
             pass.backward_scope(|pass| {
                 let slots = pass.in_mode(mode, replay)?;
                 let mut pairs = slots.into_iter().zip(upstream).filter_map(|(a, b)| a.zip(b));
-                pairs.try_for_each(|(slot, gradient)| pass.tape.add_gradient(&slot, gradient))
+                pairs.try_for_each(|(slot, gradient)| pass.tape.add_saved_gradient(&slot, gradient))
             })
         }));
     }

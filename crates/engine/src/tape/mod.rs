@@ -7,6 +7,7 @@ mod buffers;
 mod cat;
 mod checkpoint;
 mod conv;
+mod gradients;
 mod ops;
 mod planes;
 
@@ -136,6 +137,7 @@ pub struct Tape<'a> {
     /// The present operation rounds its activations to bf16.
     in_bf16: bool,
     activation_gradients: HashMap<u64, RawTensor>,
+    offloaded_gradients: HashMap<u64, SavedTensor>,
     weight_gradients: &'a mut NamedTensors,
     slots_made: u64,
 }
@@ -167,6 +169,7 @@ impl<'a> Tape<'a> {
             run_mode,
             in_bf16: false,
             activation_gradients: HashMap::default(),
+            offloaded_gradients: HashMap::default(),
             weight_gradients,
             slots_made: 0,
         }
@@ -288,7 +291,7 @@ impl<'a> Tape<'a> {
     ) -> Variable {
         let slot = tracked.then(|| self.new_slot());
         if let Some(slot) = slot.clone() {
-            self.push(move |tape| match tape.take_gradient(&slot) {
+            self.push(move |tape| match tape.take_gradient(&slot)? {
                 Some(upstream) => backward(tape, upstream),
                 None => Ok(()),
             });
@@ -299,44 +302,6 @@ impl<'a> Tape<'a> {
     pub(crate) fn push(&mut self, node: impl FnOnce(&mut Self) -> Result<()> + 'a) {
         if self.mode.recording {
             self.nodes.push(Box::new(|pass| node(&mut pass.tape)));
-        }
-    }
-
-    pub(crate) fn add_gradient(&mut self, slot: &Slot, gradient: RawTensor) -> Result<()> {
-        let total = match self.take_gradient(slot) {
-            Some(earlier) => self.device.add(earlier, &gradient, 1.0)?,
-            None => gradient,
-        };
-        match slot {
-            Slot::Param(name) => self.weight_gradients.insert(name.clone(), total),
-            Slot::Activation(id) => self.activation_gradients.insert(*id, total),
-        };
-        Ok(())
-    }
-
-    /// Lets `add` work on the gradient so far, or on zeros, which saves a tensor for the new term.
-    pub(crate) fn add_to_gradient(
-        &mut self,
-        slot: &Slot,
-        dims: Dims,
-        add: impl FnOnce(RawTensor) -> Result<RawTensor>,
-    ) -> Result<()> {
-        let total = self.take_gradient(slot).map_or_else(|| self.device.full(dims, 0.0), Ok)?;
-        self.add_gradient(slot, add(total)?)
-    }
-
-    pub(crate) fn take_gradient(&mut self, slot: &Slot) -> Option<RawTensor> {
-        match slot {
-            Slot::Param(name) => self.weight_gradients.remove(name),
-            Slot::Activation(id) => self.activation_gradients.remove(id),
-        }
-    }
-
-    /// Adds `weight` times the sum of `var`'s elements to what is being differentiated.
-    pub(crate) fn seed(&mut self, var: &Variable, weight: f64) -> Result<()> {
-        match &var.slot {
-            Some(slot) => self.add_gradient(slot, self.device.full(var.dims(), weight)?),
-            None => Ok(()),
         }
     }
 

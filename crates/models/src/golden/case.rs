@@ -83,7 +83,6 @@ impl Case {
         let [height, width] =
             if shape.len() > 3 { [2, 1].map(|back| shape[shape.len() - back]) } else { [1; 2] };
         let shape = [len / (height * width), height, width];
-        let values: Box<[f64]> = values.into();
         Ok(Tensor::from_fn(shape, move |sample, index| values[sample * len + index]))
     }
 

@@ -1,0 +1,86 @@
+//! The gradients that accumulate during backward.
+
+use gantrain_device::{Dims, RawTensor, Result, SavedTensor};
+
+use super::{Slot, Tape, Variable};
+
+impl Tape<'_> {
+    pub(crate) fn add_gradient(&mut self, slot: &Slot, gradient: RawTensor) -> Result<()> {
+        let total = match self.take_gradient(slot)? {
+            Some(earlier) => self.device.add(earlier, &gradient, 1.0)?,
+            None => gradient,
+        };
+        match slot {
+            Slot::Param(name) => self.weight_gradients.insert(name.clone(), total),
+            Slot::Activation(id) => self.activation_gradients.insert(*id, total),
+        };
+        Ok(())
+    }
+
+    /// Like [`Self::add_gradient`], but an offloaded gradient stays so if it is the first.
+    pub(crate) fn add_saved_gradient(&mut self, slot: &Slot, gradient: SavedTensor) -> Result<()> {
+        match slot {
+            Slot::Activation(id)
+                if gradient.on_device().is_none()
+                    && !self.activation_gradients.contains_key(id)
+                    && !self.offloaded_gradients.contains_key(id) =>
+            {
+                self.offloaded_gradients.insert(*id, gradient);
+                Ok(())
+            }
+            _ => {
+                let loaded = { gradient }.load(self.device)?;
+                self.add_gradient(slot, loaded)
+            }
+        }
+    }
+
+    /// Lets `add` work on the gradient so far, or on zeros, which saves a tensor for the new term.
+    pub(crate) fn add_to_gradient(
+        &mut self,
+        slot: &Slot,
+        dims: Dims,
+        add: impl FnOnce(RawTensor) -> Result<RawTensor>,
+    ) -> Result<()> {
+        let total = self.take_gradient(slot)?.map_or_else(|| self.device.full(dims, 0.0), Ok)?;
+        self.add_gradient(slot, add(total)?)
+    }
+
+    pub(crate) fn take_gradient(&mut self, slot: &Slot) -> Result<Option<RawTensor>> {
+        self.take_saved_gradient(slot).map(|saved| saved.load(self.device)).transpose()
+    }
+
+    pub(crate) fn take_saved_gradient(&mut self, slot: &Slot) -> Option<SavedTensor> {
+        match slot {
+            Slot::Param(name) => self.take_weight_gradient(name).map(SavedTensor::from),
+            Slot::Activation(id) => match self.activation_gradients.remove(id) {
+                Some(gradient) => Some(gradient.into()),
+                None => self.offloaded_gradients.remove(id),
+            },
+        }
+    }
+
+    pub(crate) fn take_weight_gradient(&mut self, name: &str) -> Option<RawTensor> {
+        self.weight_gradients.remove(name)
+    }
+
+    /// Offloads the gradients of activations that wait for their turn, if the plan says so.
+    pub(crate) fn offload_gradients(&mut self) -> Result<()> {
+        if self.offloads_activations {
+            for (id, gradient) in self.activation_gradients.drain() {
+                let gradient = SavedTensor::from(gradient);
+                gradient.offload(self.device)?;
+                self.offloaded_gradients.insert(id, gradient);
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds `weight` times the sum of `var`'s elements to what is being differentiated.
+    pub(crate) fn seed(&mut self, var: &Variable, weight: f64) -> Result<()> {
+        match &var.slot {
+            Some(slot) => self.add_gradient(slot, self.device.full(var.dims(), weight)?),
+            None => Ok(()),
+        }
+    }
+}
