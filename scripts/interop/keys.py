@@ -1,4 +1,4 @@
-"""The random keys of crates/host/src/random.rs, so that PyTorch can be given the draws of a seed."""
+"""The random keys of crates/host/src/random.rs, to give PyTorch the draws of a seed."""
 
 import math
 from dataclasses import dataclass

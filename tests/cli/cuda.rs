@@ -1,6 +1,7 @@
 //! The binary on the stand-in CUDA driver, which `scripts/test-gpu` sets up.
 
-use crate::stand_in::{Field, StandIn};
+use gantrain_device::gpu::stand_in::{Field, StandIn};
+
 use crate::support::{MIB, Project, Ran, TINY};
 
 /// The driver's error codes.

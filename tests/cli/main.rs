@@ -13,8 +13,5 @@ mod report;
 mod runs;
 mod sample;
 mod slurm;
-#[cfg(feature = "cuda")]
-#[expect(dead_code, reason = "the unit tests use the rest")]
-use gantrain_device::gpu::stand_in;
 mod support;
 mod unattended;

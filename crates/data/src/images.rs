@@ -26,6 +26,7 @@ pub(super) struct Sample {
 
 impl ImageBatch {
     /// The number of samples. An epoch's last batch may have fewer than were asked for.
+    #[expect(clippy::len_without_is_empty, reason = "a batch is never empty")]
     pub fn len(&self) -> usize {
         self.samples.len()
     }

@@ -19,6 +19,9 @@ pub enum RunMode {
     Sampling,
 }
 
+/// A tensor's name and id, and a sample.
+type ObservedKey = (&'static str, u64, usize);
+
 /// What the passes of an attempt share, besides gradients.
 #[derive(Default)]
 pub(crate) struct PassOutputs {
@@ -28,8 +31,8 @@ pub(crate) struct PassOutputs {
     pub missing_stash: Option<String>,
     pub jitter: Option<RngKey>,
     pub memory_only: bool,
-    /// For tests: the values of named tensors, by name, id and sample.
-    pub observed: Option<BTreeMap<(&'static str, u64, usize), Vec<f64>>>,
+    /// For tests: the values of named tensors.
+    pub observed: Option<BTreeMap<ObservedKey, Vec<f64>>>,
 }
 
 /// Everything that an attempt produced, verified and ready to be committed or dropped.

@@ -133,6 +133,7 @@ fn zip3<T: Real>(
     let mut y = Vec::with_capacity(a.len());
     y.spare_capacity_mut()[..a.len()].par_chunks_mut(GRAIN).enumerate().for_each(|(index, run)| {
         let start = index * GRAIN;
+        #[expect(clippy::redundant_locals, reason = "a local copy stays in registers")]
         let combine = combine;
         for (((y, &a), &b), &c) in run.iter_mut().zip(&a[start..]).zip(&b[start..]).zip(&c[start..])
         {

@@ -25,7 +25,7 @@ pub fn run(
     let own = node(tensor);
     let tape = &mut pass.tape;
     let ranges = input.ranges();
-    let all = [0..ranges.last().map_or(0, |last| last.end)].to_vec();
+    let all = [Range { start: 0, end: ranges.last().map_or(0, |last| last.end) }];
     let chunks = input.chunks.into_iter().map(|chunk| chunk.load(tape.device));
     let chunks = chunks.collect::<Result<_>>()?;
     let whole = rechunk(tape, chunks, &ranges, &all)?.remove(0);

@@ -1,6 +1,6 @@
 //! Translates a golden case into PGGAN's settings, weights and draws.
 
-use std::rc::Rc;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
