@@ -36,6 +36,7 @@ const EXAMPLES: &str = "\
 Examples:
   gantrain init quickstart               write quickstart.toml
   gantrain --auto-fit quickstart.toml    train; the same command again resumes
+  gantrain --auto-fit runs/quickstart    resume a run by its folder
   gantrain --auto-fit paper.toml --data ~/celeba-hq --memory 6GiB
   gantrain verify paper.toml --memory 6GiB
   gantrain submit paper.toml --time 24:00:00 --mem 16G --gpus 1
@@ -111,10 +112,11 @@ fn run() -> anyhow::Result<u8> {
         Some(Command::Export(arguments)) => export::run(arguments),
         Some(Command::Completions(arguments)) => completions::run(arguments),
     };
-    done.map(|()| 0)
+    done.and_then(|()| terminal::check_output()).map(|()| 0)
 }
 
 pub fn main() -> ExitCode {
+    gantrain_cluster::survive_file_size_limit();
     exit_code(run()).into()
 }
 

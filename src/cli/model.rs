@@ -68,7 +68,8 @@ impl ModelFlags {
                 "--set cannot change the network that was trained; leave out `{key}`"
             ));
         }
-        let (experiment, device) = self.setup.open_config(&trained.config, more, on_cpu)?;
+        let (experiment, device) =
+            self.setup.open_config(&trained.config, trained.config_text(), more, on_cpu)?;
         Ok(Model { trained, experiment, device })
     }
 }

@@ -4,18 +4,18 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use gantrain_cluster::stop_flag;
-use gantrain_config::{Fit, Override};
+use gantrain_config::{Document, Fit, Override};
 use gantrain_device::{Device, DeviceChoice, DeviceRequest, Limit, LimitSource, Precision};
 use gantrain_host::error::bad_input;
 use gantrain_host::size::Size;
 use gantrain_recipe::Experiment;
-use gantrain_train::CONFIG;
+use gantrain_train::{CONFIG, is_run};
 
 use super::terminal::say;
 
 #[derive(clap::Args)]
 pub struct Setup {
-    /// The experiment, as a TOML file
+    /// The experiment, as a TOML file; or a run folder, to resume it
     #[arg(required = true)]
     config: Option<PathBuf>,
 
@@ -46,11 +46,23 @@ impl Setup {
         self.config.clone().unwrap_or_default()
     }
 
-    /// The run folder: `named`, or else `runs/` and the config's name.
+    /// The run that the argument names, by its folder or by its own config.
+    fn named_run(&self) -> Option<PathBuf> {
+        let path = self.config();
+        let folder = if path.ends_with(CONFIG) { path.parent()? } else { &path };
+        let folder = if folder == "" { Path::new(".") } else { folder };
+        is_run(folder).then(|| folder.to_owned())
+    }
+
+    fn config_file(&self) -> PathBuf {
+        self.named_run().map_or_else(|| self.config(), |run| run.join(CONFIG))
+    }
+
+    /// The run folder: `named`, or the run that the argument names, or `runs/` and the config's name.
     pub fn folder(&self, named: Option<PathBuf>) -> Result<PathBuf> {
         let config = self.config();
         let default = config.file_stem().map(|name| Path::new("runs").join(name));
-        named.or(default).ok_or_else(|| {
+        named.or_else(|| self.named_run()).or(default).ok_or_else(|| {
             bad_input!("{} has no name to give the run; pass --out", config.display())
         })
     }
@@ -79,7 +91,7 @@ impl Setup {
     }
 
     pub fn experiment(&self, more: &[Override]) -> Result<Experiment> {
-        self.read(&self.config(), more)
+        self.read(&self.config_file(), None, more)
     }
 
     /// Whether the flags may have changed what a run's config says.
@@ -92,22 +104,25 @@ impl Setup {
         self.set.iter().map(|change| change.key.as_str())
     }
 
-    fn read(&self, config: &Path, more: &[Override]) -> Result<Experiment> {
+    /// `text` is what the config holds, if it has been read already.
+    fn read(&self, config: &Path, text: Option<&str>, more: &[Override]) -> Result<Experiment> {
         let data = self.data.iter().map(|path| Override::from_flag("--data", "data.path", path));
-        Experiment::open(
-            crate::registry(),
-            config,
-            &Vec::from_iter(self.set.iter().cloned().chain(data).chain(more.iter().cloned())),
-        )
+        let overrides =
+            Vec::from_iter(self.set.iter().cloned().chain(data).chain(more.iter().cloned()));
+        let document = match text {
+            Some(text) => Document::parse(config, text, &overrides)?,
+            None => Document::open(config, &overrides)?,
+        };
+        Experiment::read(crate::registry(), document)
     }
 
     /// Reads the config and opens the device, whose computations a signal then stops.
     pub fn open(&self) -> Result<(Experiment, Device)> {
-        self.open_config(&self.config(), &[], false)
+        self.open_config(&self.config_file(), None, &[], false)
     }
 
     pub fn open_on_cpu(&self) -> Result<(Experiment, Device)> {
-        self.open_config(&self.config(), &[], true)
+        self.open_config(&self.config_file(), None, &[], true)
     }
 
     /// Opens the CPU, for work that has no config.
@@ -133,10 +148,11 @@ impl Setup {
     pub fn open_config(
         &self,
         config: &Path,
+        text: Option<&str>,
         more: &[Override],
         on_cpu: bool,
     ) -> Result<(Experiment, Device)> {
-        let experiment = self.read(config, more)?;
+        let experiment = self.read(config, text, more)?;
         let choice = if on_cpu { DeviceChoice::Cpu } else { self.device };
         let device =
             self.open_device(choice, experiment.config.train.precision, &experiment.config.fit)?;

@@ -55,6 +55,10 @@ pub struct Arguments {
     #[arg(long)]
     auto_fit: bool,
 
+    /// Resume although the data has changed, which marks the run as not exact
+    #[arg(long, conflicts_with = "plan")]
+    allow_changed_data: bool,
+
     #[command(flatten, next_help_heading = "Resources (each replaces its key in [cluster])")]
     resources: Resources,
 }
@@ -130,6 +134,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     } else {
         (arguments.auto_fit || fit.is_none()).then(|| "--auto-fit".to_owned())
     });
+    words.extend(arguments.allow_changed_data.then(|| "--allow-changed-data".to_owned()));
     words.extend(arguments.setup.device_flags());
     words
         .extend(arguments.steps.iter().flat_map(|steps| ["--steps".to_owned(), steps.to_string()]));
@@ -149,6 +154,11 @@ pub fn run(arguments: Arguments) -> Result<()> {
         trains: !arguments.plan,
     }
     .text()?;
+    if !cfg!(feature = "gpu") && script.contains("#SBATCH --gres=gpu") {
+        say(
+            "WARNING: the job asks for GPUs, and this gantrain would train on the CPU. Build it with --features cuda",
+        );
+    }
     if arguments.dry_run {
         print(script.trim_end());
         return Ok(());

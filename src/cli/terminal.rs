@@ -1,7 +1,8 @@
 //! Shows a run: a progress bar on a terminal, and plain lines anywhere else.
 
 use std::cell::Cell;
-use std::io::Write;
+use std::io::{self, Write};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -23,9 +24,21 @@ pub fn say(text: &str) {
     let _ = writeln!(std::io::stderr(), "{text}");
 }
 
-/// Prints a result to standard output.
+static LOST_OUTPUT: OnceLock<io::Error> = OnceLock::new();
+
+/// Prints a result to standard output. If that fails, [`check_output`] does.
 pub fn print(text: &str) {
-    let _ = writeln!(std::io::stdout(), "{text}");
+    // A reader such as `head` has closed the pipe because it has all that it wants.
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => drop(LOST_OUTPUT.set(error)),
+        _ => {}
+    }
+}
+
+pub fn check_output() -> anyhow::Result<()> {
+    LOST_OUTPUT
+        .get()
+        .map_or(Ok(()), |error| anyhow::bail!("cannot write to standard output: {error}"))
 }
 
 /// Pads the cells of each column but the last to one width.

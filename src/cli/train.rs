@@ -7,7 +7,7 @@ use gantrain_cluster::WorkerExit;
 use gantrain_cluster::slurm::Job;
 use gantrain_cluster::supervisor::{self, Ending, Stopper, SupervisorOutcome};
 use gantrain_device::DeviceError;
-use gantrain_train::{Diverged, Options, Trainer, newest_step, note_failure};
+use gantrain_train::{Diverged, GIVEN_FIT, Options, Trainer, newest_step, note_failure};
 
 use super::setup::Setup;
 use super::terminal::{Terminal, say, summarize};
@@ -30,6 +30,10 @@ pub struct Arguments {
     /// Start from the plans in another run's fit.toml
     #[arg(long, value_name = "FILE")]
     fit: Option<PathBuf>,
+
+    /// Resume although the data has changed, which marks the run as not exact
+    #[arg(long)]
+    allow_changed_data: bool,
 
     #[command(flatten)]
     setup: Setup,
@@ -78,23 +82,35 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let Some(outcome) = supervisor::supervise(&out, &|| newest_step(&out)) else {
         let code = exit_code(train(arguments, out.clone(), None).map(|()| 0));
         leave_report(&out, code);
-        return Ok(code);
+        return Ok(if code == STOPPED { stopped(&out) } else { code });
     };
     let SupervisorOutcome { ending, stopped_by } = outcome?;
+    let was_stopped = matches!(ending, Ending::Exited(STOPPED) | Ending::Unsaved);
     let code = conclude(ending, arguments.auto_fit, &out);
     match &mut job {
-        Some(job) if code == STOPPED && stopped_by == Some(Stopper::TimeLimit) => {
+        Some(job) if was_stopped && stopped_by == Some(Stopper::TimeLimit) => {
             say("the time limit is near, so the job goes back in the queue");
             job.requeue(newest_step(&out) > saved)?
         }
-        Some(job) if code != STOPPED || stopped_by == Some(Stopper::User) => {
+        Some(job) if !was_stopped || stopped_by == Some(Stopper::User) => {
             job.dismiss_follow_up().unwrap_or_else(|error| say(&format!("WARNING: {error:#}")))
         }
         // Only the follow-up job can tell a time-out from a cancellation.
         _ => {}
     }
-    leave_report(&out, code);
+    if !was_stopped {
+        leave_report(&out, code);
+    }
     Ok(code)
+}
+
+/// Exit 75 promises a checkpoint.
+fn stopped(out: &Path) -> u8 {
+    if newest_step(out) > 0 {
+        return STOPPED;
+    }
+    say("error: the run was stopped before its first step, so there is no checkpoint");
+    FAILED
 }
 
 /// Writes the report, once the worker has freed its memory. After a signal there is no time for it,
@@ -107,7 +123,21 @@ fn leave_report(run: &Path, code: u8) {
 
 fn conclude(ending: Ending, auto_fit: bool, out: &Path) -> u8 {
     let (message, is_for_memory) = match ending {
+        Ending::Exited(STOPPED) => return stopped(out),
         Ending::Exited(code) => return code,
+        Ending::Unsaved => {
+            ("the worker was asked to stop, and died before it had saved".to_owned(), false)
+        }
+        Ending::OutOfCpuTime(seconds, has_saved) => {
+            let message = format!(
+                "the worker used up its {seconds} s of processor time. Raise `ulimit -t`, or train on a compute node"
+            );
+            if has_saved {
+                say(&message);
+                return stopped(out);
+            }
+            (message, false)
+        }
         Ending::GaveUp(message, is_for_memory) => (message, is_for_memory),
     };
     let advice = match (is_for_memory, auto_fit) {
@@ -118,7 +148,11 @@ fn conclude(ending: Ending, auto_fit: bool, out: &Path) -> u8 {
         (false, _) => "",
     };
     note_failure(out, &message);
-    say(&format!("error: {message}. {advice}What was saved is in {}.", out.display()));
+    let saved = match newest_step(out) {
+        0 => "Nothing was saved".to_owned(),
+        step => format!("{} resumes from step {step}", out.display()),
+    };
+    say(&format!("error: {message}. {advice}{saved}."));
     if is_for_memory { DOES_NOT_FIT } else { FAILED }
 }
 
@@ -127,6 +161,7 @@ fn train(mut arguments: Arguments, out: PathBuf, worker_exit: Option<WorkerExit>
         worker_exit.as_ref().and_then(|worker_exit| worker_exit.device.as_ref()?.parse().ok());
     if let Some(device) = same_device {
         arguments.setup.continue_run(&out, device);
+        arguments.fit = arguments.fit.map(|_| out.join(GIVEN_FIT));
     }
     // After a restart, what the user gave is known to be sound.
     let (experiment, device) = arguments
@@ -138,7 +173,8 @@ fn train(mut arguments: Arguments, out: PathBuf, worker_exit: Option<WorkerExit>
         auto_fit: arguments.auto_fit,
         last_step: arguments.steps,
         fit_file: arguments.fit,
-        worker_exit,
+        allows_changed_data: arguments.allow_changed_data,
+        worker_exit: worker_exit.filter(|worker_exit| worker_exit.had_started),
     };
     let mut terminal = Terminal::new();
     let (summary, result) = Trainer::start(&experiment, options, device, &mut terminal)?.run();

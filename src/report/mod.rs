@@ -37,8 +37,7 @@ pub fn write(run: &Path, page: &Path) -> Result<()> {
     }
     let status = RunStatus::read(run, crate::registry())?;
     let history = RunHistory::read(run);
-    let record =
-        if run.join(FIT).exists() { FitFile::read(&run.join(FIT))? } else { FitFile::default() };
+    let record = FitFile::read(&run.join(FIT)).unwrap_or_default();
     let name = run
         .canonicalize()?
         .file_name()

@@ -34,9 +34,11 @@ pub fn overview(status: &RunStatus, history: &RunHistory, record: &FitFile) -> S
 
 /// How the run differs from its config.
 pub fn fidelity(status: &RunStatus, history: &RunHistory) -> String {
-    let mut differences = Vec::from_iter(
-        status.deviations.iter().map(|deviation| format!("To fit in memory: {deviation}.")),
-    );
+    let mut differences =
+        Vec::from_iter(status.deviations.iter().map(|deviation| match deviation.remedy {
+            Some(_) => format!("To fit in memory: {deviation}."),
+            None => format!("It went on although {deviation}."),
+        }));
     differences.extend(history.is_synthetic.then(|| {
         "It trained on random images, so its weights and pictures mean nothing.".to_owned()
     }));

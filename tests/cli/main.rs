@@ -7,6 +7,7 @@ mod data;
 mod eval;
 mod fitting;
 mod import;
+mod integrity;
 mod recipes;
 mod releases;
 mod report;

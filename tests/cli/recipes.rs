@@ -71,6 +71,11 @@ fn verify_compares_two_plans_and_refuses_to_compare_one() {
         assert_eq!(ran.output.matches(": ok").count(), 2);
         ran.says(if precision == "f64" { "bound 1.0e-9" } else { "jitter" });
     }
+    // Here jitter may move the gradient less than summing in another order does.
+    for seed in 1..=3 {
+        let verify = "verify run.toml --memory 1G --data synthetic --set train.batch_size=2";
+        preset("hisd-small").run(&format!("{verify} --set train.seed={seed}")).exits(0);
+    }
     let project = preset("pix2pix-small");
     project
         .run("verify run.toml --set train.batch_size=1 --set fit.remedies=['split']")

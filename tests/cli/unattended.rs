@@ -120,6 +120,75 @@ fn under_a_watchdog_that_it_was_not_told_of_a_run_finishes_exactly() {
 }
 
 #[test]
+fn a_restart_repeats_the_command_and_an_administrators_kills_leave_the_budget_alone() {
+    let project = Project::new(TINY);
+    project.run("run.toml --steps 2 --set schedule.total_kimg=0.008").exits(0);
+    let own = "runs/run/config.toml";
+    project.write("plans.toml", "format = 1");
+    // The lock keeps the first worker from opening the run.
+    let lock = fs::File::open(project.path("runs/run/lock")).unwrap();
+    lock.lock().unwrap();
+    let supervisor = project.spawn(&format!(
+        "{own} --auto-fit --memory 1G --fit plans.toml --set schedule.total_kimg=1.2 --set train.checkpoint_every=10"
+    ));
+    project.wait_until(|| worker_of(&supervisor).is_some());
+    signal(worker_of(&supervisor).unwrap(), "KILL");
+    drop(lock);
+    for step in [20, 120] {
+        project
+            .wait_until(|| project.path(&format!("runs/run/checkpoints/step-{step:08}")).exists());
+        let _ = fs::remove_file(project.path("plans.toml"));
+        signal(worker_of(&supervisor).unwrap(), "KILL");
+    }
+    let ran = Ran::of(supervisor).exits(0).says("Finished at step 300");
+    assert!(!ran.output.contains("the budget is now"));
+}
+
+#[test]
+fn other_limits_are_not_blamed_on_memory() {
+    let project = Project::new(TINY);
+    let limited = |limit: &str, out: &str| {
+        let ran = Ran::of(project.spawn_after(limit, &format!("run.toml --auto-fit --out {out}")));
+        assert!(project.events(out, "restart").is_empty(), "{}", ran.output);
+        ran
+    };
+    limited("ulimit -t 1", "hard").exits(1).says("ulimit -t");
+    limited("ulimit -S -t 3", "soft").exits(75).says("ulimit -t");
+    limited("ulimit -f 40", "small").exits(1).says("too large");
+    Ran::of(
+        project.spawn_after("ulimit -v 900000; export RAYON_NUM_THREADS=999", "run.toml --steps 1"),
+    )
+    .exits(0)
+    .says("not RAYON_NUM_THREADS=999");
+}
+
+#[test]
+fn a_worker_that_dies_while_stopping_does_not_exit_75() {
+    let project = Project::new(TINY);
+    let supervisor = project.spawn("run.toml");
+    project.wait_until(|| {
+        fs::metadata(project.path("runs/run/metrics.jsonl")).is_ok_and(|log| log.len() > 0)
+    });
+    let worker = worker_of(&supervisor).unwrap();
+    signal(worker, "STOP");
+    signal(supervisor.id(), "TERM");
+    sleep(Duration::from_millis(500));
+    signal(worker, "KILL");
+    Ran::of(supervisor).exits(1).says("died before it had saved").says("Nothing was saved");
+}
+
+#[test]
+fn the_advised_budget_is_enough_for_the_whole_schedule() {
+    let project = Project::new(&HUNGRY.replace("schedule.start_resolution = 64", "schedule = { start_resolution = 32, steady_kimg = 0.016, fade_kimg = 0.016, total_kimg = 0.048, read_every = 1 }"));
+    project.run("run.toml --steps 1 --out first").exits(0);
+    let budget = project.peaks("first").into_values().max().unwrap() - MIB;
+    let ran = project.run(&format!("run.toml --memory {budget}")).exits(3).says("at 32x32,");
+    let advised =
+        ran.output.rsplit_once("--memory ").unwrap().1.split_once(". That is enough").unwrap().0;
+    project.run(&format!("run.toml --memory {advised}")).exits(0).says("Finished at step 3");
+}
+
+#[test]
 fn an_abort_tightens_at_once_and_a_crash_never() {
     let project = Project::new(HUNGRY);
     let has_begun = |run: &str| {
@@ -183,7 +252,7 @@ fn a_last_stage_that_cannot_fit_is_refused_before_step_1_and_plan_foresees_the_p
 }
 
 #[test]
-fn a_rehearsal_leaves_no_trace_in_the_experiment() {
+fn a_preflight_leaves_no_trace_in_the_experiment() {
     let project = Project::new(&TINY.replace("steady_kimg = 0.008", "steady_kimg = 0.44"));
     project.run("run.toml --steps 2").exits(0);
     project.run("run.toml --auto-fit --steps 120").exits(0).says("preflight at 8x8");
@@ -215,7 +284,9 @@ fn a_job_script_keeps_what_users_typed_as_text() {
         .says("--comment=\"a b\"")
         .says("%%j/slurm/1/%j.log")
         .output;
-    project.write("job.sh", script.replace("exec ", "printf '<%s>' "));
+    assert_eq!(script.starts_with("WARNING: the job asks for GPUs"), !cfg!(feature = "gpu"));
+    project
+        .write("job.sh", script[script.find("#!").unwrap()..].replace("exec ", "printf '<%s>' "));
     let printed =
         Command::new("bash").arg("job.sh").current_dir(project.path("")).output().unwrap().stdout;
     assert!(String::from_utf8(printed).unwrap().contains("/a b'$(touch x)%j>"));

@@ -1,13 +1,13 @@
 //! Decides whether memory killed the last process, and keeps the lower limit that follows in `kills.json`.
 
-use std::fs;
 use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use gantrain_device::{Device, Limit, LimitSource};
 use gantrain_host::HostMemory;
-use gantrain_host::files::write_text;
+use gantrain_host::files::{read_at_most, write_text};
+use gantrain_host::size::MIB;
 use serde::{Deserialize, Serialize};
 
 use super::WorkerStatus;
@@ -20,6 +20,9 @@ const TIGHTENED: f64 = 0.8;
 const SIMILAR: f64 = 0.9;
 /// A healthy run's size is steady too, so kills far apart are no pattern.
 const REMEMBERED_SECONDS: u64 = 6 * 3600;
+/// A size that kills does so again within a few steps. A run that got further was killed for
+/// another reason.
+const FEW_STEPS: u64 = 20;
 /// A budget counts all of the program's code, of which this much may not be resident.
 const UNTOUCHED_CODE: u64 = 20 << 20;
 
@@ -28,7 +31,9 @@ const UNTOUCHED_CODE: u64 = 20 << 20;
 pub struct WorkerExit {
     pub exit_kind: ExitKind,
     pub peak_resident: u64,
-    /// The worker's device. The restarted worker must not fall back to another.
+    /// The worker had opened the run, so `pulse.json` is its own.
+    pub had_started: bool,
+    /// The device of the first worker that opened the run. Later ones must not fall back to another.
     pub device: Option<String>,
 }
 
@@ -63,6 +68,9 @@ struct Kills {
     known_source: LimitSource,
     /// The resident size at the latest kill of a worker, and its Unix time.
     latest: Option<(u64, u64)>,
+    /// The step of that kill.
+    #[serde(default)]
+    latest_step: u64,
     /// The learnt limit, and how far it may stretch if no exact plan fits it.
     learnt_bytes: Option<(u64, u64)>,
 }
@@ -87,14 +95,16 @@ impl CrashAnalysis {
         may_change: bool,
         device: &Device,
     ) -> Self {
-        let earlier =
-            fs::read(run.join(FILE)).ok().and_then(|text| serde_json::from_slice(&text).ok());
+        let earlier = read_at_most(&run.join(FILE), MIB)
+            .ok()
+            .and_then(|text| serde_json::from_slice(&text).ok());
         let crash_analysis = Self::weigh(
             earlier,
             WorkerStatus::read(run),
             worker_exit,
             may_change,
             device.host_limit(),
+            device.occupied_on_host(),
         );
         crash_analysis
             .kills
@@ -112,12 +122,14 @@ impl CrashAnalysis {
         Ok(())
     }
 
+    /// `baseline` is what the process takes before it holds any weights.
     fn weigh(
         earlier: Option<Kills>,
         worker_status: Option<WorkerStatus>,
         worker_exit: Option<&WorkerExit>,
         may_change: bool,
         limit: Limit,
+        baseline: u64,
     ) -> Self {
         // Free memory wavers from one start to the next.
         let is_this_limit = |bytes: u64, source| {
@@ -130,6 +142,7 @@ impl CrashAnalysis {
             known_bytes: limit.bytes,
             known_source: limit.source,
             latest: None,
+            latest_step: 0,
             learnt_bytes: None,
         };
         let mut kills = earlier
@@ -168,6 +181,8 @@ impl CrashAnalysis {
                             * worker_status.limit_bytes as f64;
                 is_near_limit
                     || (worker_exit.is_some()
+                        && resident > baseline
+                        && worker_status.step <= kills.latest_step.saturating_add(FEW_STEPS)
                         && kills.latest.is_some_and(|(before, at)| {
                             share(before, resident) >= SIMILAR && now < at + REMEMBERED_SECONDS
                         }))
@@ -175,12 +190,14 @@ impl CrashAnalysis {
             ExitKind::Crashed(_) | ExitKind::Poisoned => false,
         };
         if same_limit && exit_kind == ExitKind::Killed && worker_exit.is_some() {
-            kills.latest = Some((resident, now));
+            (kills.latest, kills.latest_step) = (Some((resident, now)), worker_status.step);
         }
         let tightened_to = (is_for_memory && same_limit && may_change).then(|| {
             let below_last = worker_status.limit_bytes - worker_status.limit_bytes / 32;
             let bytes = (TIGHTENED * resident.min(below_last) as f64) as u64;
-            kills.learnt_bytes.insert((bytes, below_last.min(resident + UNTOUCHED_CODE))).0
+            let at_most = below_last.min(resident + UNTOUCHED_CODE);
+            let bytes = bytes.max(baseline + baseline / 8).min(below_last);
+            kills.learnt_bytes.insert((bytes, at_most.max(bytes))).0
         });
         Self {
             kills,
@@ -195,6 +212,7 @@ fn share(a: u64, b: u64) -> f64 {
 
 #[test]
 fn the_limit_tightens_only_on_evidence() {
+    let steps_between = std::cell::Cell::new(0);
     let tightenings = |source, may_change, deaths: &[(Option<ExitKind>, u64)]| {
         let limit = Limit::on_host(10_000, source);
         let mut kills = None::<Kills>;
@@ -205,7 +223,7 @@ fn the_limit_tightens_only_on_evidence() {
                 .map_or((limit.bytes, source), |(bytes, _)| (bytes, LimitSource::Kills));
             let worker_status = WorkerStatus {
                 format: 1,
-                step: 1,
+                step: kills.as_ref().map_or(1, |kills| kills.latest_step + steps_between.get()),
                 stage: "".into(),
                 pass: "".into(),
                 device: "".into(),
@@ -214,14 +232,19 @@ fn the_limit_tightens_only_on_evidence() {
                 limit_source,
                 ended: false,
             };
-            let worker_exit =
-                exit_kind.map(|exit_kind| WorkerExit { exit_kind, peak_resident: 0, device: None });
+            let worker_exit = exit_kind.map(|exit_kind| WorkerExit {
+                exit_kind,
+                peak_resident: 0,
+                had_started: true,
+                device: None,
+            });
             let crash_analysis = CrashAnalysis::weigh(
                 kills.take(),
                 Some(worker_status),
                 worker_exit.as_ref(),
                 may_change,
                 limit,
+                200,
             );
             kills = Some(crash_analysis.kills);
             crash_analysis.diagnosis.unwrap().tightened_to
@@ -256,4 +279,7 @@ fn the_limit_tightens_only_on_evidence() {
         tightenings(LimitSource::Slurm, true, &[(None, 5000), (None, 9500)]),
         [None, Some(7600)]
     );
+    assert_eq!(tightenings(LimitSource::Flag, true, &[(killed, 150); 2]), [None; 2]);
+    steps_between.set(400);
+    assert_eq!(tightenings(LimitSource::Flag, true, &[(killed, 5000); 3]), [None; 3]);
 }

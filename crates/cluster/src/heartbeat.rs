@@ -11,6 +11,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use gantrain_device::{Device, LimitSource, meter, process};
 use gantrain_host::HostMemory;
+use gantrain_host::files::read_at_most;
+use gantrain_host::size::MIB;
 use serde::{Deserialize, Serialize};
 
 const FILE: &str = "pulse.json";
@@ -37,7 +39,7 @@ pub struct WorkerStatus {
 
 impl WorkerStatus {
     pub fn read(run: &Path) -> Option<Self> {
-        serde_json::from_slice(&fs::read(run.join(FILE)).ok()?)
+        serde_json::from_slice(&read_at_most(&run.join(FILE), MIB).ok()?)
             .ok()
             .filter(|worker_status: &Self| worker_status.format == FORMAT)
     }

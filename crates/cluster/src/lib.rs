@@ -8,4 +8,4 @@ pub mod supervisor;
 
 pub use crash_analysis::{CrashAnalysis, WorkerExit};
 pub use heartbeat::{Heartbeat, WorkerStatus};
-pub use signals::{exit_on_signals, stop_flag};
+pub use signals::{exit_on_signals, stop_flag, survive_file_size_limit};

@@ -24,6 +24,12 @@ pub fn exit_on_signals(code: u8) -> Result<()> {
     Ok(())
 }
 
+/// A write past `ulimit -f` then fails with an error that names its file, instead of killing the process.
+pub fn survive_file_size_limit() {
+    #[cfg(unix)]
+    let _ = flag::register(signal_hook::consts::SIGXFSZ, Arc::default());
+}
+
 pub fn stopping() -> impl Iterator<Item = i32> {
     [SIGINT, SIGTERM].into_iter().chain(other_signals())
 }
@@ -31,14 +37,14 @@ pub fn stopping() -> impl Iterator<Item = i32> {
 /// A hang-up is left alone if it is being ignored, as under `nohup`.
 #[cfg(unix)]
 fn other_signals() -> impl Iterator<Item = i32> {
-    use signal_hook::consts::{SIGHUP, SIGUSR1, SIGUSR2};
+    use signal_hook::consts::{SIGHUP, SIGUSR1, SIGUSR2, SIGXCPU};
     // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it in.
     let ignored = unsafe {
         let mut current: libc::sigaction = std::mem::zeroed();
         libc::sigaction(SIGHUP, std::ptr::null(), &raw mut current) == 0
             && current.sa_sigaction == libc::SIG_IGN
     };
-    [SIGUSR1, SIGUSR2].into_iter().chain((!ignored).then_some(SIGHUP))
+    [SIGUSR1, SIGUSR2, SIGXCPU].into_iter().chain((!ignored).then_some(SIGHUP))
 }
 
 #[cfg(not(unix))]

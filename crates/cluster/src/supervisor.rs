@@ -22,6 +22,10 @@ pub enum Ending {
     Exited(u8),
     /// The message, and whether memory seems to be the cause.
     GaveUp(String, bool),
+    /// The worker was asked to stop, and died before it had saved.
+    Unsaved,
+    /// The worker used up this many seconds of processor time, and whether it could still save.
+    OutOfCpuTime(u64, bool),
 }
 
 pub struct SupervisorOutcome {
@@ -119,14 +123,26 @@ mod system {
         let mut worker_exit = None::<WorkerExit>;
         let mut saved = newest_step();
         let mut limits = Vec::new();
+        let mut device = None;
         loop {
             let kills = cgroup_kills(Path::new("/"));
-            let (status, peak_resident) = run_worker(worker_exit.take(), &mut signals, received)?;
+            let stale = WorkerStatus::read(run);
+            let (status, usage) = run_worker(worker_exit.take(), &mut signals, received)?;
+            let peak_resident = usage.ru_maxrss.unsigned_abs() * KIB;
+            let worker_status = WorkerStatus::read(run).filter(|own| Some(own) != stale.as_ref());
+            let has_saved = status.code() == Some(STOPPED.into());
+            if let Some(seconds) = exhausted_cpu_time(&usage)
+                && received.is_empty()
+                && (has_saved || status.code().is_none())
+            {
+                return Ok(Ending::OutOfCpuTime(seconds, has_saved));
+            }
             let exit_kind = match (status.code(), status.signal()) {
                 (Some(code), _) if code != i32::from(POISONED) => {
                     return Ok(Ending::Exited(code as u8));
                 }
-                // The worker was asked to stop, and whatever it had saved is there.
+                _ if !received.is_empty() && worker_status.is_some() => return Ok(Ending::Unsaved),
+                // It had not begun to train, so nothing is lost.
                 _ if !received.is_empty() => return Ok(Ending::Exited(STOPPED)),
                 (_, None) => ExitKind::Poisoned,
                 (_, Some(signal)) if signals::stopping().any(|stopping| stopping == signal) => {
@@ -142,7 +158,6 @@ mod system {
             if std::mem::replace(&mut saved, newest_step()) < saved {
                 limits.clear();
             }
-            let worker_status = WorkerStatus::read(run);
             let learnt = worker_status
                 .as_ref()
                 .filter(|worker_status| {
@@ -170,20 +185,30 @@ mod system {
                     !matches!(exit_kind, ExitKind::Crashed(_) | ExitKind::Poisoned),
                 ));
             }
-            worker_exit = Some(WorkerExit {
-                exit_kind,
-                peak_resident,
-                device: worker_status.map(|worker_status| worker_status.device),
-            });
+            let had_started = worker_status.is_some();
+            device = device.or(worker_status.map(|worker_status| worker_status.device));
+            worker_exit =
+                Some(WorkerExit { exit_kind, peak_resident, had_started, device: device.clone() });
         }
     }
 
-    /// Runs one worker, forwarding signals. Returns its exit status and peak resident memory.
+    /// The limit of `ulimit -t`, if the worker has reached it.
+    fn exhausted_cpu_time(usage: &libc::rusage) -> Option<u64> {
+        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+        // SAFETY: the call only fills in a live local.
+        unsafe { libc::getrlimit(libc::RLIMIT_CPU, &raw mut limit) };
+        let seconds = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
+        let used = seconds(usage.ru_utime) + seconds(usage.ru_stime);
+        // The kernel enforces the limit by a coarser clock than the one that it reports.
+        (used >= 0.95 * limit.rlim_cur as f64 - 0.1).then_some(limit.rlim_cur)
+    }
+
+    /// Runs one worker, forwarding signals. Returns its exit status and what it used.
     fn run_worker(
         worker_exit: Option<WorkerExit>,
         signals: &mut Signals,
         received: &mut Vec<i32>,
-    ) -> Result<(ExitStatus, u64)> {
+    ) -> Result<(ExitStatus, libc::rusage)> {
         let worker_args =
             serde_json::to_string(&WorkerArgs { supervisor: std::process::id(), worker_exit })?;
         let mut arguments = std::env::args_os();
@@ -216,12 +241,7 @@ mod system {
                     return Err(std::io::Error::last_os_error())
                         .context("cannot wait for the worker");
                 }
-                _ => {
-                    return Ok((
-                        ExitStatus::from_raw(status),
-                        usage.ru_maxrss.unsigned_abs() * KIB,
-                    ));
-                }
+                _ => return Ok((ExitStatus::from_raw(status), usage)),
             }
         }
     }

@@ -1,13 +1,14 @@
 //! A config file with its overrides, read one section at a time. Errors point at the line.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
-use std::fs::File;
-use std::io::Read;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use gantrain_host::error::bad_input;
+use gantrain_host::files::{check_toml_size, decode_text, read_at_most};
 use gantrain_host::size::{MIB, Size};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -32,24 +33,21 @@ pub struct Document {
 impl Document {
     #[doc(hidden)]
     pub fn open(path: &Path, overrides: &[Override]) -> Result<Self> {
-        let mut bytes = Vec::new();
-        File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes)).map_err(|error| {
-            bad_input!("cannot read the config {}: {error}. `gantrain init quickstart` writes one to start from", path.display())
+        let name = path.display();
+        let bytes = read_at_most(path, LARGEST_FILE).map_err(|error| match error.kind() {
+            ErrorKind::FileTooLarge => {
+                bad_input!("{name} is over {}, so it is not a config file", Size(LARGEST_FILE))
+            }
+            _ => bad_input!("cannot read the config {name}: {error}. `gantrain init quickstart` writes one to start from"),
         })?;
-        if bytes.len() as u64 > LARGEST_FILE {
-            return Err(bad_input!(
-                "{} is over {}, so it is not a config file",
-                path.display(),
-                Size(LARGEST_FILE)
-            ));
-        }
-        let text = gantrain_host::files::decode_text(bytes)
+        let text = decode_text(bytes)
             .ok_or_else(|| bad_input!("{} is not UTF-8 text; save it as UTF-8", path.display()))?;
         Self::parse(path, &text, overrides)
     }
 
     #[doc(hidden)]
     pub fn parse(path: &Path, text: &str, overrides: &[Override]) -> Result<Self> {
+        check_toml_size(path, text)?;
         let mut document = Self {
             path: path.to_owned(),
             text: text.to_owned(),
@@ -159,7 +157,8 @@ impl Document {
             _ => vec![name.clone()],
         });
         let unknown = given.filter(|key| !self.known_keys.contains(key));
-        match unknown.min_by_key(|key| self.offset_of(key)) {
+        let spans = LazyCell::new(|| self.spans());
+        match unknown.min_by_key(|key| offset_of(spans.as_ref()?, key)) {
             Some(key) => Err(self.invalid(&key, describe_unknown(&key, &self.known_keys))),
             None => Ok(()),
         }
@@ -175,7 +174,10 @@ impl Document {
     pub fn invalid(&self, key: &str, problem: impl Display) -> anyhow::Error {
         match self.flag_for(key) {
             Some(flag) => bad_input!("{flag}: `{key}` {problem}"),
-            None => self.error_at(self.offset_of(key), format!("`{key}` {problem}")),
+            None => self.error_at(
+                self.spans().and_then(|spans| offset_of(&spans, key)),
+                format!("`{key}` {problem}"),
+            ),
         }
     }
 
@@ -231,16 +233,8 @@ impl Document {
             .map(|(_, flag)| flag.as_str())
     }
 
-    fn offset_of(&self, key: &str) -> Option<usize> {
-        let spanned = toml_edit::Document::parse(self.text.as_str()).ok()?;
-        let mut item = spanned.as_item();
-        let mut offset = None;
-        for part in key.split('[').next()?.split('.') {
-            let Some(table) = item.as_table_like() else { break };
-            let (key, inner) = table.get_key_value(part)?;
-            (item, offset) = (inner, key.span().map(|span| span.start));
-        }
-        offset
+    fn spans(&self) -> Option<toml_edit::Document<&str>> {
+        toml_edit::Document::parse(self.text.as_str()).ok()
     }
 
     fn error_at(&self, offset: Option<usize>, message: String) -> anyhow::Error {
@@ -253,6 +247,17 @@ impl Document {
             self.text.lines().nth(number - 1).unwrap_or_default().chars().take(120).collect();
         bad_input!("{path}:{number}: {message}\n{number:>5} | {line}")
     }
+}
+
+fn offset_of(spans: &toml_edit::Document<&str>, key: &str) -> Option<usize> {
+    let mut item = spans.as_item();
+    let mut offset = None;
+    for part in key.split('[').next()?.split('.') {
+        let Some(table) = item.as_table_like() else { break };
+        let (key, inner) = table.get_key_value(part)?;
+        (item, offset) = (inner, key.span().map(|span| span.start));
+    }
+    offset
 }
 
 fn join(section: &str, key: &str) -> String {

@@ -129,6 +129,11 @@ fn find<'p>(path: &'p DataPath, host: &dyn HostMemory) -> Result<Found<'p>> {
             Some(file) => Idx::open(&file, host).map(Found::Idx),
             None => Ok(Found::Folder(path)),
         },
+        // Opening a pipe would wait for its writer, and no signal ends that wait.
+        DataPath::Path(path) if path.exists() && !path.is_file() => Err(bad_input!(
+            "{} is a pipe or a device, and data is read many times; save it to a file first",
+            path.display()
+        )),
         DataPath::Path(path) if archive::is_zip(path) => Ok(Found::Folder(path)),
         DataPath::Path(path) if npy::is_npy(path) => Npy::open(path, host).map(Found::Npy),
         DataPath::Path(path) if path.exists() => Idx::open(path, host).map(Found::Idx),

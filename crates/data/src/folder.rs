@@ -1,6 +1,6 @@
 //! A folder of image files, on disk or in an archive.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,11 +11,14 @@ use gantrain_host::error::bad_input;
 use gantrain_host::size::{GIB, Size};
 use gantrain_image::{Read, Visitor, Workspace, decode};
 
+use super::checksums::{Checksums, OnDisk};
 use super::listing::Listing;
 use super::source::Source;
 
 /// How many files are sampled to choose the loader's memory allowance.
 const SAMPLED: usize = 32;
+/// The readers' allowance ignores images that need more than this many times the median.
+const OUTLIER: u64 = 4;
 const LARGEST_FILE: u64 = 4 * GIB;
 
 #[derive(Clone)]
@@ -24,11 +27,17 @@ pub struct Folder {
     /// Where this folder is in the listing, and its files there.
     inner: PathBuf,
     files: Range<usize>,
+    checksums: Arc<Checksums>,
 }
 
 impl From<Listing> for Folder {
     fn from(listing: Listing) -> Self {
-        Self { files: 0..listing.files.len(), inner: PathBuf::new(), listing: listing.into() }
+        Self {
+            files: 0..listing.files.len(),
+            inner: PathBuf::new(),
+            listing: listing.into(),
+            checksums: Arc::default(),
+        }
     }
 }
 
@@ -65,7 +74,7 @@ impl Folder {
         });
         let first = inside.next()?;
         let files = first..inside.next_back().unwrap_or(first) + 1;
-        Some(Self { listing: self.listing.clone(), inner, files })
+        Some(Self { listing: self.listing.clone(), inner, files, checksums: Arc::default() })
     }
 
     /// The path inside the folder, without its extension.
@@ -110,6 +119,21 @@ impl Folder {
     }
 }
 
+impl OnDisk for Folder {
+    fn checksums(&self) -> &Checksums {
+        &self.checksums
+    }
+
+    fn images(&self) -> &dyn Source {
+        self
+    }
+
+    fn checksum_of(&self, index: usize) -> io::Result<u32> {
+        let mut file = flate2::CrcReader::new(self.listing.open(self.files.start + index)?);
+        io::copy(&mut file, &mut io::sink()).map(|_| file.crc().sum())
+    }
+}
+
 impl Source for Folder {
     fn len(&self) -> usize {
         self.files.len()
@@ -143,6 +167,10 @@ impl Source for Folder {
             .collect()
     }
 
+    fn on_disk(&self) -> Option<&dyn OnDisk> {
+        Some(self)
+    }
+
     fn is_slow(&self) -> bool {
         true
     }
@@ -158,11 +186,11 @@ impl Source for Folder {
             Ok(Read::Needs(need)) => Some(need).filter(|&need| need <= most),
             _ => None,
         };
-        let usual = (0..self.len())
-            .step_by(self.len().div_ceil(SAMPLED))
-            .filter_map(need)
-            .max()
-            .unwrap_or(0);
+        let sampled = (0..self.len()).step_by(self.len().div_ceil(SAMPLED));
+        let mut needs = Vec::from_iter(sampled.filter_map(need));
+        needs.sort_unstable();
+        let usual = needs.iter().rfind(|&&need| need / OUTLIER <= needs[needs.len() / 2]);
+        let usual = usual.copied().unwrap_or(0);
         most.min(usual + usual / 8)
     }
 
@@ -193,6 +221,11 @@ impl Source for Folder {
             }
             Err(error) => return Ok(Read::Damaged(name(), error.to_string())),
         };
+        self.checksums.check(self, index, || {
+            let mut crc = flate2::Crc::new();
+            crc.update(&bytes);
+            crc.sum()
+        })?;
         Ok(match decode::read(&name, &bytes, workspace, rest, visit)? {
             Read::Needs(need) => Read::Needs(for_file.saturating_add(need)),
             read => read,

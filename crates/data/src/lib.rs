@@ -6,6 +6,7 @@
 mod archive;
 mod arrange;
 mod cache;
+mod checksums;
 mod collection;
 mod dataset;
 mod folder;
@@ -25,6 +26,7 @@ mod source;
 mod tests;
 
 pub use arrange::DatasetKind;
+pub use checksums::ReadImages;
 pub use dataset::{Dataset, Fingerprint};
 pub use gantrain_image::{MOST_PIXELS, Resize, ResizeTo, Shape};
 pub use images::ImageBatch;

@@ -86,19 +86,22 @@ impl Listing {
         self.archive.is_some()
     }
 
+    /// Gives at most one byte more than the file had when it was listed.
+    pub fn open(&self, index: usize) -> io::Result<impl Read> {
+        let Listed { found, len, .. } = self.files[index];
+        let file: Box<dyn Read> = match &self.archive {
+            _ if len == 0 => Box::new(io::empty()),
+            Some((archive, members)) => Box::new(archive.open(members[found as usize])?),
+            None => Box::new(File::open(self.root.join(self.relative(index)))?),
+        };
+        Ok(file.take(len + 1))
+    }
+
     /// Reads a whole file. An error without an OS error code means that the file itself is damaged.
     pub fn contents(&self, index: usize) -> io::Result<Vec<u8>> {
-        let Listed { found, len, .. } = self.files[index];
+        let len = self.files[index].len;
         let mut bytes = Vec::with_capacity(len as usize + 1);
-        match &self.archive {
-            _ if len == 0 => 0,
-            Some((archive, members)) => {
-                archive.open(members[found as usize])?.take(len + 1).read_to_end(&mut bytes)?
-            }
-            None => File::open(self.root.join(self.relative(index)))?
-                .take(len + 1)
-                .read_to_end(&mut bytes)?,
-        };
+        self.open(index)?.read_to_end(&mut bytes)?;
         // Skipping a file that has changed would make the run depend on when it changed.
         if bytes.len() as u64 == len {
             Ok(bytes)

@@ -30,7 +30,31 @@ struct Reader {
     key: RngKey,
 }
 
+/// How much of a budget the readers take.
+#[derive(Clone, Copy)]
+struct ReaderShare {
+    each: u64,
+    most: u64,
+}
+
+impl ReaderShare {
+    fn readers(self, budget: u64) -> u64 {
+        (budget / (SHARE_OF_BUDGET * self.each)).min(self.most)
+    }
+
+    /// The next reader's memory is set aside bit by bit, before it starts. A larger budget then never
+    /// leaves less for training.
+    fn set_aside(self, budget: u64) -> u64 {
+        let readers = self.readers(budget);
+        let next_starts = SHARE_OF_BUDGET * self.each * (readers + 1);
+        let for_next =
+            if readers < self.most { (budget + self.each).saturating_sub(next_starts) } else { 0 };
+        (readers * self.each + for_next).max(READER_STACK)
+    }
+}
+
 pub struct Loader {
+    share: ReaderShare,
     reader: Arc<Reader>,
     jobs: SyncSender<ImageBatch>,
     results: Receiver<ImageBatch>,
@@ -51,13 +75,17 @@ impl Loader {
         largest: Shape,
         host: &dyn HostMemory,
     ) -> Result<Self> {
-        let share = host.host_limit().bytes / SHARE_OF_BUDGET;
-        let allowance = dataset.usual_need(largest, share.min(host.room_on_host()));
-        let threads = host
-            .threads()
-            .min(MOST_READERS)
-            .min((share / (allowance + READER_STACK)).max(1) as usize);
-        host.set_aside(threads as u64 * (allowance + READER_STACK))?;
+        let budget = host.host_limit().bytes;
+        let need = dataset.usual_need(largest, host.room_on_host());
+        let share = ReaderShare {
+            each: need + READER_STACK,
+            most: host.threads().min(MOST_READERS) as u64,
+        };
+        host.set_aside(share.set_aside(budget))?;
+        let (threads, allowance) = match share.readers(budget) {
+            0 => (1, 0),
+            readers => (readers as usize, need),
+        };
 
         let reader = Arc::new(Reader { dataset: dataset.into(), key });
         let pool = rayon::ThreadPoolBuilder::new()
@@ -81,6 +109,7 @@ impl Loader {
             .spawn(serve)
             .context("cannot start the data loader")?;
         Ok(Self {
+            share,
             reader,
             jobs,
             results,
@@ -90,6 +119,12 @@ impl Loader {
             damaged: BTreeSet::new(),
             newly_damaged: Vec::new(),
         })
+    }
+
+    /// The budget to ask for in place of `budget`, so that `needed` is left with more readers too.
+    pub fn budget_for(&self, needed: u64, budget: u64) -> u64 {
+        let at_most = self.share.set_aside(needed + needed / (SHARE_OF_BUDGET - 1));
+        needed + at_most.saturating_sub(self.share.set_aside(budget))
     }
 
     /// Loads a batch, and prefetches the next on the assumption that the request stays the same.
@@ -306,4 +341,15 @@ impl Reader {
         (sample.label, sample.is_read) = (label, true);
         Ok(())
     }
+}
+
+#[test]
+fn a_larger_budget_never_leaves_less_for_training() {
+    let share = ReaderShare { each: 5000 * KIB, most: 3 };
+    let left = Vec::from_iter((1..1500).map(|at| at * 100 * KIB).map(|budget| {
+        assert!(share.set_aside(budget) >= share.readers(budget) * share.each);
+        budget.saturating_sub(share.set_aside(budget))
+    }));
+    assert!(left.is_sorted());
+    assert_eq!(share.set_aside(u64::MAX / 2), 3 * share.each);
 }

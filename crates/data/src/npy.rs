@@ -13,6 +13,7 @@ use gantrain_image::{DecodedImage, MOST_PIXELS, Read, Visitor, Workspace, usual_
 use half::f16;
 use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
 
+use super::checksums::{Checksums, OnDisk};
 use super::source::Source;
 
 const MAGIC: &[u8] = b"\x93NUMPY";
@@ -22,6 +23,7 @@ const LARGEST_HEADER: u32 = 1 << 16;
 
 /// The range of the values, and the checksum, come from this many images.
 const SAMPLED: usize = 64;
+const MIXER: u64 = 0x9e37_79b9_7f4a_7c15;
 const BUFFER: usize = 64 * KIB as usize;
 
 pub struct Npy {
@@ -34,6 +36,7 @@ pub struct Npy {
     /// The values of black and of white.
     range: [f64; 2],
     checksum: u32,
+    checksums: Checksums,
 }
 
 #[derive(Clone, Copy)]
@@ -85,6 +88,7 @@ impl Npy {
             has_classes,
             range: [0.0; 2],
             checksum: 0,
+            checksums: Checksums::default(),
         };
         host.reserve_on_host(BUFFER as u64)?;
         let mut crc = flate2::Crc::new();
@@ -125,7 +129,8 @@ impl Npy {
     }
 
     /// Visits an image in the file's order, with each value's place among rows, columns and channels.
-    fn for_each_value(&self, index: usize, mut visit: impl FnMut(usize, f64)) -> io::Result<()> {
+    /// It gives a checksum of the values.
+    fn for_each_value(&self, index: usize, mut visit: impl FnMut(usize, f64)) -> io::Result<u32> {
         let [class, image, rows, columns, channels] = self.axes;
         let first =
             index as u64 / image.len * class.stride + index as u64 % image.len * image.stride;
@@ -140,6 +145,7 @@ impl Npy {
         );
         let mut next = None;
         let mut raw = [0; 8];
+        let mut hash = 0u64;
         for (a, b) in (0..outer.len).flat_map(|a| (0..middle.len).map(move |b| (a, b))) {
             for c in 0..inner.len {
                 let offset = first + a * outer.stride + b * middle.stride + c * inner.stride;
@@ -147,17 +153,37 @@ impl Npy {
                     file.seek(SeekFrom::Start(self.start + offset * self.element.bytes as u64))?;
                 }
                 file.read_exact(&mut raw[..self.element.bytes])?;
+                // A CRC of each value by itself would be slower than reading it.
+                hash = (hash.rotate_left(29) ^ u64::from_le_bytes(raw)).wrapping_mul(MIXER);
                 visit(
                     (a * outer_step + b * middle_step + c * inner_step) as usize,
                     self.element.decode(raw),
                 );
             }
         }
-        Ok(())
+        Ok((hash ^ hash >> 32) as u32)
+    }
+}
+
+impl OnDisk for Npy {
+    fn checksums(&self) -> &Checksums {
+        &self.checksums
+    }
+
+    fn images(&self) -> &dyn Source {
+        self
+    }
+
+    fn checksum_of(&self, index: usize) -> io::Result<u32> {
+        self.for_each_value(index, |_, _| ())
     }
 }
 
 impl Source for Npy {
+    fn on_disk(&self) -> Option<&dyn OnDisk> {
+        Some(self)
+    }
+
     fn len(&self) -> usize {
         (self.axes[0].len * self.axes[1].len) as usize
     }
@@ -194,8 +220,10 @@ impl Source for Npy {
             is_finite &= value.is_finite();
             values[place] = ((value - black) * (255.0 / (white - black)) + 0.5) as u8;
         };
-        self.for_each_value(index, store)
+        let checksum = self
+            .for_each_value(index, store)
             .map_err(|error| bad_input!("cannot read {}: {error}", self.name(index)))?;
+        self.checksums.check(self, index, || checksum)?;
         if !is_finite {
             return Ok(Read::Damaged(
                 self.name(index),

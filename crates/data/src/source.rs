@@ -6,6 +6,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use gantrain_image::{Read, Visitor, Workspace};
 
+use super::checksums::OnDisk;
+
 pub trait Source: Send + Sync {
     fn len(&self) -> usize;
 
@@ -23,6 +25,11 @@ pub trait Source: Send + Sync {
     /// Whether reading an image again costs much more than keeping a small copy.
     fn is_slow(&self) -> bool {
         false
+    }
+
+    /// The underlying images, unless they are in memory and under [`Self::checksum`].
+    fn on_disk(&self) -> Option<&dyn OnDisk> {
+        None
     }
 
     /// The memory that reading most of the images takes, leaving out those that take over `most`.
@@ -61,6 +68,10 @@ impl Source for Selection {
 
     fn relative(&self, index: usize) -> PathBuf {
         self.source.relative(self.indices[index] as usize)
+    }
+
+    fn on_disk(&self) -> Option<&dyn OnDisk> {
+        self.source.on_disk()
     }
 
     fn usual_need(&self, workspace: Workspace, most: u64) -> u64 {

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use gantrain_host::HostBudget;
 use gantrain_host::error::bad_input;
 use gantrain_host::size::MIB;
@@ -82,9 +82,10 @@ impl Device {
         let for_host =
             request.host_budget.into_iter().chain(request.budget.filter(|_| gpu.is_none()));
         let limits = HostLimits::of_this_process(for_host.min_by_key(|limit| limit.bytes));
-        gantrain_kernels::start_threads(
-            (limits.tightest(0).bytes / BUDGET_PER_THREAD).max(2) as usize
-        );
+        let threads = thread_count(&limits, note);
+        gantrain_kernels::start_threads(threads).with_context(|| {
+            format!("cannot start {threads} threads; lower RAYON_NUM_THREADS, or raise `ulimit -u` and `ulimit -v`")
+        })?;
         Ok(Self::assemble(request.precision, gpu, limits, stop))
     }
 
@@ -113,10 +114,27 @@ impl Device {
             meta: None,
             is_strict: false,
             uncounted: 0,
+            extra_limit: 0,
             activity: Default::default(),
             #[cfg(any(test, feature = "testing"))]
             on_reserve: None,
         }
+    }
+}
+
+fn thread_count(limits: &HostLimits, note: &mut dyn FnMut(String)) -> usize {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let usual = cores.min((limits.tightest(0).bytes / BUDGET_PER_THREAD).max(2) as usize);
+    match std::env::var("RAYON_NUM_THREADS").ok().and_then(|count| count.parse().ok()) {
+        None | Some(0) => usual,
+        // The budget leaves address space only for the stacks of so many.
+        Some(asked) if asked > usual.max(2) && limits.limits_address_space() => {
+            note(format!(
+                "WARNING: using {usual} threads, and not RAYON_NUM_THREADS={asked}, since their stacks count against `ulimit -v` and `ulimit -d`"
+            ));
+            usual
+        }
+        Some(asked) => asked,
     }
 }
 

@@ -76,6 +76,8 @@ pub struct Device {
     is_strict: bool,
     /// Real memory that a dry run takes to be free.
     uncounted: u64,
+    /// What a dry run adds to the real limit.
+    extra_limit: u64,
     activity: Activity,
     #[cfg(any(test, feature = "testing"))]
     on_reserve: Option<Rc<dyn Fn(u64) -> Result<()>>>,
@@ -95,9 +97,9 @@ impl Device {
     }
 
     /// A dry run that does run out of memory, as if `uncounted` bytes of what is held now were
-    /// free.
-    pub fn meta_with_limit(&self, uncounted: u64) -> Self {
-        Self { is_strict: true, uncounted, ..self.dry_run() }
+    /// free and the limit were `extra_limit` higher.
+    pub fn meta_with_limit(&self, uncounted: u64, extra_limit: u64) -> Self {
+        Self { is_strict: true, uncounted, extra_limit, ..self.dry_run() }
     }
 
     pub fn activity(&self) -> &Activity {
@@ -161,7 +163,8 @@ impl Device {
 
     /// The limit on the memory that holds the tensors.
     pub fn limit(&self) -> Limit {
-        self.backend.limit()
+        let limit = self.backend.limit();
+        Limit { bytes: limit.bytes.saturating_add(self.extra_limit), ..limit }
     }
 
     /// What counts against [`Self::limit`] now.

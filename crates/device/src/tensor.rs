@@ -217,6 +217,21 @@ impl HostTensor {
         }
     }
 
+    /// The largest absolute value, or NaN if there is one.
+    pub fn largest_magnitude(&self) -> f64 {
+        // Without their signs, floats are ordered as their bits are, and NaN comes last.
+        match &self.0.contents.storage {
+            Storage::Nothing => 0.0,
+            _ if self.0.host().dtype() == DType::F32 => {
+                let bits = self.0.slice::<f32>().iter().map(|x| x.abs().to_bits().cast_signed());
+                f32::from_bits(bits.fold(0, i32::max).cast_unsigned()).into()
+            }
+            _ => f64::from_bits(
+                self.0.slice::<f64>().iter().map(|x| x.abs().to_bits()).fold(0, u64::max),
+            ),
+        }
+    }
+
     pub fn sum(&self) -> f64 {
         let mut sum = 0.0;
         self.for_each(|value| sum += value);

@@ -52,8 +52,14 @@ impl ChunkedTensor {
 
     /// Gathers these rows, whichever chunks hold them.
     pub fn rows(&self, wanted: &Range<usize>, device: &Device) -> Result<RawTensor> {
-        let tensors = Vec::from_iter(self.chunks.iter().map(|chunk| chunk.primal.tensor.clone()));
-        gather(device, &tensors, &self.ranges(), wanted)
+        // Only the last chunk may be shorter than the first.
+        let rows = |chunk: &SavedDual| chunk.primal.tensor.dims()[0];
+        let size = rows(&self.chunks[0]);
+        let (tensors, ranges): (Vec<_>, Vec<_>) = (wanted.start / size..wanted.end.div_ceil(size))
+            .map(|at| (&self.chunks[at], at * size))
+            .map(|(chunk, start)| (chunk.primal.tensor.clone(), start..start + rows(chunk)))
+            .unzip();
+        gather(device, &tensors, &ranges, wanted)
     }
 }
 

@@ -23,5 +23,5 @@ pub use execute::GRAPH_BYTES;
 pub use gantrain_graph::{ModelSpec, PENALTY, POOL_PREFIX, Param, Update};
 pub use pass::Pass;
 pub use plan::{Offload, Plan, Plans};
-pub use state::{AdamState, State, StateEntry, ema_name};
+pub use state::{AdamState, Contents, State, StateEntry, ema_name};
 pub use tape::{Tape, Variable};

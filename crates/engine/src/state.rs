@@ -1,8 +1,8 @@
 //! Everything that training changes: weights, their EMAs, buffers and optimizer moments.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gantrain_device::{Device, Dims, Result, SavedTensor};
 use gantrain_host::random::RngKey;
@@ -40,9 +40,22 @@ pub struct AdamState {
 }
 
 impl AdamState {
+    fn zeros(device: &Device, dims: Dims, has_first: bool) -> Result<Self> {
+        let first = has_first.then(|| device.full(dims, 0.0)).transpose()?;
+        let second = device.full(dims, 0.0)?;
+        device.verify(&Vec::from_iter(first.iter().chain([&second])))?;
+        Ok(Self { first: first.map(SavedTensor::from), second: second.into(), steps: 0 })
+    }
+
     pub fn tensors(&self) -> impl Iterator<Item = &SavedTensor> {
         self.first.iter().chain([&self.second])
     }
+}
+
+/// The names in a state.
+pub struct Contents {
+    weights: BTreeSet<String>,
+    moments: BTreeSet<String>,
 }
 
 #[derive(Clone, Default)]
@@ -57,39 +70,58 @@ pub struct State {
 
 impl State {
     /// Allocates whatever `spec` needs and the state lacks, so that the stage's first step shows
-    /// its real memory use. A weight's first value depends only on `key` and its name, and
-    /// calling this again, after a failure or a resume, changes nothing else.
+    /// its real memory use. A weight's first value depends only on `key` and its name. This only
+    /// adds, so [`Self::roll_back`] undoes it.
     pub fn prepare(&mut self, device: &Device, spec: &ModelSpec, key: RngKey) -> Result<()> {
-        if self.optimizer_resets != spec.optimizer_resets {
-            self.moments.clear();
+        if self.moments.is_empty() {
             self.optimizer_resets = spec.optimizer_resets;
         }
         for param in &spec.params {
             let name = param.name.to_string();
-            let dims = StateEntry::dims_for(&param.shape);
             let average = spec.has_ema(param).then(|| ema_name(&name));
             for name in average.into_iter().chain([name.clone()]) {
                 self.ensure(name, param, key, device)?;
             }
-            if let Some(update) = spec
-                .updates
-                .iter()
-                .find(|update| update.trains(param))
-                .filter(|_| !self.moments.contains_key(&name))
-            {
-                let first =
-                    (update.adam.beta1 > 0.0).then(|| device.full(dims, 0.0)).transpose()?;
-                let second = device.full(dims, 0.0)?;
-                device.verify(&Vec::from_iter(first.iter().chain([&second])))?;
-                let moments = AdamState {
-                    first: first.map(SavedTensor::from),
-                    second: second.into(),
-                    steps: 0,
-                };
+            let update = spec.updates.iter().find(|update| update.trains(param));
+            if let Some(update) = update.filter(|_| !self.moments.contains_key(&name)) {
+                let dims = StateEntry::dims_for(&param.shape);
+                let moments = AdamState::zeros(device, dims, update.adam.beta1 > 0.0)?;
                 self.moments.insert(name.clone(), moments);
             }
             [ema_name(&name), name].iter().try_for_each(|name| self.offload_new(device, name))?;
         }
+        Ok(())
+    }
+
+    /// Notes what the state holds now.
+    pub fn contents(&self) -> Contents {
+        Contents {
+            weights: self.weights.keys().cloned().collect(),
+            moments: self.moments.keys().cloned().collect(),
+        }
+    }
+
+    /// Removes what has been added since.
+    pub fn roll_back(&mut self, before: &Contents) {
+        self.weights.retain(|name, _| before.weights.contains(name));
+        self.moments.retain(|name, _| before.moments.contains(name));
+    }
+
+    /// Starts the optimizers afresh, if `spec` says so. This cannot be undone, so it belongs to a
+    /// step's first commit. After an error, calling it again continues where it stopped.
+    pub fn reset_optimizers(&mut self, device: &Device, spec: &ModelSpec) -> Result<()> {
+        if self.optimizer_resets == spec.optimizer_resets {
+            return Ok(());
+        }
+        let current = BTreeSet::from_iter(spec.params.iter().map(|param| &*param.name));
+        self.moments.retain(|name, _| current.contains(name.as_str()));
+        for name in current {
+            if let Some(old) = self.moments.get_mut(name).filter(|old| old.steps > 0) {
+                *old = AdamState::zeros(device, old.second.dims(), old.first.is_some())?;
+            }
+            self.offload_new(device, name)?;
+        }
+        self.optimizer_resets = spec.optimizer_resets;
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! Attempts work until it fits. What to do after each failure is in `recovery.rs`.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -123,6 +124,14 @@ impl Executor {
     /// Another executor with the same plans and policy, whose changes do not affect this one.
     pub fn fork(&self, device: Device) -> Self {
         Self::new(device, self.policy.clone(), self.record.clone(), Vec::new())
+    }
+
+    /// A fork that takes no inexact remedy, and holds to none.
+    pub fn exact_fork(&self) -> Self {
+        let mut fork = self.fork(self.device.clone());
+        fork.policy.remedies = self.policy.exact_remedies();
+        fork.record.deviations.clear();
+        fork
     }
 
     pub fn device(&self) -> &Device {
@@ -306,11 +315,18 @@ impl Executor {
         ceiling: u64,
         consult: impl FnOnce(&Search) -> T,
     ) -> T {
+        let known = RefCell::new(Vec::<((Plan, usize), u64)>::new());
         let peak = |plan: Plan, batch_size| {
+            if let Some(&(_, peak)) = known.borrow().iter().find(|own| own.0 == (plan, batch_size))
+            {
+                return peak;
+            }
             let mut plans = self.plans(task);
             plans.insert(pass.to_owned(), plan);
             // After a signal a dry run gives no peaks, so nothing fits and the search soon ends.
-            self.dry_run(task, &plans, batch_size).peaks.get(pass).copied().unwrap_or(u64::MAX)
+            let peak = self.dry_run(task, &plans, batch_size).peaks.get(pass).copied();
+            known.borrow_mut().push(((plan, batch_size), peak.unwrap_or(u64::MAX)));
+            peak.unwrap_or(u64::MAX)
         };
         consult(&Search {
             pass,

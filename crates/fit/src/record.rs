@@ -1,12 +1,14 @@
 //! `fit.toml`: the plans that fit, and any departure from the config.
 
+use std::fmt;
 use std::path::Path;
-use std::{fmt, fs};
 
 use anyhow::Result;
 use gantrain_config::Remedy;
 use gantrain_engine::{Offload, Plan, Plans};
 use gantrain_host::error::bad_input;
+use gantrain_host::files::{check_toml_size, decode_text, read_at_most};
+use gantrain_host::size::MIB;
 use serde::{Deserialize, Serialize};
 
 const FORMAT: u32 = 1;
@@ -51,12 +53,14 @@ pub struct PassRecord {
     pub chosen_for_bytes: Option<u64>,
 }
 
-/// An inexact remedy. It holds from its step to the end of its stage.
+/// A departure from the config. A remedy holds from its step to the end of its stage.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Deviation {
     pub step: u64,
     pub stage: String,
-    pub remedy: Remedy,
+    /// `None` if the data has changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remedy: Option<Remedy>,
     pub change: String,
     /// For `shrink-batch`, the new size.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -64,12 +68,16 @@ pub struct Deviation {
 }
 
 impl Deviation {
+    pub fn changed_data(step: u64, stage: String) -> Self {
+        Self { step, stage, remedy: None, change: "the data changed".to_owned(), batch_size: None }
+    }
+
     pub(super) fn shrunk_batch(step: u64, stage: &str, from: usize, to: usize) -> Self {
         let change = format!("batch size lowered from {from} to {to}");
         Self {
             step,
             stage: stage.to_owned(),
-            remedy: Remedy::ShrinkBatch,
+            remedy: Some(Remedy::ShrinkBatch),
             change,
             batch_size: Some(to),
         }
@@ -80,7 +88,7 @@ impl Deviation {
         Self {
             step,
             stage: stage.to_owned(),
-            remedy: Remedy::DropPenalty,
+            remedy: Some(Remedy::DropPenalty),
             change,
             batch_size: None,
         }
@@ -106,8 +114,10 @@ impl PassRecord {
 impl FitFile {
     pub fn read(path: &Path) -> Result<Self> {
         let name = path.display();
-        let text = fs::read_to_string(path)
+        let bytes = read_at_most(path, MIB)
             .map_err(|error| bad_input!("cannot read the plan {name}: {error}"))?;
+        let text = decode_text(bytes).ok_or_else(|| bad_input!("{name} is not a fit.toml"))?;
+        check_toml_size(path, &text)?;
         let not_a_plan = |error: toml::de::Error| {
             bad_input!("{name} is not a valid fit.toml; mend or remove it.\n{error}")
         };
@@ -259,8 +269,8 @@ impl FitFile {
     }
 
     pub fn penalty_dropped(&self, stage: &str) -> bool {
-        self.deviations
-            .iter()
-            .any(|deviation| deviation.stage == stage && deviation.remedy == Remedy::DropPenalty)
+        self.deviations.iter().any(|deviation| {
+            deviation.stage == stage && deviation.remedy == Some(Remedy::DropPenalty)
+        })
     }
 }

@@ -1,10 +1,11 @@
 //! What follows a failed attempt: another try, a wait, a remedy, or an error.
 
+use std::cell::LazyCell;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use gantrain_config::Remedy;
-use gantrain_device::{AutotuneRetries, DeviceError, Limit};
+use gantrain_device::{AutotuneRetries, DeviceError, Limit, LimitSource};
 use gantrain_engine::{Offload, PENALTY, RunMode};
 use gantrain_host::HostMemory;
 use gantrain_host::size::Size;
@@ -159,15 +160,19 @@ impl Executor {
             return Ok(Next::Retry);
         }
 
-        let least = self.search(task, pass, limit.bytes, |search| {
-            search.leanest(&self.policy.remedies, task.batch_size).1
+        // This search is the slowest, and a plain shortage does not need it.
+        let fitted_at = self.history_of(stage, pass).fitted.map(|(_, before)| before);
+        let least = LazyCell::new(|| {
+            self.search(task, pass, limit.bytes, |search| {
+                search.leanest(&self.policy.remedies, task.batch_size).1
+            })
         });
-        if self.device.raise_learnt_limit(limit, least) {
+        if limit.source == LimitSource::Kills && self.device.raise_learnt_limit(limit, *least) {
             return Ok(Next::Retry);
         }
         // The driver has less than it seemed to, by an unknown amount: aim for half.
-        let halved = self.device.occupied().midpoint(predicted).max(least).min(predicted - 1);
-        let ceiling = if surprising { halved } else { limit.bytes };
+        let halved = || self.device.occupied().midpoint(predicted).max(*least).min(predicted - 1);
+        let ceiling = if surprising { halved() } else { limit.bytes };
         let change = self
             .search(task, pass, ceiling, |search| {
                 self.policy.auto_fit.then(|| search.choose(&self.policy.remedies))
@@ -177,14 +182,13 @@ impl Executor {
             return Err(DeviceError::Stopped.into());
         }
 
-        let fitted_at = self.history_of(stage, pass).fitted.map(|(_, before)| before);
         if fitted_at.is_some_and(|before| before > limit.bytes)
             && !history.waited
             && !matches!(change, Some(Change::Replan(_)))
         {
             history.waited = true;
             listener.notify(step, self.wait_event(pass, stage))?;
-            self.wait_for(if self.policy.auto_fit { least } else { predicted }, false)?;
+            self.wait_for(if self.policy.auto_fit { *least } else { predicted }, false)?;
             return Ok(Next::Retry);
         }
         let Some(change) = change else {
@@ -212,12 +216,12 @@ impl Executor {
         for imported in due {
             let current = self.record.batch_size(stage, batch_size);
             let deviation = match (imported.remedy, imported.batch_size) {
-                (Remedy::ShrinkBatch, Some(size))
+                (Some(Remedy::ShrinkBatch), Some(size))
                     if (1..current).contains(&size) && accepts_batch(size) =>
                 {
                     Deviation::shrunk_batch(step, stage, current, size)
                 }
-                (Remedy::DropPenalty, _) if !self.record.penalty_dropped(stage) => {
+                (Some(Remedy::DropPenalty), _) if !self.record.penalty_dropped(stage) => {
                     Deviation::dropped_penalty(step, stage)
                 }
                 _ => continue,
@@ -333,6 +337,7 @@ impl Executor {
         listener: &mut dyn Listener,
     ) -> Result<()> {
         let Deviation { step, stage, remedy, change, .. } = deviation.clone();
+        let remedy = remedy.expect("the executor deviates only by remedies");
         self.record.deviations.push(deviation);
         listener.notify(
             step,

@@ -5,6 +5,10 @@ use gantrain_engine::{Offload, PENALTY, Plan};
 
 /// A plan is preferred if it leaves one part in this many of the limit free.
 const HEADROOM: u64 = 32;
+/// A dry run takes time for each chunk, so a plan with more than this is estimated first.
+const MANY_CHUNKS: usize = 128;
+/// The estimate comes from batches of this many chunks and of twice as many.
+const CHUNKS_FOR_ESTIMATE: [usize; 2] = [16, 30];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
@@ -41,20 +45,45 @@ impl Search<'_> {
 
     /// The plan with the lowest peak, and that peak.
     pub fn leanest(&self, allowed: &[Remedy], batch_size: usize) -> (Plan, u64) {
+        let plan = self.leanest_plan(allowed, batch_size);
+        (plan, (self.peak)(plan, batch_size))
+    }
+
+    /// A lower bound on the peak, which is quick to find. Memory grows linearly with the number of
+    /// chunks at each moment of a pass, so the highest of those moments grows no slower than that.
+    fn estimate(&self, plan: Plan, batch_size: usize) -> u64 {
+        let chunk = plan.chunk_of(batch_size);
+        let mut sizes = CHUNKS_FOR_ESTIMATE.into_iter().map(|chunks| chunks * chunk);
+        let is_accepted =
+            |&size: &usize| self.accepts_batch.is_none_or(|own| own(size) && own(2 * size));
+        let Some(size) = sizes.find(is_accepted).filter(|_| batch_size / chunk > MANY_CHUNKS)
+        else {
+            return (self.peak)(plan, batch_size);
+        };
+        let [low, high] = [size, 2 * size].map(|size| (self.peak)(plan, size));
+        high.saturating_add(high.saturating_sub(low).saturating_mul((batch_size / size - 2) as u64))
+    }
+
+    fn fits(&self, plan: Plan, batch_size: usize, ceiling: u64) -> bool {
+        self.estimate(plan, batch_size) <= ceiling && (self.peak)(plan, batch_size) <= ceiling
+    }
+
+    fn leanest_plan(&self, allowed: &[Remedy], batch_size: usize) -> Plan {
         let chunks = [None]
             .into_iter()
             .chain((allowed.contains(&Remedy::Split) && batch_size > 1).then_some(Some(1)));
         let plans =
             chunks.flat_map(|chunk| unsplit_plans(allowed).map(move |plan| Plan { chunk, ..plan }));
-        let with_peaks = plans.map(|plan| (plan, (self.peak)(plan, batch_size)));
-        with_peaks.min_by_key(|(_, peak)| *peak).expect("the whole batch is always a plan")
+        plans
+            .min_by_key(|&plan| self.estimate(plan, batch_size))
+            .expect("the whole batch is always a plan")
     }
 
     /// The plan that fits with the least offloading, then the least recomputation, then the fewest
     /// chunks.
     fn best_plan(&self, allowed: &[Remedy], batch_size: usize) -> Option<Plan> {
         let within = |ceiling: u64, whole: Plan| {
-            let fits = |chunk| (self.peak)(Plan { chunk, ..whole }, batch_size) <= ceiling;
+            let fits = |chunk| self.fits(Plan { chunk, ..whole }, batch_size, ceiling);
             if fits(None) {
                 return Some(whole);
             }
@@ -74,7 +103,9 @@ impl Search<'_> {
     fn largest_batch(&self, allowed: &[Remedy]) -> Option<Change> {
         let accepts = self.accepts_batch?;
         let sizes: Vec<_> = (1..self.batch_size).filter(|&size| accepts(size)).collect();
-        let batch_size = last_that(&sizes, |size| self.leanest(allowed, size).1 <= self.ceiling)?;
+        let batch_size = last_that(&sizes, |size| {
+            self.fits(self.leanest_plan(allowed, size), size, self.ceiling)
+        })?;
         Some(Change::ShrinkBatch { batch_size, plan: self.best_plan(allowed, batch_size)? })
     }
 }
@@ -123,6 +154,22 @@ mod tests {
 
     fn plan(chunk: Option<usize>, recompute: u8) -> Option<Change> {
         Some(Change::Replan(Plan { chunk, recompute, ..Plan::default() }))
+    }
+
+    #[test]
+    fn a_huge_batch_is_refused_without_going_through_all_of_its_chunks() {
+        let chunks_run = std::cell::Cell::new(0);
+        let peak = |plan: Plan, batch_size: usize| {
+            chunks_run.set(chunks_run.get() + batch_size / plan.chunk_of(batch_size));
+            (1000 * plan.chunk_of(batch_size) + 20 * batch_size) as u64
+        };
+        let choose = |ceiling| {
+            Search { pass: "", batch_size: 100_000, accepts_batch: None, peak: &peak, ceiling }
+                .choose(&[Split])
+        };
+        assert_eq!(choose(2_000_000), None);
+        assert!(chunks_run.get() < 2000, "{chunks_run:?}");
+        assert_eq!(choose(2_001_000), plan(Some(1), 0));
     }
 
     #[test]

@@ -16,6 +16,8 @@ pub struct DoesNotFit {
     advice: Vec<String>,
     /// The part of the advice that holds outside training too.
     more_memory: String,
+    /// The line of advice that gives a figure, what was needed, and the limit.
+    figure: Option<(usize, u64, Limit)>,
 }
 
 impl fmt::Display for DoesNotFit {
@@ -30,7 +32,21 @@ impl DoesNotFit {
         self.advice.push(advice.to_owned());
     }
 
+    /// How much of this memory would have been enough, if a larger limit would help.
+    pub fn needed(&self, memory: Memory) -> Option<u64> {
+        self.figure.filter(|(.., limit)| limit.memory == memory).map(|(_, needed, _)| needed)
+    }
+
+    /// Replaces the figure by one that the rest of the run is known to fit.
+    pub fn cover_schedule(&mut self, needed: u64) {
+        if let Some((line, _, limit)) = self.figure {
+            let advice = more_memory(needed, limit);
+            self.advice[line] = format!("{advice}. That is enough for the whole schedule.");
+        }
+    }
+
     pub fn forget_training(&mut self) {
+        self.figure = None;
         self.advice = vec![format!("{}.", self.more_memory)];
     }
 
@@ -46,6 +62,7 @@ impl DoesNotFit {
                 ),
                 advice: vec![format!("{more_memory}.")],
                 more_memory,
+                figure: None,
             };
         }
         Self {
@@ -57,6 +74,7 @@ impl DoesNotFit {
                 more_memory(needed, limit)
             )],
             more_memory: more_memory(needed, limit),
+            figure: Some((0, needed, limit)),
         }
     }
 }
@@ -101,6 +119,7 @@ impl Executor {
                 Size(largest)
             )
         }));
+        let figure = (!refused).then_some((advice.len(), most, limit));
         if !refused {
             advice.push(format!(
                 "{}. That covers this update; later ones may need more.",
@@ -109,7 +128,7 @@ impl Executor {
         }
         advice.extend(self.precision_advice(task, pass, ceiling));
         advice.push(SMALLER_MODEL.to_owned());
-        DoesNotFit { problem, advice, more_memory: more_memory(most, limit) }
+        DoesNotFit { problem, advice, more_memory: more_memory(most, limit), figure }
     }
 
     fn precision_advice(&self, task: &Task, pass: &str, ceiling: u64) -> Option<String> {

@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use crate::error::bad_input;
-use crate::size::MIB;
+use crate::size::{MIB, Size};
+
+const MOST_TOML_ITEMS: usize = 20_000;
 
 /// Decodes UTF-8, or what a byte-order mark says. Lines come back ending in LF. A binary file gives
 /// `None`.
@@ -19,13 +21,37 @@ pub fn decode_text(bytes: Vec<u8>) -> Option<String> {
 /// Reads a file of settings, where a large file is a mistake.
 pub fn read_small_text(path: &Path) -> Result<String> {
     let name = path.display();
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MIB + 1).read_to_end(&mut bytes))
-        .map_err(|error| bad_input!("cannot read {name}: {error}"))?;
-    Some(bytes).filter(|bytes| bytes.len() as u64 <= MIB).and_then(decode_text).ok_or_else(|| {
+    let text = match read_at_most(path, MIB) {
+        Err(error) if error.kind() == io::ErrorKind::FileTooLarge => None,
+        read => decode_text(read.map_err(|error| bad_input!("cannot read {name}: {error}"))?),
+    };
+    text.ok_or_else(|| {
         bad_input!("{name} is not a text file of settings; pass weights with --weights")
     })
+}
+
+/// Reads a whole file, or fails with [`io::ErrorKind::FileTooLarge`].
+pub fn read_at_most(path: &Path, most: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(most + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > most {
+        let problem = format!("it is over {}", Size(most));
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, problem));
+    }
+    Ok(bytes)
+}
+
+/// Parsing takes kilobytes for each table, so the size of a file does not bound it enough.
+pub fn check_toml_size(path: &Path, text: &str) -> Result<()> {
+    let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
+    let marks = lines.flat_map(str::bytes).filter(|byte| b"=.,[{".contains(byte)).count();
+    if marks > MOST_TOML_ITEMS {
+        return Err(bad_input!(
+            "{} has over {MOST_TOML_ITEMS} keys, values and tables, so it is not a file of settings",
+            path.display()
+        ));
+    }
+    Ok(())
 }
 
 pub fn starts_with(path: &Path, text: &str) -> bool {

@@ -40,6 +40,12 @@ impl HostLimits {
         Self { root: root.into(), fixed: Vec::new(), heed_free_memory: true }
     }
 
+    /// Whether thread stacks count against a limit before they are used.
+    pub fn limits_address_space(&self) -> bool {
+        let sources = [LimitSource::AddressSpace, LimitSource::DataSegment];
+        self.fixed.iter().any(|limit| sources.contains(&limit.source))
+    }
+
     /// The tightest limit now. `own` is what this process already holds, which it may keep using.
     pub fn tightest(&self, own: u64) -> Limit {
         let free = self.heed_free_memory.then(|| free_memory(&self.root, own)).flatten();

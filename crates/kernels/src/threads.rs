@@ -11,13 +11,12 @@ use rayon::prelude::*;
 pub const GRAIN: usize = 16 << 10;
 
 /// Starts the pool, with the calling thread as a member so that small kernels wake nobody.
-/// `RAYON_NUM_THREADS` overrides the count.
-pub fn start_threads(at_most: usize) {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let requested = std::env::var("RAYON_NUM_THREADS").ok().and_then(|count| count.parse().ok());
-    let count = requested.filter(|&count| count > 0).unwrap_or(cores.min(at_most));
-    // If the pool cannot be built, rayon falls back to one of its own.
-    let _ = rayon::ThreadPoolBuilder::new().num_threads(count).use_current_thread().build_global();
+pub fn start_threads(count: usize) -> Result<(), rayon::ThreadPoolBuildError> {
+    match rayon::ThreadPoolBuilder::new().num_threads(count).use_current_thread().build_global() {
+        // An error without a cause says that there is a pool already.
+        Err(error) if std::error::Error::source(&error).is_some() => Err(error),
+        _ => Ok(()),
+    }
 }
 
 /// Compiles `work`, and what is inlined into it, for AVX-512 and AVX2 too, and runs the best that the processor has.

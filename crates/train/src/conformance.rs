@@ -202,6 +202,7 @@ fn check_resume(open: &dyn Fn() -> Result<Experiment>, device: &Device) -> Resul
             auto_fit: false,
             last_step: Some(RESUMED_STEPS),
             fit_file: None,
+            allows_changed_data: false,
             worker_exit: None,
         };
         let experiment = open()?;

@@ -10,6 +10,8 @@ use gantrain_host::files::write_text;
 
 pub const CONFIG: &str = "config.toml";
 pub const FIT: &str = "fit.toml";
+/// A copy of the file that `--fit` named, for a worker that is restarted.
+pub const GIVEN_FIT: &str = "given-fit.toml";
 pub const METRICS: &str = "metrics.jsonl";
 pub const EVENTS: &str = "events.jsonl";
 pub const CHECKPOINTS: &str = "checkpoints";

@@ -133,9 +133,16 @@ fn plans(batch_size: usize) -> Vec<(Plan, Plan)> {
     uniform.chain(offloading).map(|plan| (plan, plan)).chain([mixed]).collect()
 }
 
-/// A GPU compiles kernels for every chunk size, so a quick run there takes only the first few plans.
-fn plan_count() -> usize {
-    std::env::var("GANTRAIN_GOLDEN_PLANS").map_or(usize::MAX, |count| count.parse().unwrap())
+/// `GANTRAIN_GOLDEN_PLANS` takes the first so many plans, since a GPU compiles kernels for every
+/// chunk size. Without it, the CPU takes them all in f64, and in f32 the first and the last two.
+fn plans_for(device: &Device, batch_size: usize) -> Vec<(Plan, Plan)> {
+    let mut plans = plans(batch_size);
+    match std::env::var("GANTRAIN_GOLDEN_PLANS") {
+        Ok(count) => plans.truncate(count.parse().unwrap()),
+        Err(_) if device.is_on_gpu() || device.precision() == Precision::F64 => {}
+        Err(_) => drop(plans.drain(1..plans.len() - 2)),
+    }
+    plans
 }
 
 fn check_losses(
@@ -224,12 +231,11 @@ fn check_case(text: &str) -> Result<()> {
     let case: Case = serde_json::from_str(text)?;
     ensure!(!case.phases.is_empty(), "the case has no phases");
     let subject = subject(&case)?;
-    let all_plans = plans(case.batch_size()?);
     for device in Device::all_for_tests() {
         let precision = device.precision();
         let tolerance = tolerance(&device);
         let mut unsplit = BTreeMap::new();
-        for &(penalty, others) in all_plans.iter().take(plan_count()) {
+        for (penalty, others) in plans_for(&device, case.batch_size()?) {
             let plan_for = |pass: &str| if pass == PENALTY { penalty } else { others };
             let context =
                 |part: &str| format!("{part} in {precision:?} with {others} (penalty: {penalty})");

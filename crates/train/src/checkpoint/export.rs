@@ -1,6 +1,7 @@
 //! Writes each network as the state dict that its reference implementation loads.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -8,7 +9,7 @@ use gantrain_device::Device;
 use gantrain_engine::ema_name;
 use gantrain_fit::FitFile;
 use gantrain_host::error::bad_input;
-use gantrain_host::files::{prepare_folder, write_atomically};
+use gantrain_host::files::{hidden_sibling, prepare_folder, write_durably};
 use gantrain_recipe::Experiment;
 use gantrain_weights::{EMA_KEY, WeightFile};
 
@@ -17,6 +18,7 @@ use super::tensor_file;
 use crate::folder::FIT;
 
 const FORMAT: u32 = 1;
+const NETWORK_KEY: &str = "network";
 const FORMAT_KEY: &str = "gantrain_format";
 
 /// Writes a file for each network and returns the paths. Only one network is in memory at a time.
@@ -28,40 +30,76 @@ pub fn export(
 ) -> Result<Vec<PathBuf>> {
     let spec = model.stage(experiment).spec();
     let shared = metadata(model, experiment)?;
-    let path_of = |network: &str, is_ema: bool| {
-        folder.join(format!("{network}{}.safetensors", if is_ema { "_ema" } else { "" }))
-    };
-    let exports = Vec::from_iter(
-        spec.networks().into_iter().flat_map(|network| [(network, false), (network, true)]),
-    );
-    exports.iter().try_for_each(|&(network, is_ema)| {
-        check_replaceable(&path_of(network, is_ema), experiment)
-    })?;
+    let mut exports = Vec::new();
+    for network in spec.networks() {
+        let mut params =
+            spec.params.iter().filter(|own| own.name.starts_with(&format!("{network}.")));
+        let has_ema = params.any(|param| spec.has_ema(param));
+        exports.extend([(network, false)].into_iter().chain(has_ema.then_some((network, true))));
+    }
+    let files =
+        Vec::from_iter(exports.iter().map(|&(own, is_ema)| folder.join(file_name(own, is_ema))));
+    files.iter().try_for_each(|file| check_replaceable(file, experiment))?;
+    check_for_leftovers(folder, &files)?;
     prepare_folder(folder)?;
-    let mut files = Vec::new();
-    for (network, is_ema) in exports {
+
+    let partial = |file: &Path| hidden_sibling(file, "partial");
+    let write = |(&(network, is_ema), file): (&(&str, bool), &PathBuf)| {
         let prefix = if is_ema { ema_name(&format!("{network}.")) } else { format!("{network}.") };
         let weights = model.weights(experiment, &|name| name.starts_with(&prefix), device)?;
         let tensors = BTreeMap::from_iter(
             weights.into_iter().map(|(name, weight)| (name[prefix.len()..].to_owned(), weight)),
         );
-        if tensors.is_empty() {
-            continue;
-        }
         let norms = tensors.keys().filter_map(|key| key.strip_suffix("running_mean"));
         let counters = Vec::from_iter(norms.map(|norm| format!("{norm}num_batches_tracked")));
         let mut metadata = shared.clone();
         metadata.extend([
-            ("network".to_owned(), network.to_owned()),
+            (NETWORK_KEY.to_owned(), network.to_owned()),
             (EMA_KEY.to_owned(), is_ema.to_string()),
         ]);
-        let path = path_of(network, is_ema);
-        write_atomically(&path, |file| {
-            tensor_file::write(file, &tensors, &counters, metadata, device).map(drop)
-        })?;
-        files.push(path);
-    }
-    Ok(files)
+        let written = write_durably(&partial(file), |file| {
+            tensor_file::write(file, &tensors, &counters, metadata, &mut |_, _| Ok(()), device)
+        });
+        written.map(drop).with_context(|| format!("cannot write {}", file.display()))
+    };
+    // The old files all go before a new one comes, so that not even a kill mixes two runs.
+    let replace = || {
+        files.iter().filter(|file| file.exists()).try_for_each(fs::remove_file)?;
+        files.iter().try_for_each(|file| fs::rename(partial(file), file))
+    };
+    let exported =
+        exports.iter().zip(&files).try_for_each(write).and_then(|()| {
+            replace().with_context(|| format!("cannot write in {}", folder.display()))
+        });
+    files.iter().for_each(|file| drop(fs::remove_file(partial(file))));
+    exported.map(|()| files.clone())
+}
+
+fn file_name(network: &str, is_ema: bool) -> String {
+    format!("{network}{}.safetensors", if is_ema { "_ema" } else { "" })
+}
+
+/// Fails if a file of an earlier export would stay beside the new `files`, and pass for one of them.
+fn check_for_leftovers(folder: &Path, files: &[PathBuf]) -> Result<()> {
+    let is_export = |path: &PathBuf| {
+        let metadata = WeightFile::open(path).ok()?.metadata;
+        let name = file_name(metadata.get(NETWORK_KEY)?, metadata.get(EMA_KEY)? == "true");
+        Some(metadata.contains_key(FORMAT_KEY) && path.ends_with(name))
+    };
+    let leftover =
+        fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).find(
+            |path| {
+                path.extension().is_some_and(|extension| extension == "safetensors")
+                    && !files.contains(path)
+                    && is_export(path) == Some(true)
+            },
+        );
+    leftover.map_or(Ok(()), |path| {
+        Err(bad_input!(
+            "{} is from another export, and this one has nothing to replace it with; remove it, or choose another folder with --out",
+            path.display()
+        ))
+    })
 }
 
 fn check_replaceable(path: &Path, experiment: &Experiment) -> Result<()> {
@@ -86,8 +124,8 @@ fn check_replaceable(path: &Path, experiment: &Experiment) -> Result<()> {
 }
 
 fn metadata(model: &LoadedModel, experiment: &Experiment) -> Result<HashMap<String, String>> {
-    let file = model.run.as_ref().map(|run| run.join(FIT)).filter(|file| file.exists());
-    let mut record = file.map(|file| FitFile::read(&file)).transpose()?.unwrap_or_default();
+    let record = model.run.as_ref().and_then(|run| FitFile::read(&run.join(FIT)).ok());
+    let mut record = record.unwrap_or_default();
     // The run may have deviated since this checkpoint.
     record.deviations = model.deviations().to_vec();
     let entries = [

@@ -10,6 +10,8 @@ use gantrain_host::error::bad_input;
 use gantrain_recipe::Experiment;
 use toml::{Table, Value};
 
+use super::manifest::Manifest;
+use super::store::is_damage;
 use crate::folder::CONFIG;
 
 /// Fails if the run holds another experiment. The stored config is resolved again, so that keys
@@ -19,6 +21,7 @@ pub fn check_config(run: &Path, checkpoints: &[PathBuf], experiment: &Experiment
     let copies = checkpoints
         .iter()
         .rev()
+        .filter(|checkpoint| !Manifest::read(checkpoint).is_err_and(|error| is_damage(&error)))
         .map(|checkpoint| checkpoint.join(CONFIG))
         .chain([run.join(CONFIG)]);
     let Some(stored) =
@@ -32,8 +35,15 @@ pub fn check_config(run: &Path, checkpoints: &[PathBuf], experiment: &Experiment
     let before = flatten(&stored.resolved);
     let now = flatten(&experiment.resolved);
     let lengthened = experiment.recipe.total_images(1) >= stored.recipe.total_images(1);
+    // The files have done their job by the first checkpoint, and may have been moved since.
+    let [old, new] = [&stored, experiment].map(|own| &own.config.train.initial_weights);
+    let is_same_file = |(old, new): (&PathBuf, &PathBuf)| {
+        old == new || (!old.exists() && old.file_name() == new.file_name())
+    };
+    let has_same_start = old.len() == new.len() && old.iter().zip(new).all(is_same_file);
     let matters = |key: &&String| {
         !(Config::is_incidental(key)
+            || (has_same_start && *key == "train.initial_weights")
             || (lengthened && Some(key.as_str()) == experiment.recipe.length_key()))
     };
     let show = |value: Option<&&Value>| value.map_or("not set".to_owned(), ToString::to_string);
@@ -64,7 +74,7 @@ pub fn check_data(run: &Path, before: &Fingerprint, now: &Fingerprint) -> Result
         return Ok(());
     }
     Err(bad_input!(
-        "{} holds a different experiment: it was trained on {}, but `data.path` now gives {}.\nStart the new one in another folder with --out, or restore the data to resume. Nothing was changed.",
+        "{} holds a different experiment: it was trained on {}, but `data.path` now gives {}.\nStart the new one in another folder with --out, restore the data to resume, or go on with it through --allow-changed-data. Nothing was changed.",
         run.display(),
         describe(before),
         describe(now)

@@ -13,7 +13,9 @@ use gantrain_host::random::RngKey;
 use gantrain_recipe::{Experiment, SchedulePoint, Stage};
 use gantrain_weights::InitialWeights;
 
-use crate::checkpoint::store::{self, CheckpointInfo, step_of};
+use super::manifest::CheckpointInfo;
+use super::reader::OpenCheckpoint;
+use super::store::{self, step_of};
 use crate::folder::{CHECKPOINTS, CONFIG};
 
 /// A checkpoint, or else a config's weights before its first step.
@@ -21,7 +23,7 @@ pub struct LoadedModel {
     pub config: PathBuf,
     /// The run folder, if the checkpoint is still in one.
     pub run: Option<PathBuf>,
-    checkpoint: Option<(PathBuf, CheckpointInfo)>,
+    checkpoint: Option<OpenCheckpoint>,
     /// A config's `train.initial_weights`, opened on first use.
     initial: OnceCell<InitialWeights>,
 }
@@ -50,7 +52,7 @@ impl LoadedModel {
                 initial: OnceCell::new(),
             });
         }
-        let (run, folder) = if store::is_checkpoint(path) {
+        let (run, checkpoint) = if store::is_checkpoint(path) {
             let run_of = |path: &Path| {
                 Some(
                     path.parent()
@@ -59,17 +61,22 @@ impl LoadedModel {
                         .to_owned(),
                 )
             };
-            (run_of(path).or_else(|| run_of(&path.canonicalize().ok()?)), path.to_owned())
+            let run = run_of(path).or_else(|| run_of(&path.canonicalize().ok()?));
+            (run, OpenCheckpoint::open(&|| Ok(path.to_owned()))?)
         } else {
-            (Some(path.to_owned()), choose(path, step)?)
+            (Some(path.to_owned()), OpenCheckpoint::open(&|| choose(path, step))?)
         };
-        let info = store::read_info(&folder)?;
         Ok(Self {
-            config: folder.join(CONFIG),
+            config: checkpoint.folder.join(CONFIG),
             run,
-            checkpoint: Some((folder, info)),
+            checkpoint: Some(checkpoint),
             initial: OnceCell::new(),
         })
+    }
+
+    /// What a checkpoint's config held when it was opened.
+    pub fn config_text(&self) -> Option<&str> {
+        self.checkpoint.as_ref().map(|own| own.config.as_str())
     }
 
     pub fn is_checkpoint(&self) -> bool {
@@ -77,17 +84,17 @@ impl LoadedModel {
     }
 
     pub fn step(&self) -> u64 {
-        self.checkpoint.as_ref().map_or(0, |(_, info)| info.progress.step_reached())
+        self.checkpoint.as_ref().map_or(0, |own| own.info.progress.step_reached())
     }
 
     pub fn deviations(&self) -> &[Deviation] {
-        self.checkpoint.as_ref().map_or(&[], |(_, info)| &info.deviations)
+        self.checkpoint.as_ref().map_or(&[], |own| &own.info.deviations)
     }
 
     /// The checkpoint's stage, or the last stage of a config.
     pub fn stage<'e>(&self, Experiment { recipe, .. }: &'e Experiment) -> Box<dyn Stage + 'e> {
         recipe.stage(match &self.checkpoint {
-            Some((_, CheckpointInfo { progress, data, .. })) => {
+            Some(OpenCheckpoint { info: CheckpointInfo { progress, data, .. }, .. }) => {
                 SchedulePoint::new(progress.schedule_images, progress.step, data.images as u64)
             }
             None => SchedulePoint::after(recipe.total_images(1) - 1, 1),
@@ -105,7 +112,7 @@ impl LoadedModel {
 
     /// What a person should know about the weights of this network, or of them all if it is empty.
     pub fn describe(&self, experiment: &Experiment, network: &str) -> Result<Vec<String>> {
-        let Some((folder, info)) = &self.checkpoint else {
+        let Some(OpenCheckpoint { folder, info, .. }) = &self.checkpoint else {
             let initial = self.initial(experiment)?;
             let mut lines = initial.describe();
             if lines.is_empty() {
@@ -128,8 +135,8 @@ impl LoadedModel {
         wanted: &dyn Fn(&str) -> bool,
         device: &Device,
     ) -> Result<BTreeMap<String, StateEntry>> {
-        if let Some((folder, _)) = &self.checkpoint {
-            return store::read_weights(folder, wanted, device);
+        if let Some(checkpoint) = &self.checkpoint {
+            return checkpoint.weights(wanted, device);
         }
         let mut state =
             State { weights: self.initial(experiment)?.load(wanted, device)?, ..State::default() };

@@ -3,6 +3,8 @@
 pub mod export;
 pub mod identity;
 pub mod loaded_model;
+pub mod manifest;
 pub mod progress;
+pub mod reader;
 pub mod store;
 pub mod tensor_file;

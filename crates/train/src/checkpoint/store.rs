@@ -1,51 +1,31 @@
 //! Checkpoints. Each is built under a hidden name and then renamed, so it exists whole or not at all.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::io::{self, Write};
+use std::fs::{self, File};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use gantrain_data::Fingerprint;
-use gantrain_device::{Device, DeviceError};
+use flate2::{CrcReader, CrcWriter};
+use gantrain_data::ReadImages;
+use gantrain_device::{Device, DeviceError, HostTensor};
 use gantrain_engine::{AdamState, State, StateEntry};
-use gantrain_fit::Deviation;
 use gantrain_host::error::{BadInput, bad_input};
 use gantrain_host::files::{hidden_sibling, sync_folder, write_durably};
-use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::progress::Progress;
-use crate::checkpoint::tensor_file;
-use crate::folder::{CHECKPOINTS, CONFIG};
+use super::manifest::{CheckpointInfo, FORMAT, MANIFEST, Manifest};
+use super::tensor_file;
+use crate::Diverged;
+use crate::folder::CHECKPOINTS;
 
-const FORMAT: u64 = 1;
-const MANIFEST: &str = "manifest.json";
 pub const WEIGHTS: &str = "weights.safetensors";
 pub const OPTIMIZER: &str = "optimizer.safetensors";
+pub const READ_IMAGES: &str = "data.crc32";
 const FIRST_MOMENT: &str = "first.";
 const SECOND_MOMENT: &str = "second.";
 const REPLACED: &str = "replaced";
-
-/// What a checkpoint holds besides the state.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct CheckpointInfo {
-    #[serde(flatten)]
-    pub progress: Progress,
-    pub data: Fingerprint,
-    pub deviations: Vec<Deviation>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Manifest {
-    format: u64,
-    exact: bool,
-    #[serde(flatten)]
-    info: CheckpointInfo,
-    weights_crc32: u32,
-    optimizer_crc32: u32,
-    optimizer_era: u64,
-    optimizer_steps: BTreeMap<String, u64>,
-}
+/// Weights that grow by this factor from one checkpoint to the next have probably diverged.
+const BLOW_UP: f64 = 1000.0;
 
 pub struct Restored {
     pub path: PathBuf,
@@ -85,13 +65,19 @@ impl Checkpoints {
 
     /// A checkpoint taken between two updates has its step's name, until the finished step's
     /// checkpoint replaces it.
-    pub fn save(&self, state: &State, info: CheckpointInfo, device: &Device) -> Result<PathBuf> {
+    pub fn save(
+        &self,
+        state: &State,
+        info: CheckpointInfo,
+        images: &ReadImages,
+        device: &Device,
+    ) -> Result<PathBuf> {
         let path = self.folder.join(format!("step-{:08}", info.progress.step_reached()));
         let partial = hidden_sibling(&path, "partial");
         let replaced = hidden_sibling(&path, REPLACED);
         let saved = fs::create_dir_all(&partial)
             .map_err(Into::into)
-            .and_then(|()| write(&partial, &self.config, state, info, device))
+            .and_then(|()| write(&partial, &self.config, state, info, images, device))
             .and_then(|()| {
                 if path.exists() {
                     fs::rename(&path, &replaced)?;
@@ -106,14 +92,20 @@ impl Checkpoints {
     }
 
     /// Removes all but the newest `count`, where zero keeps everything. A checkpoint saved under a
-    /// more generous setting keeps that, so that a forgotten `--set` deletes nothing.
+    /// more generous setting keeps that, so that a forgotten `--set` deletes nothing. The last
+    /// one before the weights blew up stays too.
     pub fn keep_newest(&self, count: usize) -> Result<()> {
         let list = list(&self.folder)?;
         let is_surplus = |(newer, path): &(usize, &PathBuf)| {
             let expired = |count: usize| (1..=*newer).contains(&count);
-            expired(count) && own_retention(path).is_none_or(expired)
+            let has_blown_up = || {
+                let [before, after] =
+                    [path, &list[list.len() - newer]].map(|own| largest_weight(own));
+                before.zip(after).is_some_and(|(before, after)| after > BLOW_UP * before)
+            };
+            expired(count) && own_retention(path).is_none_or(expired) && !has_blown_up()
         };
-        for (_, old) in list.iter().rev().enumerate().filter(is_surplus) {
+        for (_, old) in Vec::from_iter(list.iter().rev().enumerate().filter(is_surplus)) {
             let doomed = hidden_sibling(old, "deleted");
             fs::rename(old, &doomed)
                 .and_then(|()| fs::remove_dir_all(doomed))
@@ -172,9 +164,12 @@ pub fn newest_step(run: &Path) -> u64 {
 
 /// Only damage justifies using an older checkpoint. A newer format, too little memory or a missing
 /// permission does not.
-fn is_damage(error: &anyhow::Error) -> bool {
+pub fn is_damage(error: &anyhow::Error) -> bool {
     let is_lost = |error: &io::Error| {
-        matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::UnexpectedEof)
+        matches!(
+            error.kind(),
+            io::ErrorKind::NotFound | io::ErrorKind::UnexpectedEof | io::ErrorKind::FileTooLarge
+        )
     };
     !error.is::<DeviceError>()
         && !error.is::<BadInput>()
@@ -182,8 +177,12 @@ fn is_damage(error: &anyhow::Error) -> bool {
 }
 
 fn own_retention(checkpoint: &Path) -> Option<usize> {
-    let config: toml::Table = fs::read_to_string(checkpoint.join(CONFIG)).ok()?.parse().ok()?;
+    let config: toml::Table = Manifest::read(checkpoint).ok()?.1.parse().ok()?;
     config.get("train")?.get("keep_checkpoints")?.as_integer()?.try_into().ok()
+}
+
+fn largest_weight(checkpoint: &Path) -> Option<f64> {
+    Manifest::read(checkpoint).ok()?.0.largest_weight
 }
 
 pub fn step_of(name: &str) -> Option<u64> {
@@ -207,6 +206,7 @@ fn write(
     config: &str,
     state: &State,
     info: CheckpointInfo,
+    images: &ReadImages,
     device: &Device,
 ) -> Result<()> {
     let mut moments = BTreeMap::new();
@@ -221,84 +221,65 @@ fn write(
         }
     }
     let exact = info.deviations.is_empty();
-    let write_tensors = |file, tensors| {
-        let metadata = [("exact".to_owned(), exact.to_string())].into();
-        write_durably(&folder.join(file), |file| {
-            tensor_file::write(file, tensors, &[], metadata, device)
+    let write_tensors =
+        |file, tensors, inspect: &mut dyn FnMut(&str, &HostTensor) -> Result<()>| {
+            let metadata = [("exact".to_owned(), exact.to_string())].into();
+            write_durably(&folder.join(file), |file| {
+                tensor_file::write(file, tensors, &[], metadata, inspect, device)
+            })
+        };
+    let mut largest_weight = 0.0;
+    let weights_crc32 = write_tensors(WEIGHTS, &state.weights, &mut |name, values| {
+        let largest = values.largest_magnitude();
+        largest_weight = largest.max(largest_weight);
+        let step = info.progress.step_reached();
+        ensure!(largest.is_finite(), Diverged { step, what: format!("`{name}` holds {largest}") });
+        Ok(())
+    })?;
+    let write_images = || {
+        write_durably(&folder.join(READ_IMAGES), |file| {
+            let mut file = CrcWriter::new(file);
+            Ok(images.write(&mut file).map(|()| file.crc().sum())?)
         })
     };
+    let steps = state.moments.iter().map(|(name, moments)| (name.clone(), moments.steps));
     let manifest = Manifest {
         format: FORMAT,
         exact,
         info,
-        weights_crc32: write_tensors(WEIGHTS, &state.weights)?,
-        optimizer_crc32: write_tensors(OPTIMIZER, &moments)?,
+        weights_crc32,
+        optimizer_crc32: write_tensors(OPTIMIZER, &moments, &mut |_, _| Ok(()))?,
         optimizer_era: state.optimizer_resets,
-        optimizer_steps: state
-            .moments
-            .iter()
-            .map(|(name, moments)| (name.clone(), moments.steps))
-            .collect(),
+        optimizer_steps: steps.collect(),
+        largest_weight: Some(largest_weight),
+        data_crc32: (!images.is_empty()).then(write_images).transpose()?,
+        config_crc32: None,
+        manifest_crc32: None,
     };
-    write_durably(&folder.join(MANIFEST), |file| {
-        Ok(serde_json::to_writer_pretty(file, &manifest)?)
-    })?;
-    write_durably(&folder.join(CONFIG), |file| Ok(file.write_all(config.as_bytes())?))?;
+    manifest.write(folder, config)?;
     sync_folder(folder);
     Ok(())
-}
-
-pub fn read_info(folder: &Path) -> Result<CheckpointInfo> {
-    read_manifest(folder).map(|manifest| manifest.info).map_err(|error| unreadable(folder, error))
-}
-
-pub fn read_weights(
-    folder: &Path,
-    wanted: &dyn Fn(&str) -> bool,
-    device: &Device,
-) -> Result<BTreeMap<String, StateEntry>> {
-    let read = |manifest: Manifest| {
-        tensor_file::read(&folder.join(WEIGHTS), manifest.weights_crc32, device, wanted, |_| false)
-            .context(WEIGHTS)
-    };
-    read_manifest(folder).and_then(read).map_err(|error| unreadable(folder, error))
 }
 
 pub fn is_checkpoint(folder: &Path) -> bool {
     folder.join(MANIFEST).is_file()
 }
 
-fn unreadable(folder: &Path, error: anyhow::Error) -> anyhow::Error {
-    match is_damage(&error) {
-        true => bad_input!(
-            "{} is damaged ({error:#}); choose another checkpoint with --step",
-            folder.display()
-        ),
-        false => error.context(format!("loading {}", folder.display())),
-    }
-}
-
-fn read_manifest(folder: &Path) -> Result<Manifest> {
-    let manifest: serde_json::Value =
-        serde_json::from_slice(&fs::read(folder.join(MANIFEST)).context(MANIFEST)?)
-            .context(MANIFEST)?;
-    if let Some(format) = manifest["format"].as_u64().filter(|&format| format > FORMAT) {
-        return Err(bad_input!(
-            "it has format {format}, and this gantrain reads up to {FORMAT}; use a newer gantrain"
-        ));
-    }
-    serde_json::from_value(manifest).context(MANIFEST)
-}
-
 fn read(folder: &Path, device: &Device, room: u64) -> Result<(State, CheckpointInfo)> {
-    let manifest = read_manifest(folder)?;
+    let (manifest, _) = Manifest::read(folder)?;
+    let open = |name: &'static str| File::open(folder.join(name)).context(name);
+    if let Some(checksum) = manifest.data_crc32 {
+        let mut file = CrcReader::new(open(READ_IMAGES)?);
+        io::copy(&mut file, &mut io::sink()).context(READ_IMAGES)?;
+        ensure!(file.crc().sum() == checksum, "{READ_IMAGES}: its checksum is wrong");
+    }
     let named = folder.file_name().and_then(|name| step_of(name.to_str()?));
     ensure!(named == Some(manifest.info.progress.step_reached()), "{MANIFEST} is for another step");
     let sizes = [WEIGHTS, OPTIMIZER]
         .map(|file| fs::metadata(folder.join(file)).map_or(0, |file| file.len()));
     let offloaded = device.occupied() + sizes[0] + sizes[1] > room;
     let weights = tensor_file::read(
-        &folder.join(WEIGHTS),
+        &open(WEIGHTS)?,
         manifest.weights_crc32,
         device,
         |_| true,
@@ -306,7 +287,7 @@ fn read(folder: &Path, device: &Device, room: u64) -> Result<(State, CheckpointI
     )
     .context(WEIGHTS)?;
     let mut stored = tensor_file::read(
-        &folder.join(OPTIMIZER),
+        &open(OPTIMIZER)?,
         manifest.optimizer_crc32,
         device,
         |_| true,

@@ -2,12 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
-use std::io::{BufReader, Read, Write};
-use std::path::Path;
+use std::io::{BufReader, Read, Seek, Write};
 
 use anyhow::{Result, ensure};
 use flate2::{CrcReader, CrcWriter};
-use gantrain_device::{Device, Precision, SavedTensor};
+use gantrain_device::{Device, HostTensor, Precision, SavedTensor};
 use gantrain_engine::StateEntry;
 use gantrain_host::size::MIB;
 use safetensors::Dtype;
@@ -24,11 +23,13 @@ fn dtype(device: &Device) -> Dtype {
 }
 
 /// Writes the tensors, and an i64 zero under each name in `counters`. Returns the file's CRC-32.
+/// `inspect` sees each tensor first, and may refuse it.
 pub fn write(
     file: &mut impl Write,
     tensors: &BTreeMap<String, StateEntry>,
     counters: &[String],
     metadata: HashMap<String, String>,
+    inspect: &mut dyn FnMut(&str, &HostTensor) -> Result<()>,
     device: &Device,
 ) -> Result<u32> {
     let floats = tensors.iter().map(|(name, tensor)| (name, dtype(device), tensor.shape.clone()));
@@ -46,8 +47,10 @@ pub fn write(
     file.write_all(&(header.len() as u64).to_le_bytes())?;
     file.write_all(&header)?;
     file.write_all(&vec![0; size_of::<i64>() * counters.len()])?;
-    for tensor in tensors.values() {
-        file.write_all(tensor.tensor.fetch(device)?.bytes())?;
+    for (name, tensor) in tensors {
+        let values = tensor.tensor.fetch(device)?;
+        inspect(name, &values)?;
+        file.write_all(values.bytes())?;
     }
     Ok(file.crc().sum())
 }
@@ -55,13 +58,13 @@ pub fn write(
 /// Only the `wanted` tensors are kept, and those that `offloads` accepts are offloaded as they
 /// arrive.
 pub fn read(
-    path: &Path,
+    mut file: &File,
     checksum: u32,
     device: &Device,
     wanted: impl Fn(&str) -> bool,
     offloads: impl Fn(&str) -> bool,
 ) -> Result<BTreeMap<String, StateEntry>> {
-    let file = File::open(path)?;
+    file.rewind()?;
     let file_len = file.metadata()?.len();
     let mut file = CrcReader::new(BufReader::new(file));
     let mut length = [0; 8];

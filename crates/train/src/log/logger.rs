@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
-use std::io::{BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use gantrain_device::Limit;
 use gantrain_eval::Scores;
 use gantrain_fit::{self as fit, Listener};
+use gantrain_host::files::write_atomically;
 use gantrain_host::size::{MIB, Size};
 use serde::Serialize;
 
@@ -204,23 +205,32 @@ struct Log {
 }
 
 impl Log {
-    /// Cuts off a half-written last line, and everything from the first entry after `last_step`.
+    /// Drops a half-written last line, and the entries after `last_step`.
     fn open(path: PathBuf, last_step: u64) -> Result<Self> {
-        let open = || {
-            let file = OpenOptions::new().create(true).read(true).append(true).open(&path)?;
-            let mut reader = BufReader::new(&file);
-            let mut line = Vec::new();
+        let open = || OpenOptions::new().create(true).read(true).append(true).open(&path);
+        let tidy = || {
             let mut kept = 0;
-            while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
-                let entry: serde_json::Value = serde_json::from_slice(&line).unwrap_or_default();
-                if entry["step"].as_u64().is_some_and(|step| step > last_step) {
-                    break;
-                }
-                kept += std::mem::take(&mut line).len() as u64;
+            let mut has_dropped = false;
+            let mut has_gap = false;
+            for_each_line(&open()?, last_step, &mut |line, is_kept| {
+                has_dropped |= !is_kept;
+                has_gap |= is_kept && has_dropped;
+                kept += if is_kept { line.len() as u64 } else { 0 };
+                Ok(())
+            })?;
+            // Only a damaged line leaves a gap.
+            if has_gap {
+                write_atomically(&path, |file| {
+                    Ok(for_each_line(&open()?, last_step, &mut |line, is_kept| {
+                        file.write_all(if is_kept { line } else { &[] })
+                    })?)
+                })?;
             }
-            file.set_len(kept).map(|()| file)
+            let file = open()?;
+            file.set_len(kept)?;
+            anyhow::Ok(file)
         };
-        Ok(Self { file: open().with_context(|| format!("cannot open {}", path.display()))?, path })
+        Ok(Self { file: tidy().with_context(|| format!("cannot open {}", path.display()))?, path })
     }
 
     fn append_event(&mut self, step: u64, event: &impl Serialize) -> Result<()> {
@@ -241,6 +251,23 @@ impl Log {
             .write_all(line.as_bytes())
             .with_context(|| format!("cannot write {}", self.path.display()))
     }
+}
+
+/// Passes each line to `visit`, with whether it is whole and no later than `last_step`.
+fn for_each_line(
+    file: &File,
+    last_step: u64,
+    visit: &mut dyn FnMut(&[u8], bool) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut reader = BufReader::new(file);
+    let mut line = Vec::new();
+    while reader.read_until(b'\n', &mut line)? > 0 {
+        let entry: serde_json::Value = serde_json::from_slice(&line).unwrap_or_default();
+        let is_later = entry["step"].as_u64().is_some_and(|step| step > last_step);
+        visit(&line, line.ends_with(b"\n") && !is_later)?;
+        line.clear();
+    }
+    Ok(())
 }
 
 pub struct RunLogger<'d> {

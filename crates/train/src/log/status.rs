@@ -8,10 +8,13 @@ use anyhow::Result;
 use gantrain_cluster::{WorkerStatus, slurm};
 use gantrain_fit::{Deviation, FitFile};
 use gantrain_host::error::bad_input;
+use gantrain_host::files::starts_with;
 use gantrain_recipe::{Experiment, Registry};
 use serde::Serialize;
 use serde_json::Value;
 
+use super::logger::has_saved;
+use crate::checkpoint::reader::saved_deviations;
 use crate::folder::{CONFIG, CONFIG_HEADING, EVENTS, FIT, LOCK, METRICS, is_in_use};
 
 const FORMAT: u32 = 1;
@@ -84,11 +87,11 @@ impl RunStatus {
             Some(event) if event["failed"] == true => "failed",
             Some(_) => "stopped",
         };
-        let deviations = if run.join(FIT).exists() && ending.is_some() {
-            FitFile::read(&run.join(FIT))?.deviations
-        } else {
-            Vec::new()
-        };
+        // Checkpoints say whether a run is exact. `fit.toml` has a copy, for when they are gone.
+        let deviations = saved_deviations(run).or_else(|| match has_saved(run) {
+            true => FitFile::read(&run.join(FIT)).ok().map(|record| record.deviations),
+            false => Some(Vec::new()),
+        });
         let images = logged["images"].as_u64().unwrap_or(0);
         let in_flight = WorkerStatus::read(run)
             .filter(|_| state == "running")
@@ -106,25 +109,24 @@ impl RunStatus {
             progress: total.map(|total| (images as f64 / total as f64).min(1.0)),
             recoveries,
             restarts,
-            exact: deviations.is_empty(),
-            deviations,
+            exact: deviations.as_ref().is_some_and(Vec::is_empty),
+            deviations: deviations.unwrap_or_default(),
             slurm_job: job.map(|job| job.id),
         })
     }
 }
 
 pub fn is_run(path: &Path) -> bool {
-    let has_our_config = fs::read(path.join(CONFIG))
-        .is_ok_and(|config| config.starts_with(CONFIG_HEADING.trim_end().as_bytes()));
+    let has_our_config = starts_with(&path.join(CONFIG), CONFIG_HEADING.trim_end());
     (has_our_config && path.join(FIT).exists())
         || (path.join(EVENTS).exists() && path.join(LOCK).exists())
         || slurm::JobRecord::read(path).is_some()
 }
 
-/// Parses a JSON Lines file, skipping a half-written line.
+/// Parses a JSON Lines file, skipping damaged lines.
 pub fn json_lines(path: &Path) -> impl Iterator<Item = Value> + use<> {
     let lines = File::open(path)
         .into_iter()
-        .flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
-    lines.filter_map(|line| serde_json::from_str(&line).ok())
+        .flat_map(|file| BufReader::new(file).split(b'\n').map_while(Result::ok));
+    lines.filter_map(|line| serde_json::from_slice(&line).ok())
 }

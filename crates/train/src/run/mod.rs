@@ -16,6 +16,7 @@ impl Trainer<'_> {
     /// Trains to the end, or until something stops it. Either way, whatever is sound is saved.
     pub fn run(mut self) -> (RunSummary, Result<()>) {
         let trained = self.run_preflight().and_then(|()| self.train());
+        let trained = trained.map_err(|error| self.with_budget_advice(error));
         let closed = self.close(&trained);
         // A failure to save matters more than the signal that asked for the save.
         let result = match (trained, closed) {

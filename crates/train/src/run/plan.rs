@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use gantrain_device::Device;
-use gantrain_engine::State;
 use gantrain_eval::InceptionFile;
 use gantrain_fit::SAMPLE;
 use gantrain_fit::{Executor, FitFile, Listener};
@@ -58,7 +57,9 @@ pub fn plan(
         key,
         step: 1,
     };
-    let (dry_executor, checkpoint_bytes) = preflight.dry_run(&executor, &spans, 0)?;
+    let (dry_executor, checkpoint_bytes) = preflight
+        .dry_run(&executor, &spans, 0, 0)
+        .map_err(|error| preflight.with_budget_advice(error, &executor, &spans, 0))?;
     let mut record = dry_executor.record().clone();
     let steps = spans.iter().map(|span| span.steps).sum::<u64>();
     let offloaded_bytes =
@@ -67,8 +68,7 @@ pub fn plan(
     let mut total_seconds = None;
     if let Some(&last) = spans.last().filter(|_| measures) {
         executor = dry_executor.fork(device.clone());
-        let seconds =
-            preflight.run_stage(&mut executor, listener, &mut State::default(), last, true)?;
+        let seconds = preflight.run_stage(&mut executor, listener, last, true)?;
         let sampling = seconds[SAMPLE];
         let step = seconds.values().sum::<f64>() - seconds[SAMPLE];
         let previews = 1 + steps.checked_div(config.train.sample_every).unwrap_or(0);

@@ -4,16 +4,17 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use gantrain_data::Loader;
 use gantrain_device::Device;
 use gantrain_engine::{Commit, Outcome, State};
 use gantrain_eval::InceptionFile;
 use gantrain_fit::SAMPLE;
-use gantrain_fit::{self as fit, Executor, Listener, NoListener};
+use gantrain_fit::{self as fit, DoesNotFit, Executor, Listener, NoListener};
 use gantrain_host::random::RngKey;
 use gantrain_host::size::Size;
 use gantrain_recipe::{Experiment, Recipe, SchedulePoint};
+use gantrain_weights::InitialWeights;
 
 use crate::folder::CHECKPOINTS;
 use crate::log::logger::Event;
@@ -21,7 +22,13 @@ use crate::run::step_context::StepContext;
 use crate::run::trainer::Trainer;
 
 /// A run with fewer steps left than this gets only the dry run.
-const FEWEST_STEPS: u64 = 100;
+pub const FEWEST_STEPS: u64 = 100;
+/// Each round raises the budget to what one more pass needs.
+const MOST_ROUNDS: usize = 64;
+
+/// Weights that only a preflight trains. It takes no other kind, so it cannot change a run's.
+#[derive(Default)]
+struct TrialState(State);
 
 /// A stage, as far as the run goes through it.
 #[derive(Clone, Copy)]
@@ -89,29 +96,88 @@ impl Listener for ExactOnly<'_> {
 }
 
 impl Preflight<'_> {
-    /// Goes through every span on a meta device, as if `held` bytes were free. Returns the fork of
-    /// `executor` that did so, and the final size of a checkpoint.
+    /// Goes through every span on a meta device, as if `held` bytes were free and the limit were
+    /// `extra` higher. Returns the fork of `executor` that did so, and the final size of a checkpoint.
     pub fn dry_run(
         &mut self,
         executor: &Executor,
         spans: &[StageSpan],
         held: u64,
+        extra: u64,
     ) -> Result<(Executor, u64)> {
-        let mut fork = executor.fork(self.device.meta_with_limit(held));
-        let mut state = State::default();
+        let mut fork = executor.fork(self.device.meta_with_limit(held, extra));
+        let mut state = TrialState::default();
         spans.iter().try_for_each(|&span| {
-            self.run_stage(&mut fork, &mut NoListener, &mut state, span, true).map(drop)
+            self.run_on(&mut fork, &mut NoListener, &mut state, span, true).map(drop)
         })?;
-        Ok((fork, state.stored_bytes(self.device)))
+        Ok((fork, state.0.stored_bytes(self.device)))
     }
 
-    /// Takes a step if `trains`, which changes `state`. Then it samples and evaluates with long
-    /// loops cut short, and reads the state as saving does.
+    /// If the error advises a budget, makes that one in which all of `spans` train exactly.
+    pub fn with_budget_advice(
+        &mut self,
+        mut error: anyhow::Error,
+        executor: &Executor,
+        spans: &[StageSpan],
+        held: u64,
+    ) -> anyhow::Error {
+        if let Some(shortage) = error.downcast_mut::<DoesNotFit>()
+            && let Some(needed) = shortage.needed(self.device.limit().memory)
+            && let Some(enough) = self.enough_for(&executor.exact_fork(), spans, held, needed)
+        {
+            shortage.cover_schedule(enough);
+        }
+        error
+    }
+
+    fn enough_for(
+        &mut self,
+        executor: &Executor,
+        spans: &[StageSpan],
+        held: u64,
+        mut needed: u64,
+    ) -> Option<u64> {
+        let limit = self.device.limit();
+        // The last stage usually needs the most, which saves the others their rounds.
+        let mut waiting = vec![spans, std::slice::from_ref(spans.last()?)];
+        waiting.dedup_by_key(|spans| spans.len());
+        for _ in 0..MOST_ROUNDS {
+            let Some(spans) = waiting.last() else {
+                let is_on_gpu = self.device.is_on_gpu();
+                return Some(if is_on_gpu {
+                    needed
+                } else {
+                    self.loader.budget_for(needed, limit.bytes)
+                });
+            };
+            match self.dry_run(executor, spans, held, needed.saturating_sub(limit.bytes)) {
+                Ok(_) => drop(waiting.pop()),
+                Err(error) => {
+                    let more = error.downcast_ref::<DoesNotFit>()?.needed(limit.memory)?;
+                    needed = more.max(needed).saturating_add(needed / 256);
+                }
+            }
+        }
+        None
+    }
+
+    /// From fresh weights, takes a step if `trains`. Then it samples and evaluates with long loops
+    /// cut short, and reads the state as saving does.
     pub fn run_stage(
         &mut self,
         executor: &mut Executor,
         listener: &mut dyn Listener,
-        state: &mut State,
+        span: StageSpan,
+        trains: bool,
+    ) -> Result<Seconds> {
+        self.run_on(executor, listener, &mut TrialState::default(), span, trains)
+    }
+
+    fn run_on(
+        &mut self,
+        executor: &mut Executor,
+        listener: &mut dyn Listener,
+        TrialState(state): &mut TrialState,
         span: StageSpan,
         trains: bool,
     ) -> Result<Seconds> {
@@ -128,7 +194,8 @@ impl Preflight<'_> {
             key: self.key,
         };
         context.prepare(state)?;
-        for update in stage.spec().updates.into_iter().filter(|_| trains) {
+        let spec = stage.spec();
+        for &update in spec.updates.iter().filter(|_| trains) {
             let outcome = loop {
                 let batch = context.load(span.start, None)?;
                 if let Some(outcome) = context.compute(&update, &batch, state)? {
@@ -137,7 +204,7 @@ impl Preflight<'_> {
             };
             let shares = shares(&outcome);
             let started = Instant::now() - outcome.duration;
-            context.commit(&mut Commit::new(update, outcome, state), state)?;
+            context.commit(&spec, &mut Commit::new(update, outcome, state), state)?;
             seconds.extend(
                 shares
                     .into_iter()
@@ -170,6 +237,30 @@ fn shares(outcome: &Outcome) -> Seconds {
 }
 
 impl Trainer<'_> {
+    fn spans_ahead(&self) -> Vec<StageSpan> {
+        let last_step = self.options.last_step.unwrap_or(u64::MAX);
+        let steps_left = last_step.saturating_sub(self.progress.step);
+        let epoch = self.data.images as u64;
+        StageSpan::all_ahead(&*self.experiment.recipe, epoch, self.progress.images, steps_left)
+    }
+
+    pub(crate) fn with_budget_advice(&mut self, error: anyhow::Error) -> anyhow::Error {
+        if !error.is::<DoesNotFit>() {
+            return error;
+        }
+        let spans = self.spans_ahead();
+        let mut preflight = Preflight {
+            experiment: self.experiment,
+            loader: &mut self.loader,
+            inception: self.inception.as_ref(),
+            device: &self.device,
+            key: self.key,
+            step: self.progress.step + 1,
+        };
+        let held = self.state.bytes_on_device(&self.device);
+        preflight.with_budget_advice(error, &self.executor, &spans, held)
+    }
+
     /// Dry-runs every stage. Then whatever the first step will not try is tried for real: the last
     /// stage, sampling and saving. Only the plans are kept.
     pub(crate) fn run_preflight(&mut self) -> Result<()> {
@@ -179,13 +270,7 @@ impl Trainer<'_> {
         let experiment = self.experiment;
         let step = self.progress.step + 1;
         let held = self.state.bytes_on_device(&self.device);
-        let steps_left = self.options.last_step.map_or(u64::MAX, |last| last - self.progress.step);
-        let spans = StageSpan::all_ahead(
-            &*experiment.recipe,
-            self.data.images as u64,
-            self.progress.images,
-            steps_left,
-        );
+        let spans = self.spans_ahead();
         let Some(&last) = spans.last() else { return Ok(()) };
         let mut preflight = Preflight {
             experiment,
@@ -195,7 +280,8 @@ impl Trainer<'_> {
             key: self.key,
             step,
         };
-        let (dry_executor, checkpoint_bytes) = preflight.dry_run(&self.executor, &spans, held)?;
+        let (dry_executor, checkpoint_bytes) =
+            preflight.dry_run(&self.executor, &spans, held, 0)?;
         let known = self.executor.record().deviations.len();
         for deviation in &dry_executor.record().deviations[known..] {
             self.log.logger.display.line(&format!(
@@ -218,30 +304,38 @@ impl Trainer<'_> {
         drop(dry_executor);
 
         let stage = experiment.recipe.stage(last.position()).name();
-        if spans.iter().map(|span| span.steps).sum::<u64>() < FEWEST_STEPS
+        if spans.iter().map(|span| span.steps).sum::<u64>() < self.fewest_preflight_steps
             || self.executor.record().has_fitted(&stage, SAMPLE)
         {
             return Ok(());
         }
         self.heartbeat.set_position(step, &stage);
         self.log.logger.event(step, Event::Preflight { stage })?;
-        // Training a later stage overwrites the state, which is then read again from the
-        // checkpoint.
-        let trains = spans.len() > 1;
+        // There may be no room for two states. The run has not moved yet, so its own can be read again.
+        self.state = State::default();
         let mut fork = self.executor.fork(self.device.clone());
-        self.saving.torn = trains;
-        let performed =
-            preflight.run_stage(&mut fork, &mut self.log.logger, &mut self.state, last, trains);
+        let tried = preflight.run_stage(&mut fork, &mut self.log.logger, last, spans.len() > 1);
         self.executor.adopt_plans(&fork);
-        performed?;
-        if trains {
-            self.state = State::default();
-            let restored = self.device.retry_autotune(|| {
-                self.saving.checkpoints.restore(&self.device, self.executor.room_for_state())
-            })?;
-            (self.state, self.saving.torn) =
-                (restored.map(|restored| restored.state).unwrap_or_default(), false);
-        }
+        tried?;
+        self.state = self.device.retry_autotune(|| self.read_state())?;
         self.save_new_plans()
+    }
+
+    fn read_state(&self) -> Result<State> {
+        let restored =
+            self.saving.checkpoints.restore(&self.device, self.executor.room_for_state())?;
+        let position = restored.as_ref().map_or((0, 0), |own| own.info.progress.position());
+        ensure!(
+            position == self.progress.position(),
+            "the run's checkpoint has just been damaged or removed"
+        );
+        Ok(match restored {
+            Some(restored) => restored.state,
+            None => {
+                let weights =
+                    InitialWeights::open(self.experiment)?.load(&|_| true, &self.device)?;
+                State { weights, ..State::default() }
+            }
+        })
     }
 }

@@ -1,28 +1,33 @@
 //! Opens a run, new or resumed. Nothing in its folder changes until every check has passed.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use gantrain_cluster::{CrashAnalysis, Heartbeat, WorkerExit};
 use gantrain_config::Fit;
-use gantrain_data::{Dataset, DatasetKind, Fingerprint};
+use gantrain_data::{Dataset, DatasetKind, Fingerprint, ReadImages};
 use gantrain_device::Device;
 use gantrain_engine::State;
 use gantrain_eval::InceptionFile;
-use gantrain_fit::{Executor, FitFile, FitPolicy};
-use gantrain_host::error::bad_input;
+use gantrain_fit::{Deviation, Executor, FitFile, FitPolicy};
+use gantrain_host::error::{BadInput, bad_input};
 use gantrain_host::random::RngKey;
-use gantrain_recipe::Experiment;
+use gantrain_recipe::{Experiment, SchedulePoint};
 use gantrain_weights::InitialWeights;
 
 use crate::checkpoint::identity;
 use crate::checkpoint::progress::Progress;
-use crate::checkpoint::store::{self, Checkpoints, Restored};
-use crate::folder::{CHECKPOINTS, CONFIG, CONFIG_HEADING, FIT, METRICS, RunFolder};
+use crate::checkpoint::store::{self, Checkpoints, READ_IMAGES, Restored};
+use crate::folder::{CHECKPOINTS, CONFIG, CONFIG_HEADING, FIT, GIVEN_FIT, METRICS, RunFolder};
 use crate::log::logger::{Display, Event, RunLogger, has_saved};
+use crate::run::preflight::FEWEST_STEPS;
 use crate::run::trainer::{Logging, Saving, Start, Trainer};
+
+/// How many of the images that a run has read are checked when it resumes. Training checks the rest.
+const CHECKED_AT_RESUME: usize = 64;
 
 #[derive(Clone)]
 pub struct Options {
@@ -30,6 +35,7 @@ pub struct Options {
     pub auto_fit: bool,
     pub last_step: Option<u64>,
     pub fit_file: Option<PathBuf>,
+    pub allows_changed_data: bool,
     /// How the supervisor saw the last worker end.
     pub worker_exit: Option<WorkerExit>,
 }
@@ -61,7 +67,7 @@ impl<'s> Trainer<'s> {
         let has_record = has_trained && folder.path(FIT).exists();
         let mut record =
             if has_record { FitFile::read(&folder.path(FIT))? } else { FitFile::default() };
-        record.import_plans(imported.passes, device.limit().bytes);
+        record.import_plans(imported.passes.clone(), device.limit().bytes);
         let policy = FitPolicy::new(options.auto_fit, &config.fit, &device);
         let restored = device.retry_autotune(|| {
             checkpoints.restore(&device, policy.room_for_state(&record, &device))
@@ -78,8 +84,10 @@ impl<'s> Trainer<'s> {
             {
                 (data, dataset) = (same.fingerprint(), same);
             }
-            identity::check_data(folder.root(), &restored.info.data, &data)?;
         }
+        let read_images = dataset.track_reads(&device)?;
+        let check = |restored| check_data(restored, &data, &read_images, &options, &device);
+        let has_new_data = restored.as_ref().map(check).transpose()? == Some(true);
         let initial = restored.is_none().then(|| InitialWeights::open(experiment)).transpose()?;
         let load = |initial: &InitialWeights| {
             device
@@ -90,10 +98,19 @@ impl<'s> Trainer<'s> {
         // The checkpoint says which deviations its weights have been through.
         record.deviations =
             restored.as_ref().map(|restored| restored.info.deviations.clone()).unwrap_or_default();
+        let saved_deviations = record.deviations.len();
+        if let Some(Restored { info, .. }) = restored.as_ref().filter(|_| has_new_data) {
+            let Progress { schedule_images, step, .. } = info.progress;
+            let stage = recipe.stage(SchedulePoint::new(schedule_images, step, data.images as u64));
+            record.deviations.push(Deviation::changed_data(step + 1, stage.name()));
+        }
         let key = RngKey::new(config.train.seed);
         let loader = experiment.loader(dataset, &device)?;
 
         folder.write_text(CONFIG, &config_text)?;
+        if options.fit_file.is_some() {
+            folder.write_text(GIVEN_FIT, &imported.to_toml()?)?;
+        }
         introduce(display, experiment, &data, &folder, &device);
         initial
             .into_iter()
@@ -136,6 +153,7 @@ impl<'s> Trainer<'s> {
             device,
             key,
             data,
+            read_images,
             loader,
             inception,
             folder,
@@ -150,6 +168,7 @@ impl<'s> Trainer<'s> {
                 torn: false,
                 saved_at: Instant::now(),
                 saved_position: progress.position(),
+                saved_deviations,
                 saved_plans: None,
                 last_checkpoint,
             },
@@ -157,7 +176,35 @@ impl<'s> Trainer<'s> {
             progress,
             prepared_stage: None,
             updates_until_stop: None,
+            fewest_preflight_steps: FEWEST_STEPS,
         })
+    }
+}
+
+/// Whether the data has changed since the checkpoint, which is an error unless the user allows it.
+fn check_data(
+    restored: &Restored,
+    data: &Fingerprint,
+    read_images: &ReadImages,
+    options: &Options,
+    device: &Device,
+) -> Result<bool> {
+    let checked = identity::check_data(&options.out, &restored.info.data, data).and_then(|()| {
+        let path = restored.path.join(READ_IMAGES);
+        if path.exists() {
+            File::open(&path)
+                .and_then(|file| read_images.read(&mut BufReader::new(file)))
+                .with_context(|| format!("cannot read {}", path.display()))?;
+        }
+        let most = if options.allows_changed_data { usize::MAX } else { CHECKED_AT_RESUME };
+        read_images.check_again(most, device)
+    });
+    match checked {
+        Err(error) if options.allows_changed_data && error.is::<BadInput>() => {
+            read_images.forget();
+            Ok(true)
+        }
+        checked => checked.map(|()| false),
     }
 }
 
@@ -190,15 +237,17 @@ pub(crate) fn check_history(root: &Path, experiment: &Experiment) -> Result<bool
 
 pub(crate) fn import_record(file: Option<&Path>, fit: &Fit) -> Result<FitFile> {
     let Some(path) = file else { return Ok(FitFile::default()) };
-    let record = FitFile::read(path)?;
-    match record.deviations.iter().find(|deviation| !fit.remedies.contains(&deviation.remedy)) {
-        Some(deviation) => Err(bad_input!(
-            "{} is not exact ({deviation}), and `fit.remedies` does not allow \"{}\". Allow it, or leave out --fit and let --auto-fit find a plan",
-            path.display(),
-            deviation.remedy
-        )),
-        None => Ok(record),
+    let mut record = FitFile::read(path)?;
+    record.deviations.retain(|deviation| deviation.remedy.is_some());
+    for deviation in &record.deviations {
+        if let Some(remedy) = deviation.remedy.filter(|remedy| !fit.remedies.contains(remedy)) {
+            return Err(bad_input!(
+                "{} is not exact ({deviation}), and `fit.remedies` does not allow \"{remedy}\". Allow it, or leave out --fit and let --auto-fit find a plan",
+                path.display()
+            ));
+        }
     }
+    Ok(record)
 }
 
 fn introduce(

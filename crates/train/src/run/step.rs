@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use gantrain_device::DeviceError;
-use gantrain_engine::{Commit, Outcome, Update};
+use gantrain_engine::{Commit, Contents, ModelSpec, Outcome, Update};
 use gantrain_host::error::bad_input;
 use gantrain_recipe::Stage;
 
@@ -15,17 +15,30 @@ use crate::run::trainer::Trainer;
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "training diverged at step {step}: the {update}'s {what} is {value}. That update was not applied, and resuming would repeat it. Try a lower learning rate or another `train.seed`, in a new folder"
+    "training diverged at step {step}: {what}. Resuming would repeat that. Try a lower learning rate or another `train.seed`, in a new folder"
 )]
 pub struct Diverged {
-    step: u64,
-    update: &'static str,
-    what: String,
-    value: f64,
+    pub(crate) step: u64,
+    pub(crate) what: String,
 }
 
 impl Trainer<'_> {
+    /// A step that fails before its first commit leaves no trace, even if it began a stage.
     pub(crate) fn take_step(&mut self) -> Result<()> {
+        let (position, schedule_images) = (self.progress.position(), self.progress.schedule_images);
+        let mut before_stage = None;
+        let taken = self.try_step(&mut before_stage);
+        if taken.is_err() && self.progress.position() == position {
+            self.progress.schedule_images = schedule_images;
+            if let Some(before) = before_stage {
+                self.state.roll_back(&before);
+                self.prepared_stage = None;
+            }
+        }
+        taken
+    }
+
+    fn try_step(&mut self, before_stage: &mut Option<Contents>) -> Result<()> {
         let started = Instant::now();
         if self.reads_schedule_now() {
             self.progress.schedule_images = self.progress.images;
@@ -43,6 +56,7 @@ impl Trainer<'_> {
         }
         let spec = stage.spec();
         if is_new_stage || spec.optimizer_resets != self.state.optimizer_resets {
+            *before_stage = Some(self.state.contents());
             let (mut context, state) = self.step_context(stage, number);
             context.prepare(state)?;
             self.prepared_stage = Some(name.clone());
@@ -66,7 +80,7 @@ impl Trainer<'_> {
             for (path, cause) in self.loader.take_newly_damaged() {
                 self.log.logger.event(number, Event::DamagedImage { path, cause })?;
             }
-            if let Some(peak) = self.take_updates(stage, &spec.updates, &batch, is_new_stage)? {
+            if let Some(peak) = self.take_updates(stage, &spec, &batch, is_new_stage)? {
                 break (batch.images.size(), peak);
             }
         };
@@ -113,11 +127,12 @@ impl Trainer<'_> {
     fn take_updates(
         &mut self,
         stage: &dyn Stage,
-        updates: &[Update],
+        spec: &ModelSpec,
         batch: &LoadedBatch,
         is_new_stage: bool,
     ) -> Result<Option<u64>> {
         let number = self.progress.step + 1;
+        let updates = &spec.updates;
         if is_new_stage && self.progress.next_update == 0 {
             // If a later update needs a smaller batch, that must be known before anything commits.
             let (mut context, state) = self.step_context(stage, number);
@@ -147,8 +162,9 @@ impl Trainer<'_> {
             let losses = outcome.losses.clone();
             let norm = outcome.gradient_norm;
             let mut commit = Commit::new(*update, outcome, state);
-            let applied = context.commit(&mut commit, state);
-            self.saving.torn = applied.is_err() && commit.has_changed_state();
+            let resets = state.optimizer_resets != spec.optimizer_resets;
+            let applied = context.commit(spec, &mut commit, state);
+            self.saving.torn = applied.is_err() && (resets || commit.has_changed_state());
             applied?;
             self.progress.next_update += 1;
             self.progress.begun_with.get_or_insert(batch.batch_size);
@@ -167,7 +183,13 @@ fn check_finite(step: u64, update: &Update, outcome: &Outcome) -> Result<(), Div
         .chain([("gradient".to_owned(), outcome.gradient_norm)])
         .find(|(_, value)| !value.is_finite())
     {
-        Some((what, value)) => Err(Diverged { step, update: update.name, what, value }),
+        Some((what, value)) => Err(Diverged {
+            step,
+            what: format!(
+                "the {}'s {what} is {value}, and that update was not applied",
+                update.name
+            ),
+        }),
         None => Ok(()),
     }
 }

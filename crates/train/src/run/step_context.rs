@@ -124,7 +124,12 @@ impl StepContext<'_> {
         })
     }
 
-    pub fn commit(&mut self, commit: &mut Commit, state: &mut State) -> Result<()> {
+    pub fn commit(
+        &mut self,
+        spec: &ModelSpec,
+        commit: &mut Commit,
+        state: &mut State,
+    ) -> Result<()> {
         let aux_task = AuxTask {
             name: "commit",
             what: "applying an update",
@@ -132,9 +137,11 @@ impl StepContext<'_> {
             step: self.step,
             must_finish: true,
         };
-        let applied = self
-            .executor
-            .retry(aux_task, self.listener, || Ok(commit.apply(self.executor.device(), state)?));
+        let applied = self.executor.retry(aux_task, self.listener, || {
+            let device = self.executor.device();
+            state.reset_optimizers(&device.ignoring_signals(), spec)?;
+            Ok(commit.apply(device, state)?)
+        });
         applied.map(|()| self.device.reconcile())
     }
 

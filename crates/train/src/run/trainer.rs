@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use gantrain_cluster::Heartbeat;
-use gantrain_data::{Fingerprint, Loader};
+use gantrain_data::{Fingerprint, Loader, ReadImages};
 use gantrain_device::{Device, DeviceError, Limit};
 use gantrain_engine::{Plan, State};
 use gantrain_eval::InceptionFile;
@@ -14,8 +14,10 @@ use gantrain_fit::{AuxTask, Deviation, Executor};
 use gantrain_host::random::RngKey;
 use gantrain_recipe::{Experiment, SchedulePoint, Stage};
 
+use crate::Diverged;
+use crate::checkpoint::manifest::CheckpointInfo;
 use crate::checkpoint::progress::Progress;
-use crate::checkpoint::store::{CheckpointInfo, Checkpoints};
+use crate::checkpoint::store::Checkpoints;
 use crate::folder::{FIT, RunFolder, SAMPLES, SCORES};
 use crate::log::logger::{Event, Metrics, RunLogger, Status};
 use crate::log::status::json_lines;
@@ -29,6 +31,7 @@ pub struct Trainer<'s> {
     pub(crate) executor: Executor,
     pub(crate) key: RngKey,
     pub(crate) data: Fingerprint,
+    pub(crate) read_images: ReadImages,
     pub(crate) loader: Loader,
     pub(crate) inception: Option<InceptionFile>,
     /// Declared before `folder`, so that it is dropped while the lock is still held.
@@ -39,6 +42,8 @@ pub struct Trainer<'s> {
     pub(crate) prepared_stage: Option<String>,
     /// Stops the run after this many updates, to check that it resumes between any two.
     pub(crate) updates_until_stop: Option<usize>,
+    /// A run with fewer steps left than this gets only the preflight's dry run.
+    pub(crate) fewest_preflight_steps: u64,
     pub(crate) start: Start,
     pub(crate) saving: Saving,
     pub(crate) log: Logging<'s>,
@@ -58,6 +63,8 @@ pub(crate) struct Saving {
     pub torn: bool,
     pub saved_at: Instant,
     pub saved_position: (u64, usize),
+    /// The number of deviations in the newest checkpoint.
+    pub saved_deviations: usize,
     /// The plans and the number of deviations in `fit.toml`.
     pub saved_plans: Option<(Vec<Plan>, usize)>,
     pub last_checkpoint: Option<PathBuf>,
@@ -137,9 +144,11 @@ impl<'s> Trainer<'s> {
         self.progress.step == self.start.first_step
     }
 
+    /// Checkpoints say whether a run is exact, so one that lacks a deviation is old too.
     pub(crate) fn checkpoint_is_old(&self) -> bool {
         let minutes = self.experiment.config.train.checkpoint_minutes;
-        minutes > 0.0 && self.saving.saved_at.elapsed().as_secs_f64() >= 60.0 * minutes
+        (minutes > 0.0 && self.saving.saved_at.elapsed().as_secs_f64() >= 60.0 * minutes)
+            || self.executor.record().deviations.len() > self.saving.saved_deviations
     }
 
     pub(crate) fn log_metrics(&mut self) -> Result<()> {
@@ -160,8 +169,16 @@ impl<'s> Trainer<'s> {
     }
 
     pub(crate) fn save_checkpoint(&mut self) -> Result<()> {
+        if self.add_checkpoint()? {
+            self.saving.checkpoints.keep_newest(self.experiment.config.train.keep_checkpoints)?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether there was anything to save.
+    fn add_checkpoint(&mut self) -> Result<bool> {
         if self.saving.torn || self.progress.position() == self.saving.saved_position {
-            return Ok(());
+            return Ok(false);
         }
         self.save_record()?;
         let info = CheckpointInfo {
@@ -178,9 +195,15 @@ impl<'s> Trainer<'s> {
             must_finish: true,
         };
         let save = || {
-            self.saving.checkpoints.save(&self.state, info.clone(), &self.device.ignoring_signals())
+            self.saving.checkpoints.save(
+                &self.state,
+                info.clone(),
+                &self.read_images,
+                &self.device.ignoring_signals(),
+            )
         };
         let path = self.executor.retry(aux_task, &mut self.log.logger, save)?;
+        self.saving.saved_deviations = info.deviations.len();
         (self.saving.saved_position, self.saving.saved_at) =
             (self.progress.position(), Instant::now());
         self.log.logger.event(
@@ -188,7 +211,7 @@ impl<'s> Trainer<'s> {
             Event::Checkpoint { path: path.display().to_string() },
         )?;
         self.saving.last_checkpoint = Some(path);
-        self.saving.checkpoints.keep_newest(self.experiment.config.train.keep_checkpoints)
+        Ok(true)
     }
 
     /// Writes `fit.toml` if a plan or deviation changed. Peaks creep up by a few bytes, which is
@@ -255,12 +278,17 @@ impl<'s> Trainer<'s> {
 
     pub(crate) fn close(&mut self, trained: &Result<()>) -> Result<()> {
         self.executor.forget_deviations_from(self.progress.step_reached() + 1);
-        // A poisoned GPU cannot be read, so the last checkpoint has to do.
-        if !trained
-            .as_ref()
-            .is_err_and(|error| matches!(error.downcast_ref(), Some(DeviceError::Poisoned(_))))
-        {
-            self.save_checkpoint()?;
+        match trained.as_ref().map_err(|error| (error, error.downcast_ref())) {
+            // A poisoned GPU cannot be read, so the last checkpoint has to do.
+            Err((_, Some(DeviceError::Poisoned(_)))) => {}
+            Ok(()) | Err((_, Some(DeviceError::Stopped))) => self.save_checkpoint()?,
+            // The state of a run that has failed may be ruined, so it displaces no older checkpoint.
+            Err((cause, _)) => match self.add_checkpoint() {
+                Err(error) if !(error.is::<Diverged>() && cause.is::<Diverged>()) => {
+                    return Err(error);
+                }
+                _ => {}
+            },
         }
         self.log_metrics()?;
         self.save_record()?;

@@ -36,7 +36,9 @@ pub struct Comparison {
 
 impl Comparison {
     pub fn bound(&self) -> f64 {
-        let bound = self.jitter.map_or(F64_BOUND, |jitter| TIMES_JITTER * jitter);
+        // Summing in another order rounds too, however little the inputs matter.
+        let bound =
+            self.jitter.map_or(F64_BOUND, |jitter| TIMES_JITTER * jitter.max(f32::EPSILON.into()));
         if self.precision == Precision::Bf16 { bound.min(BF16_BOUND) } else { bound }
     }
 
@@ -85,11 +87,12 @@ pub fn verify(
     };
     context.prepare(&mut state)?;
     let batch = context.load(0, None)?;
-    for update in stage.spec().updates {
+    let spec = stage.spec();
+    for &update in &spec.updates {
         let outcome = context.with_task(&update, &batch, &state, |executor, task, listener| {
             compare(executor, task, update.name, device, listener, report)
         })?;
-        context.commit(&mut Commit::new(update, outcome, &state), &mut state)?;
+        context.commit(&spec, &mut Commit::new(update, outcome, &state), &mut state)?;
     }
     Ok(())
 }
@@ -209,7 +212,7 @@ fn work_that_depends_on_the_plan_is_caught() {
         (Precision::F64, 0.0, true),
         (Precision::F64, 1e-7, false),
         (Precision::F32, 0.0, true),
-        (Precision::F32, 1e-3, false),
+        (Precision::F32, 1e-5, false),
     ] {
         let device = Device::for_tests(precision);
         let vb = VarBuilder::new();

@@ -3,6 +3,7 @@
 mod conformance;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod gpu;
+mod histories;
 mod mangled;
 mod memory;
 mod resume;
@@ -108,6 +109,7 @@ fn options(out: &Path, last_step: u64) -> Options {
         auto_fit: true,
         last_step: Some(last_step),
         fit_file: None,
+        allows_changed_data: false,
         worker_exit: None,
     }
 }

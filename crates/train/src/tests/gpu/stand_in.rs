@@ -90,10 +90,14 @@ fn an_update_waits_for_the_gpu_twice() {
     let (driver, gpu) = fresh_gpu(1024 * MIB);
     let mut trainer = start(&experiment, options(out.path(), u64::MAX), &gpu);
     (0..3).for_each(|_| trainer.take_step().unwrap());
-    let before = driver.get(Field::Waits);
-    (0..10).for_each(|_| trainer.take_step().unwrap());
-    let per_update = (driver.get(Field::Waits) - before) as f64 / 20.0;
-    assert_eq!(per_update, 2.0);
+    let mut waits = Vec::from_iter((0..10).map(|_| {
+        let before = driver.get(Field::Waits);
+        trainer.take_step().unwrap();
+        driver.get(Field::Waits) - before
+    }));
+    waits.sort_unstable();
+    // A step has two updates. burn itself waits after every 64 uploads, which one of these may reach.
+    assert!(waits[..9] == [4; 9] && waits[9] <= 5, "{waits:?}");
 }
 
 #[test]
