@@ -14,6 +14,8 @@ use super::terminal::{ConsoleListener, duration, print, say, table};
 /// kernel compiler on the host.
 const GPU_CONTEXT: u64 = 640 * MIB;
 const HOST_FOR_A_GPU: u64 = 4 * GIB;
+/// A job holds the supervisor's process too.
+const SUPERVISOR: u64 = 12 * MIB;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -92,7 +94,7 @@ fn totals(
             request(peak + GPU_CONTEXT),
             request(HOST_FOR_A_GPU + device.occupied_on_host() + offloaded_bytes)
         ),
-        false => format!("--mem={}M", request(peak)),
+        false => format!("--mem={}M", request(peak + SUPERVISOR)),
     };
     let time = total_seconds
         .map(|seconds| format!("about {}, for ", duration(seconds)))

@@ -8,6 +8,7 @@ use gantrain_config::{Document, Fit, Override};
 use gantrain_device::{Device, DeviceChoice, DeviceRequest, Limit, LimitSource, Precision};
 use gantrain_host::error::bad_input;
 use gantrain_host::size::Size;
+use gantrain_host::{HostMemory, process};
 use gantrain_recipe::Experiment;
 use gantrain_train::{CONFIG, is_run};
 
@@ -141,8 +142,13 @@ impl Setup {
             budget,
             host_budget: limit(self.host_memory, LimitSource::HostFlag),
         };
-        Device::open(request, stop_flag()?, &mut |note| say(&note))?
-            .with_scratch(fit.scratch_dir.as_deref())
+        let supervisor = process::status("VmRSS").unwrap_or(0);
+        let device = Device::open(request, stop_flag()?, &mut |note| say(&note))?;
+        // Slurm may add up the job's processes. A supervisor is as large as this one is at its start.
+        if device.host_limit().source == LimitSource::Slurm {
+            device.set_aside(supervisor)?;
+        }
+        device.with_scratch(fit.scratch_dir.as_deref())
     }
 
     pub fn open_config(
