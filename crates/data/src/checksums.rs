@@ -19,11 +19,8 @@ use super::source::Source;
 const UNREAD: u32 = 0;
 
 /// Images that are read from the disk again and again.
-pub trait OnDisk {
+pub trait OnDisk: Source {
     fn checksums(&self) -> &Checksums;
-
-    /// The number of images, and each one's name.
-    fn images(&self) -> &dyn Source;
 
     /// Reads an image only for its checksum.
     fn checksum_of(&self, index: usize) -> io::Result<u32>;
@@ -67,7 +64,7 @@ impl Dataset {
         for source in self.training.iter().flat_map(|group| group.collection.sources()) {
             // Classes share one source.
             if let Some(files) = source.on_disk().filter(|own| own.checksums().all().is_empty()) {
-                let count = files.images().len();
+                let count = files.len();
                 host.reserve_on_host((count * size_of::<u32>()) as u64)?;
                 files.checksums().0.get_or_init(|| (0..count).map(|_| UNREAD.into()).collect());
                 tracked.push(source.clone());
@@ -117,7 +114,7 @@ impl ReadImages {
                 }
                 // Training reports an image that cannot be read, with the cause.
                 if let Ok(checksum) = source.checksum_of(index) {
-                    source.checksums().check(source.images(), index, || checksum)?;
+                    source.checksums().check(source, index, || checksum)?;
                 }
             }
         }

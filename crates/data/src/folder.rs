@@ -124,10 +124,6 @@ impl OnDisk for Folder {
         &self.checksums
     }
 
-    fn images(&self) -> &dyn Source {
-        self
-    }
-
     fn checksum_of(&self, index: usize) -> io::Result<u32> {
         let mut file = flate2::CrcReader::new(self.listing.open(self.files.start + index)?);
         io::copy(&mut file, &mut io::sink()).map(|_| file.crc().sum())

@@ -170,10 +170,6 @@ impl OnDisk for Npy {
         &self.checksums
     }
 
-    fn images(&self) -> &dyn Source {
-        self
-    }
-
     fn checksum_of(&self, index: usize) -> io::Result<u32> {
         self.for_each_value(index, |_, _| ())
     }
