@@ -2,6 +2,7 @@
 
 mod completions;
 mod data;
+mod doctor;
 mod eval;
 mod export;
 mod import;
@@ -82,6 +83,8 @@ enum Command {
     Report(report::Arguments),
     /// Write a run's networks as safetensors files that PyTorch loads
     Export(export::Arguments),
+    /// Show what this build and this machine offer, and how to mend what is missing
+    Doctor(doctor::Arguments),
     /// Print a shell's completion script
     Completions(completions::Arguments),
 }
@@ -110,6 +113,7 @@ fn run() -> anyhow::Result<u8> {
         Some(Command::Eval(arguments)) => eval::run(arguments),
         Some(Command::Report(arguments)) => report::run(arguments),
         Some(Command::Export(arguments)) => export::run(arguments),
+        Some(Command::Doctor(arguments)) => doctor::run(arguments),
         Some(Command::Completions(arguments)) => completions::run(arguments),
     };
     done.and_then(|()| terminal::check_output()).map(|()| 0)

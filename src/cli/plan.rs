@@ -3,16 +3,16 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use gantrain_device::Device;
+use gantrain_device::{Device, GPU_CONTEXT, Limit, LimitSource, Precision};
+use gantrain_host::error::bad_input;
 use gantrain_host::size::{GIB, MIB, Size};
+use gantrain_recipe::Experiment;
 use gantrain_train::{RunForecast, plan};
 
 use super::setup::Setup;
 use super::terminal::{ConsoleListener, duration, print, say, table};
 
-/// Allowances for what a dry run cannot see: the driver's context on the GPU, and the driver and
-/// kernel compiler on the host.
-const GPU_CONTEXT: u64 = 640 * MIB;
+/// An estimate of what the driver and the kernel compiler take on the host.
 const HOST_FOR_A_GPU: u64 = 4 * GIB;
 /// A job holds the supervisor's process too.
 const SUPERVISOR: u64 = 12 * MIB;
@@ -20,7 +20,8 @@ const SUPERVISOR: u64 = 12 * MIB;
 const EXAMPLES: &str = "\
 Examples:
   gantrain plan paper.toml --memory 6GiB
-  gantrain plan paper.toml --data synthetic --dry-run";
+  gantrain plan paper.toml --data synthetic --dry-run
+  gantrain plan paper.toml --for-gpu 8GiB";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -39,10 +40,18 @@ pub struct Arguments {
     /// Compute nothing: this gives plans and peaks at once, but no times
     #[arg(long)]
     dry_run: bool,
+
+    /// Make a dry run for an NVIDIA card of this size, which need not be here
+    #[arg(long, value_name = "SIZE", conflicts_with_all = ["device", "memory"])]
+    for_gpu: Option<Size>,
 }
 
-pub fn run(Arguments { setup, out, steps, dry_run }: Arguments) -> Result<()> {
-    let (experiment, device) = setup.open()?;
+pub fn run(Arguments { setup, out, steps, dry_run, for_gpu }: Arguments) -> Result<()> {
+    let (experiment, device) = match for_gpu {
+        Some(size) => open_for_gpu(&setup, size)?,
+        None => setup.open()?,
+    };
+    let measures = !dry_run && for_gpu.is_none();
     say(&format!(
         "{}; {}; memory limit {}",
         experiment.recipe.describe(),
@@ -50,9 +59,28 @@ pub fn run(Arguments { setup, out, steps, dry_run }: Arguments) -> Result<()> {
         device.limit()
     ));
     let forecast =
-        plan(&experiment, &setup.folder(out)?, steps, !dry_run, &device, &mut ConsoleListener)?;
+        plan(&experiment, &setup.folder(out)?, steps, measures, &device, &mut ConsoleListener)?;
     print(&format!("{}\n\n{}", passes(&forecast), totals(&forecast, &device)));
     Ok(())
+}
+
+fn open_for_gpu(setup: &Setup, Size(card): Size) -> Result<(Experiment, Device)> {
+    let Some(bytes) = card.checked_sub(GPU_CONTEXT).filter(|&bytes| bytes > 0) else {
+        return Err(bad_input!(
+            "--for-gpu {} is too small: CUDA and cuDNN take about {}. Give the card's whole memory, such as 8GiB",
+            Size(card),
+            Size(GPU_CONTEXT)
+        ));
+    };
+    let (experiment, cpu) = setup.open_on_cpu_for_gpu()?;
+    if cpu.precision() == Precision::F64 {
+        return Err(bad_input!("a GPU cannot train with `train.precision = \"f64\"`; set it to \"f32\""));
+    }
+    let configured = experiment.config.fit.memory.filter(|&Size(own)| own < bytes);
+    let limit = configured.map_or(Limit::on_host(bytes, LimitSource::ForGpu), |Size(own)| {
+        Limit::on_host(own, LimitSource::Config)
+    });
+    Ok((experiment, cpu.absent_gpu(limit)))
 }
 
 fn passes(RunForecast { record, timed, .. }: &RunForecast) -> String {
@@ -91,7 +119,7 @@ fn totals(
     let memory = match device.is_on_gpu() {
         true => format!(
             "a card with {} MiB free, and --mem={}M",
-            request(peak + GPU_CONTEXT),
+            (peak + GPU_CONTEXT).div_ceil(MIB),
             request(HOST_FOR_A_GPU + device.occupied_on_host() + offloaded_bytes)
         ),
         false => format!("--mem={}M", request(peak + SUPERVISOR)),

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use gantrain_cluster::stop_flag;
-use gantrain_config::{Document, Fit, Override};
-use gantrain_device::{Device, DeviceChoice, DeviceRequest, Limit, LimitSource, Precision};
+use gantrain_config::{Document, Fit, Override, Train};
+use gantrain_device::{Device, DeviceChoice, DeviceRequest, Limit, LimitSource};
 use gantrain_host::error::bad_input;
 use gantrain_host::size::Size;
 use gantrain_host::{HostMemory, process};
@@ -119,28 +119,40 @@ impl Setup {
 
     /// Reads the config and opens the device, whose computations a signal then stops.
     pub fn open(&self) -> Result<(Experiment, Device)> {
-        self.open_config(&self.config_file(), None, &[], false)
+        self.open_with(&[])
+    }
+
+    pub fn open_with(&self, more: &[Override]) -> Result<(Experiment, Device)> {
+        self.open_config(&self.config_file(), None, more, false)
     }
 
     pub fn open_on_cpu(&self) -> Result<(Experiment, Device)> {
         self.open_config(&self.config_file(), None, &[], true)
     }
 
-    /// Opens the CPU, for work that has no config.
-    pub fn plain_cpu(&self) -> Result<Device> {
-        self.open_device(DeviceChoice::Cpu, Precision::F32, &Fit::default())
+    /// Opens the CPU as a GPU's host, to which `fit.memory` does not apply.
+    pub fn open_on_cpu_for_gpu(&self) -> Result<(Experiment, Device)> {
+        let experiment = self.experiment(&[])?;
+        let device = self.open_device(DeviceChoice::Cpu, &experiment.config.train, &Fit::default())?;
+        Ok((experiment, device))
     }
 
-    fn open_device(&self, choice: DeviceChoice, precision: Precision, fit: &Fit) -> Result<Device> {
+    /// Opens the CPU, for work that has no config.
+    pub fn plain_cpu(&self) -> Result<Device> {
+        self.open_device(DeviceChoice::Cpu, &Train::default(), &Fit::default())
+    }
+
+    fn open_device(&self, choice: DeviceChoice, train: &Train, fit: &Fit) -> Result<Device> {
         let limit =
             |size: Option<Size>, source| size.map(|Size(bytes)| Limit::on_host(bytes, source));
         let budget =
             limit(self.memory, LimitSource::Flag).or(limit(fit.memory, LimitSource::Config));
         let request = DeviceRequest {
             choice,
-            precision,
+            precision: train.precision,
             budget,
             host_budget: limit(self.host_memory, LimitSource::HostFlag),
+            allows_tf32: train.tf32,
         };
         let supervisor = process::status("VmRSS").unwrap_or(0);
         let device = Device::open(request, stop_flag()?, &mut |note| say(&note))?;
@@ -161,7 +173,7 @@ impl Setup {
         let experiment = self.read(config, text, more)?;
         let choice = if on_cpu { DeviceChoice::Cpu } else { self.device };
         let device =
-            self.open_device(choice, experiment.config.train.precision, &experiment.config.fit)?;
+            self.open_device(choice, &experiment.config.train, &experiment.config.fit)?;
         Ok((experiment, device))
     }
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use gantrain_device::Precision;
+use gantrain_config::Override;
 use gantrain_train::{Comparison, verify};
 
 use super::setup::Setup;
@@ -25,7 +25,9 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { setup, fit }: Arguments) -> Result<()> {
-    let (experiment, device) = setup.open()?;
+    // Two plans may get different kernels, and TF32's rounding would hide a real difference.
+    let without_tf32 = "train.tf32=false".parse::<Override>().map_err(anyhow::Error::msg)?;
+    let (experiment, device) = setup.open_with(&[without_tf32])?;
     say(&format!(
         "{}; {}; memory limit {}",
         experiment.recipe.describe(),
@@ -41,8 +43,8 @@ pub fn run(Arguments { setup, fit }: Arguments) -> Result<()> {
         failed.is_empty(),
         "the plans disagree in the {} update, by more than rounding explains{}",
         failed.join(" and the "),
-        if device.precision() == Precision::Bf16 {
-            ". bf16 is coarse, so confirm that with --set train.precision=f32"
+        if device.precision().half().is_some() {
+            ". Half precision is coarse, so confirm that with --set train.precision=f32"
         } else {
             ""
         }

@@ -1,9 +1,16 @@
 // A stand-in for libcuda, for testing how gantrain behaves on a card with little memory.
 //
-// Allocations and copies are real. Kernels do nothing, so computed values are all zero.
-// STAND_IN_CONTROL names a file that holds `struct Control`, through which a test reads the
-// counters and changes the card while it runs. Without it the card has STAND_IN_MIB mebibytes.
-// STAND_IN_KERNELS names a folder that gets a copy of each kernel's PTX.
+// Allocations and copies are real. Kernels do nothing, so computed values are all zero. Work that
+// is not ordered after the work of other streams fails as an illegal address would.
+//
+// STAND_IN_CONTROL    a file that holds `struct Control`, through which a test reads the counters
+//                     and changes the card while it runs
+// STAND_IN_MIB        the card's memory, if that file does not give it
+// STAND_IN_VERSION    the driver's version of CUDA, such as 12080
+// STAND_IN_SM         the compute capability, such as 75 or 120
+// STAND_IN_TRACE      a file that gets the counts of launches, waits and the stand-in's own
+//                     nanoseconds, each time that results have been read
+// STAND_IN_KERNELS    a folder that gets a copy of each kernel's PTX
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdatomic.h>
@@ -12,22 +19,20 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
+#include "stand_in.h"
+
 enum { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, ILLEGAL_ADDRESS = 700 };
-enum { HEADER = 512 };
+enum { HEADER = 512, MOST_BLOCKS = 1 << 16 };
 enum { GRID_SIDE = 65535, BLOCK_THREADS = 1024, BLOCK_DEPTH = 64, SHARED_BYTES = 101376 };
 
-// `Field` in stand_in.rs lists the same fields in the same order.
-static struct Control {
-  _Atomic uint64_t capacity, neighbour;
-  // Allocations numbered from `refuse_from` to just before `refuse_until` fail.
-  _Atomic uint64_t refuse_from, refuse_until;
-  _Atomic uint64_t poisoned;
-  // What every launch answers, and whether the host has no memory to pin.
-  _Atomic uint64_t launch_result, host_is_full;
-  _Atomic uint64_t used, peak, allocations, refused, launches, waits;
-} private_control, *card = &private_control;
+static struct Control private_control;
+struct Control *card = &private_control;
+
+static FILE *trace;
+static _Atomic int is_reading;
 
 // This process's part of `used`, which goes back to the card when it ends.
 static _Atomic uint64_t own;
@@ -45,6 +50,7 @@ __attribute__((constructor)) static void power_on(void) {
   if (card == MAP_FAILED) abort();
   if (!card->capacity) card->capacity = (uint64_t)setting("STAND_IN_MIB", 8192) << 20;
   card->used = 0;
+  if ((path = getenv("STAND_IN_TRACE"))) trace = fopen(path, "a");
 }
 
 static int health(void) { return card->poisoned ? ILLEGAL_ADDRESS : SUCCESS; }
@@ -54,7 +60,60 @@ static uint64_t free_bytes(void) {
   return taken < card->capacity ? card->capacity - taken : 0;
 }
 
+static uint64_t now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1000000000ull + time.tv_nsec;
+}
+
+// Order. All work is numbered, and a stream or an event knows the latest work that it follows.
+
+struct Stream { uint64_t follows; };
+struct Event { uint64_t follows, launches; };
+static struct Stream default_stream;
+static _Atomic uint64_t latest_work, finished_work;
+
+static struct Stream *or_default(struct Stream *stream) { return stream ? stream : &default_stream; }
+
+static int finish(uint64_t work) {
+  card->waits++;
+  if (trace && atomic_exchange(&is_reading, 0))
+    fprintf(trace, "%lu %lu %lu\n", +card->launches, +card->waits, +card->own_nanoseconds);
+  if (work > finished_work) finished_work = work;
+  return health();
+}
+
+int stand_in_enqueue(struct Stream *stream) {
+  stream = or_default(stream);
+  if (stream->follows < latest_work && finished_work < latest_work) {
+    card->races++;
+    card->poisoned = 1;
+  }
+  stream->follows = ++latest_work;
+  return health();
+}
+
+int cuStreamCreate(struct Stream **stream) { *stream = calloc(1, sizeof **stream); return health(); }
+int cuStreamCreateWithPriority(struct Stream **stream) { return cuStreamCreate(stream); }
+int cuCtxSynchronize(void) { return finish(latest_work); }
+int cuStreamSynchronize(struct Stream *stream) { return finish(or_default(stream)->follows); }
+int cuEventSynchronize(struct Event *event) { return finish(event->follows); }
+
+int cuStreamWaitEvent(struct Stream *stream, struct Event *event) {
+  if (event->follows > or_default(stream)->follows) or_default(stream)->follows = event->follows;
+  return health();
+}
+
 // Memory
+
+static struct Block { char *start; size_t bytes; } blocks[MOST_BLOCKS];
+static size_t block_count;
+
+int stand_in_holds(const char *start, size_t bytes) {
+  for (struct Block *block = blocks; block < blocks + block_count; block++)
+    if (block->start <= start && start + bytes <= block->start + block->bytes) return 1;
+  return 0;
+}
 
 int cuMemAlloc_v2(char **pointer, size_t bytes) {
   if (health()) return health();
@@ -63,26 +122,40 @@ int cuMemAlloc_v2(char **pointer, size_t bytes) {
     card->refused++;
     return OUT_OF_MEMORY;
   }
+  uint64_t started = now();
   char *block = calloc(1, HEADER + bytes);
-  if (!block) abort();
-  *(size_t *)block = bytes;
+  if (!block || block_count == MOST_BLOCKS) abort();
+  *(size_t *)block = block_count;
+  blocks[block_count++] = (struct Block){block + HEADER, bytes};
   own += bytes;
   uint64_t used = card->used += bytes;
   if (used > card->peak) card->peak = used;
   *pointer = block + HEADER;
+  card->own_nanoseconds += now() - started;
   return SUCCESS;
 }
 
 int cuMemFree_v2(char *pointer) {
-  size_t bytes = *(size_t *)(pointer - HEADER);
+  uint64_t started = now();
+  size_t place = *(size_t *)(pointer - HEADER), bytes = blocks[place].bytes;
+  blocks[place] = blocks[--block_count];
+  *(size_t *)(blocks[place].start - HEADER) = place;
   own -= bytes;
   card->used -= bytes;
   free(pointer - HEADER);
+  card->own_nanoseconds += now() - started;
   return health();
 }
 
-int cuMemAllocAsync(char **pointer, size_t bytes) { return cuMemAlloc_v2(pointer, bytes); }
-int cuMemFreeAsync(char *pointer) { return cuMemFree_v2(pointer); }
+int cuMemAllocAsync(char **pointer, size_t bytes, struct Stream *stream) {
+  stand_in_enqueue(stream);
+  return cuMemAlloc_v2(pointer, bytes);
+}
+
+int cuMemFreeAsync(char *pointer, struct Stream *stream) {
+  stand_in_enqueue(stream);
+  return cuMemFree_v2(pointer);
+}
 
 // Pinned memory is a shared mapping, which the kernel does not count as anonymous.
 int cuMemAllocHost_v2(char **pointer, size_t bytes) {
@@ -99,14 +172,21 @@ int cuDeviceTotalMem_v2(size_t *total) { *total = card->capacity; return SUCCESS
 int cuMemGetInfo_v2(size_t *left, size_t *total) { *left = free_bytes(), *total = card->capacity; return health(); }
 int cuMemPoolGetAttribute(void *pool, int attribute, uint64_t *reserved) { *reserved = own; return health(); }
 
-static int copy(void *to, const void *from, size_t bytes) {
-  if (!health()) memcpy(to, from, bytes);
+static int copy(void *to, const void *from, size_t bytes, struct Stream *stream) {
+  uint64_t started = now();
+  if (!stand_in_enqueue(stream)) memcpy(to, from, bytes);
+  card->own_nanoseconds += now() - started;
   return health();
 }
 
-int cuMemcpyHtoDAsync_v2(void *to, void *from, size_t bytes) { return copy(to, from, bytes); }
-int cuMemcpyDtoDAsync_v2(void *to, void *from, size_t bytes) { return copy(to, from, bytes); }
-int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t bytes) { return copy(to, from, bytes); }
+#define COPIES(name) int name(void *to, void *from, size_t bytes, struct Stream *stream) { return copy(to, from, bytes, stream); }
+COPIES(cuMemcpyHtoDAsync_v2)
+COPIES(cuMemcpyDtoDAsync_v2)
+
+int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t bytes, struct Stream *stream) {
+  is_reading = 1;
+  return copy(to, from, bytes, stream);
+}
 
 struct Plane { size_t x, y; enum { HOST = 1 } kind; char *host, *device; void *array; size_t pitch; };
 struct Copy2D { struct Plane from, to; size_t row_bytes, rows; };
@@ -115,8 +195,8 @@ static char *row_of(const struct Plane *plane, size_t row) {
   return (plane->kind == HOST ? plane->host : plane->device) + (plane->y + row) * plane->pitch + plane->x;
 }
 
-int cuMemcpy2DAsync_v2(const struct Copy2D *job) {
-  for (size_t row = 0; row < job->rows; row++) copy(row_of(&job->to, row), row_of(&job->from, row), job->row_bytes);
+int cuMemcpy2DAsync_v2(const struct Copy2D *job, struct Stream *stream) {
+  for (size_t row = 0; row < job->rows; row++) copy(row_of(&job->to, row), row_of(&job->from, row), job->row_bytes, stream);
   return health();
 }
 
@@ -129,6 +209,7 @@ int cuModuleLoadData(void **module, const char *ptx) {
     FILE *file = fopen(path, "w");
     if (!file || fputs(ptx, file) < 0 || fclose(file)) abort();
   }
+  card->modules++;
   *module = malloc(1);
   return health();
 }
@@ -136,9 +217,9 @@ int cuModuleLoadData(void **module, const char *ptx) {
 // Launches are refused where a real driver refuses them.
 
 int cuLaunchKernel(void *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                   unsigned block_y, unsigned block_z, unsigned shared_bytes) {
+                   unsigned block_y, unsigned block_z, unsigned shared_bytes, struct Stream *stream) {
   card->launches++;
-  if (health()) return health();
+  if (stand_in_enqueue(stream)) return health();
   uint64_t threads = (uint64_t)block_x * block_y * block_z;
   if (!grid_x || !grid_y || !grid_z || grid_x > INT32_MAX || grid_y > GRID_SIDE || grid_z > GRID_SIDE) return INVALID_VALUE;
   if (!threads || threads > BLOCK_THREADS || block_z > BLOCK_DEPTH || shared_bytes > SHARED_BYTES) return INVALID_VALUE;
@@ -147,22 +228,30 @@ int cuLaunchKernel(void *kernel, unsigned grid_x, unsigned grid_y, unsigned grid
 
 // Time. Every launch takes the same, so autotune prefers the kernels with the fewest.
 
-int cuEventCreate(uint64_t **event) { *event = calloc(1, sizeof **event); return SUCCESS; }
-int cuEventDestroy_v2(uint64_t *event) { free(event); return SUCCESS; }
-int cuEventRecord(uint64_t *event) { *event = card->launches; return health(); }
-int cuEventElapsedTime(float *ms, uint64_t *start, uint64_t *end) { *ms = 0.001f + 10.0f * (*end - *start); return health(); }
-int cuEventElapsedTime_v2(float *ms, uint64_t *start, uint64_t *end) { return cuEventElapsedTime(ms, start, end); }
+int cuEventCreate(struct Event **event) { *event = calloc(1, sizeof **event); return SUCCESS; }
+int cuEventDestroy_v2(struct Event *event) { free(event); return SUCCESS; }
 
-// The card: an Ampere with compute capability 8.6.
+int cuEventRecord(struct Event *event, struct Stream *stream) {
+  *event = (struct Event){or_default(stream)->follows, card->launches};
+  return health();
+}
+
+int cuEventElapsedTime(float *ms, struct Event *start, struct Event *end) {
+  *ms = 0.001f + 10.0f * (end->launches - start->launches);
+  return health();
+}
+
+// The card.
 
 int cuDeviceGetAttribute(int *value, int attribute) {
-  static const int known[128] = {
+  const int capability = setting("STAND_IN_SM", 86);
+  const int known[128] = {
       [1] = BLOCK_THREADS,
       [2] = BLOCK_THREADS, [3] = BLOCK_THREADS, [4] = BLOCK_DEPTH,  // a block's sides
       [5] = INT32_MAX, [6] = GRID_SIDE, [7] = GRID_SIDE,            // a grid's sides
       [10] = 32,                                                    // threads in a warp
       [16] = 82,                                                    // multiprocessors
-      [75] = 8, [76] = 6,
+      [75] = capability / 10, [76] = capability % 10,
       [97] = SHARED_BYTES,
   };
   *value = attribute < 128 ? known[attribute] : 0;
@@ -202,20 +291,12 @@ GIVES_HANDLE(cuCtxGetCurrent)
 GIVES_HANDLE(cuDeviceGetDefaultMemPool)
 GIVES_HANDLE(cuDevicePrimaryCtxRetain)
 GIVES_HANDLE(cuModuleGetFunction)
-GIVES_HANDLE(cuStreamCreate)
-GIVES_HANDLE(cuStreamCreateWithPriority)
 
 #define REPORTS_HEALTH(name) int name(void) { return health(); }
 REPORTS_HEALTH(cuEventQuery)
 REPORTS_HEALTH(cuFuncSetAttribute)
 REPORTS_HEALTH(cuMemPoolSetAttribute)
 REPORTS_HEALTH(cuMemPoolTrimTo)
-REPORTS_HEALTH(cuStreamWaitEvent)
-
-#define WAITS(name) int name(void) { card->waits++; return health(); }
-WAITS(cuCtxSynchronize)
-WAITS(cuEventSynchronize)
-WAITS(cuStreamSynchronize)
 
 #define SUCCEEDS(name) int name(void) { return SUCCESS; }
 SUCCEEDS(cuCtxSetCurrent)

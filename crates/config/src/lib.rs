@@ -50,6 +50,8 @@ struct Header {
 pub struct Train {
     pub seed: u64,
     pub precision: Precision,
+    /// Whether an NVIDIA card may multiply in TF32 inside convolutions.
+    pub tf32: bool,
     pub log_every: u64,
     pub sample_every: u64,
     pub sample_count: usize,
@@ -65,6 +67,7 @@ impl Default for Train {
         Self {
             seed: 1000,
             precision: Precision::F32,
+            tf32: true,
             log_every: 100,
             sample_every: 1000,
             sample_count: 64,
@@ -178,6 +181,7 @@ impl Config {
     /// The data is compared by content instead of by path.
     pub fn is_incidental(key: &str) -> bool {
         let in_train = [
+            "tf32",
             "log_every",
             "sample_every",
             "sample_count",

@@ -51,6 +51,11 @@ impl ImageBatch {
         [self.request.shape_of(part).channels, height, width]
     }
 
+    /// One image's shades, in CHW order.
+    pub fn pixels(&self, sample: usize, part: usize) -> &[u8] {
+        &self.samples[sample].parts[part].pixels
+    }
+
     /// One pixel value in [−1, 1]. `index` is in CHW order.
     #[inline]
     pub fn value(&self, sample: usize, part: usize, index: usize) -> f64 {

@@ -64,7 +64,7 @@ impl ChwImage {
 
     /// Maps a byte to [−1, 1].
     pub fn value_of(shade: u8) -> f64 {
-        f64::from(shade) / 127.5 - 1.0
+        gantrain_host::pixel_value(shade)
     }
 
     /// The inverse of [`Self::value_of`].

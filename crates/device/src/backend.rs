@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use burn::tensor::Tensor;
-use gantrain_kernels::{AdamStep, Affine, Axis, ConvShape, Resampling, UnaryOp};
+use gantrain_host::random::RngKey;
+use gantrain_kernels::{AdamRule, Affine, Axis, ConvShape, Resampling, UnaryOp};
 
 use super::tensor::ByteCounter;
-use super::{Dims, Limit, RawTensor, Result};
+use super::{Dims, Finding, Half, Limit, RawTensor, Result};
 
 /// A tensor minus an optional scalar for each plane. A plane is an H×W feature map: one channel of
 /// one sample. The scalars are shaped `[samples, channels, 1, 1]`, `[1, channels, 1, 1]` if all
@@ -41,31 +42,67 @@ impl MatmulArg<&RawTensor> {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ConvPass {
+    Forward,
+    InputGradient,
+    WeightGradient,
+}
+
 /// An operation, as far as its workspace depends on it.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "gpu"), expect(dead_code, reason = "the CPU's passes need no workspace"))]
 pub enum OpCost {
-    Conv(ConvShape),
-    ConvInputGradient(ConvShape),
-    ConvWeightGradient(ConvShape),
-    /// A matmul with operands of these dimensions.
-    Matmul(Dims, Dims),
+    Nothing,
+    Conv(ConvPass, ConvShape),
     /// A resampling of an input of these dimensions, or its adjoint.
     Resample(Resampling, Dims),
-    /// An operation built from whole-tensor ones, which takes this many temporaries of these
-    /// dimensions.
-    Passes(u64, Dims),
+    /// An operation that the CPU does in place, and a GPU in a copy of these dimensions.
+    Copy(Dims),
+}
+
+/// Random values, each of which has the key `key.at(sample).at(index)`.
+#[derive(Clone, Copy)]
+pub enum Draw {
+    Normal(RngKey),
+    /// 1 where a uniform draw is at least this, and 0 elsewhere.
+    AtLeast(RngKey, f64),
+}
+
+impl Draw {
+    pub fn element(self, sample: usize, index: usize) -> f64 {
+        match self {
+            Self::Normal(key) => key.at(sample).at(index).normal(),
+            Self::AtLeast(key, least) => f64::from(key.at(sample).at(index).uniform() >= least),
+        }
+    }
+}
+
+/// What an Adam step changes.
+pub struct AdamTensors {
+    pub weight: RawTensor,
+    pub first: Option<RawTensor>,
+    pub second: RawTensor,
+}
+
+impl AdamTensors {
+    pub(crate) fn map(self, mut change: impl FnMut(RawTensor) -> RawTensor) -> Self {
+        let Self { weight, first, second } = self;
+        Self { weight: change(weight), first: first.map(&mut change), second: change(second) }
+    }
 }
 
 /// A backend's arithmetic. Each method is documented on its namesake in `ops.rs`. One that takes a
 /// tensor by value may overwrite it, if it can [claim](RawTensor::claim) it.
 pub trait Kernels {
-    /// The most bytes that an operation allocates besides its result.
-    fn workspace(&self, cost: OpCost) -> u64;
-
     fn upload(&self, host: RawTensor) -> RawTensor;
+    fn to_burn(&self, x: &RawTensor) -> Tensor<4>;
     fn wrap(&self, tensor: Tensor<4>) -> RawTensor;
 
+    /// `None` leaves the drawing to the host.
+    fn draw(&self, _dims: Dims, _first_sample: usize, _draw: Draw) -> Option<RawTensor> {
+        None
+    }
+    fn pixels(&self, dims: Dims, samples: &[&[u8]]) -> RawTensor;
     fn full(&self, dims: Dims, value: f64) -> RawTensor;
     fn conv(
         &self,
@@ -92,7 +129,7 @@ pub trait Kernels {
     ) -> RawTensor;
     fn channel_sums(&self, x: &RawTensor) -> RawTensor;
     fn sum(&self, x: &RawTensor) -> RawTensor;
-    fn sum_of_squares(&self, x: &RawTensor) -> RawTensor;
+    fn sum_of_squares(&self, parts: &[&RawTensor]) -> RawTensor;
     fn spatial_sums(&self, a: Centered, b: Option<Centered>, factor: f64) -> RawTensor;
     fn affine(&self, x: RawTensor, affine: Affine<&RawTensor>) -> RawTensor;
     fn add_scaled_maps(&self, total: RawTensor, x: Centered, scale: &RawTensor) -> RawTensor;
@@ -118,10 +155,10 @@ pub trait Kernels {
     ) -> RawTensor;
     fn softmax(&self, x: RawTensor, axis: Axis) -> RawTensor;
     fn softmax_gradient(&self, upstream: RawTensor, y: &RawTensor, axis: Axis) -> RawTensor;
-    fn round(&self, x: RawTensor) -> RawTensor;
-    /// Converts to bf16, as a tensor of `dims` that only `unpack` can read.
-    fn pack(&self, x: &RawTensor, dims: Dims) -> RawTensor;
-    fn unpack(&self, packed: &RawTensor, dims: Dims) -> RawTensor;
+    fn round(&self, x: RawTensor, half: Half) -> RawTensor;
+    /// Converts to 16 bits, as a tensor of `dims` that only `unpack` can read.
+    fn pack(&self, x: &RawTensor, dims: Dims, half: Half) -> RawTensor;
+    fn unpack(&self, packed: &RawTensor, dims: Dims, half: Half) -> RawTensor;
     fn weighted_sum(&self, a: (&RawTensor, f64), b: (&RawTensor, f64)) -> RawTensor;
     fn scale(&self, x: RawTensor, factor: f64) -> RawTensor;
     fn upsample2x(&self, x: &RawTensor, factor: f64) -> RawTensor;
@@ -129,26 +166,46 @@ pub trait Kernels {
     /// With `upstream`, computes the input's gradient instead.
     fn pixel_norm(&self, x: &RawTensor, upstream: Option<&RawTensor>, epsilon: f64) -> RawTensor;
     fn cat(&self, axis: Axis, parts: &[(&RawTensor, Range<usize>)], dims: Dims) -> RawTensor;
-    fn second_moment(&self, moment: &RawTensor, gradient: &RawTensor, decay: f64) -> RawTensor;
-    fn adam_step(
-        &self,
-        weight: &RawTensor,
-        first: &RawTensor,
-        second: &RawTensor,
-        step: AdamStep,
-    ) -> RawTensor;
+    fn adam_step(&self, tensors: AdamTensors, gradient: &RawTensor, rule: AdamRule) -> AdamTensors;
+
+    /// Multiplying makes a dense tensor of burn's view.
+    fn expand(&self, x: &RawTensor, dims: Dims) -> RawTensor {
+        self.wrap(self.to_burn(x).expand(dims) * 1.0)
+    }
+
+    fn transpose(&self, x: &RawTensor) -> RawTensor {
+        self.wrap(self.to_burn(x).swap_dims(2, 3) * 1.0)
+    }
 }
 
 /// A backend's memory accounting and error handling. The defaults suit a device that computes
 /// synchronously and cannot fail.
-pub trait Backend: Kernels {
+pub trait Backend {
+    fn kernels(&self) -> &dyn Kernels;
+
     /// The device's name, as `--device` takes it.
     fn name(&self) -> String;
     fn describe(&self) -> String;
 
+    fn findings(&self) -> Vec<Finding> {
+        Vec::new()
+    }
+
     fn has_bf16(&self) -> bool {
         true
     }
+
+    fn uses_tf32(&self) -> bool {
+        false
+    }
+
+    /// Chooses the kernel for a convolution that is about to run, which may change its workspace.
+    fn choose_kernel(&self, _pass: ConvPass, _shape: ConvShape) -> Result<()> {
+        Ok(())
+    }
+
+    /// The most bytes that an operation allocates besides its result.
+    fn workspace(&self, cost: OpCost) -> u64;
 
     fn limit(&self) -> Limit;
     /// The memory that a tensor of these dimensions occupies.
@@ -162,18 +219,13 @@ pub trait Backend: Kernels {
         None
     }
 
-    /// How many bytes of results may wait for one [`Self::verify`].
-    fn unverified_allowance(&self) -> u64 {
-        0
-    }
-
     /// Runs kernels, and reports a failure that is already known.
     fn guard(&self, launch: &mut dyn FnMut()) -> Result<()> {
         launch();
         Ok(())
     }
 
-    /// Waits, and succeeds only if these tensors and everything computed since the last
+    /// Succeeds only if these tensors and everything computed since the last
     /// [`Self::discard_failures`] are valid.
     fn verify(&self, _tensors: &[&RawTensor]) -> Result<()> {
         Ok(())

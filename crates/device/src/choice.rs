@@ -13,7 +13,8 @@ use gantrain_host::size::MIB;
 
 use super::backend::Backend;
 use super::cpu::Cpu;
-use super::{Device, HostLimits, Limit, Precision, process};
+use super::gpu_memory::AbsentGpu;
+use super::{Device, Finding, HostLimits, Limit, Memory, Precision, process};
 
 /// Each thread has its own workspace, so a small budget cannot feed many.
 const BUDGET_PER_THREAD: u64 = 32 * MIB;
@@ -59,6 +60,19 @@ pub struct DeviceRequest {
     /// The memory budget of the device, which may be the CPU.
     pub budget: Option<Limit>,
     pub host_budget: Option<Limit>,
+    pub allows_tf32: bool,
+}
+
+impl Default for DeviceRequest {
+    fn default() -> Self {
+        Self {
+            choice: DeviceChoice::Auto,
+            precision: Precision::F32,
+            budget: None,
+            host_budget: None,
+            allows_tf32: true,
+        }
+    }
 }
 
 impl Device {
@@ -75,9 +89,12 @@ impl Device {
             gpu.as_ref().filter(|gpu| request.precision == Precision::Bf16 && !gpu.has_bf16())
         {
             return Err(bad_input!(
-                "{} cannot compute in bf16. Set `train.precision = \"f32\"`, or use an NVIDIA card from Ampere on with --device cuda",
+                "{} cannot compute in bf16. That takes compute capability 8.0. Set `train.precision` to \"fp16\" or \"f32\"",
                 gpu.describe()
             ));
+        }
+        for Finding { state, fix, .. } in gpu.iter().flat_map(|gpu| gpu.findings()) {
+            fix.into_iter().for_each(|fix| note(format!("WARNING: {state}. {fix}")));
         }
         let for_host =
             request.host_budget.into_iter().chain(request.budget.filter(|_| gpu.is_none()));
@@ -87,6 +104,30 @@ impl Device {
             format!("cannot start {threads} threads; lower RAYON_NUM_THREADS, or raise `ulimit -u` and `ulimit -v`")
         })?;
         Ok(Self::assemble(request.precision, gpu, limits, stop))
+    }
+
+    /// Opens another device beside the CPU, or says what is known of it and why it cannot be used.
+    pub fn beside(&self, choice: DeviceChoice) -> Result<Self, Vec<Finding>> {
+        if choice == DeviceChoice::Cpu {
+            return Ok(self.clone());
+        }
+        let opened = open_gpu(choice, DeviceRequest { choice, ..DeviceRequest::default() });
+        opened.map(|backend| Self { backend, ..self.clone() }).map_err(|why| {
+            let (state, fix) = why.split_once("; ").unwrap_or((&why, "see docs/gpu.md"));
+            let findings = [Finding::faulty("device", state, fix)].into_iter();
+            #[cfg(feature = "cuda")]
+            if matches!(choice, DeviceChoice::Cuda(_)) {
+                return findings.chain(super::gpu::cuda::libraries()).collect();
+            }
+            findings.collect()
+        })
+    }
+
+    /// In place of this device, an NVIDIA card with this limit, on which every run is a dry run.
+    pub fn absent_gpu(&self, limit: Limit) -> Self {
+        let limit = Limit { memory: Memory::Device, ..limit };
+        let gpu = AbsentGpu { limit, counter: Default::default() };
+        Self { backend: Rc::new(gpu), ..self.meta_with_limit(0, 0) }
     }
 
     /// The CPU, with no budget and no signals, for checking a recipe.
@@ -118,6 +159,8 @@ impl Device {
             activity: Default::default(),
             #[cfg(any(test, feature = "testing"))]
             on_reserve: None,
+            #[cfg(any(test, feature = "testing"))]
+            on_conv: None,
         }
     }
 }
@@ -170,7 +213,7 @@ fn find_gpu(
 fn open_gpu(choice: DeviceChoice, request: DeviceRequest) -> Result<Rc<dyn Backend>, String> {
     match choice {
         #[cfg(feature = "cuda")]
-        DeviceChoice::Cuda(index) => Ok(Rc::new(super::gpu::cuda::open(index, request.budget)?)),
+        DeviceChoice::Cuda(index) => Ok(Rc::new(super::gpu::cuda::open(index, request)?)),
         #[cfg(feature = "wgpu")]
         DeviceChoice::Wgpu(index) => Ok(Rc::new(super::gpu::wgpu::open(
             index,

@@ -5,12 +5,12 @@ use std::rc::Rc;
 
 use burn::backend::Flex;
 use burn::tensor::Tensor;
-use gantrain_host::{HostBudget, meter};
-use gantrain_kernels::{AdamStep, Buffer, ConvShape, Cpu as Slices, half};
+use gantrain_host::{HostBudget, meter, pixel_value};
+use gantrain_kernels::{AdamRule, Buffer, ConvShape, Cpu as Slices, half};
 
-use crate::backend::{Backend, Centered, Kernels, OpCost};
+use crate::backend::{AdamTensors, Backend, Centered, ConvPass, Kernels, OpCost};
 use crate::tensor::{Element, with_element};
-use crate::{Affine, Axis, Dims, Limit, MatmulArg, Precision, RawTensor, Resampling, UnaryOp};
+use crate::{Affine, Axis, Dims, Half, Limit, MatmulArg, Precision, RawTensor, Resampling, UnaryOp};
 
 pub struct Cpu {
     precision: Precision,
@@ -40,6 +40,23 @@ impl Cpu {
 }
 
 impl Backend for Cpu {
+    fn kernels(&self) -> &dyn Kernels {
+        self
+    }
+
+    fn workspace(&self, cost: OpCost) -> u64 {
+        let elements = match cost {
+            OpCost::Conv(pass, shape) => match pass {
+                ConvPass::Forward => Slices::conv_workspace(shape),
+                ConvPass::InputGradient => Slices::conv_input_gradient_workspace(shape),
+                ConvPass::WeightGradient => Slices::conv_weight_gradient_workspace(shape),
+            },
+            OpCost::Resample(resampling, input) => Slices::resample_workspace(resampling, input),
+            OpCost::Nothing | OpCost::Copy(_) => 0,
+        };
+        self.precision.bytes([elements, 1, 1, 1]) as u64
+    }
+
     fn name(&self) -> String {
         "cpu".to_owned()
     }
@@ -84,19 +101,23 @@ fn slices<'a, T: Element>((x, center): Centered<'a>) -> (&'a [T], Option<&'a [T]
 }
 
 impl Kernels for Cpu {
-    fn workspace(&self, cost: OpCost) -> u64 {
-        let elements = match cost {
-            OpCost::Conv(shape) => Slices::conv_workspace(shape),
-            OpCost::ConvInputGradient(shape) => Slices::conv_input_gradient_workspace(shape),
-            OpCost::ConvWeightGradient(shape) => Slices::conv_weight_gradient_workspace(shape),
-            OpCost::Resample(resampling, input) => Slices::resample_workspace(resampling, input),
-            OpCost::Matmul(..) | OpCost::Passes(..) => 0,
-        };
-        self.precision.bytes([elements, 1, 1, 1]) as u64
-    }
-
     fn upload(&self, host: RawTensor) -> RawTensor {
         host
+    }
+
+    fn to_burn(&self, x: &RawTensor) -> Tensor<4> {
+        x.host_to_burn()
+    }
+
+    fn pixels(&self, dims: Dims, samples: &[&[u8]]) -> RawTensor {
+        tensor!(self, dims, T => {
+            let shades: [T; 256] = std::array::from_fn(|shade| pixel_value(shade as u8) as T);
+            let mut values = Vec::with_capacity(dims.iter().product());
+            for sample in samples {
+                values.extend(sample.iter().map(|&shade| shades[usize::from(shade)]));
+            }
+            values
+        })
     }
 
     fn wrap(&self, tensor: Tensor<4>) -> RawTensor {
@@ -158,8 +179,10 @@ impl Kernels for Cpu {
         tensor!(self, [1; 4], T => Slices::<T>::sum(x.slice()))
     }
 
-    fn sum_of_squares(&self, x: &RawTensor) -> RawTensor {
-        tensor!(self, [1; 4], T => Slices::<T>::sum_of_squares(x.slice()))
+    fn sum_of_squares(&self, parts: &[&RawTensor]) -> RawTensor {
+        tensor!(self, [1; 4], T => {
+            vec![parts.iter().fold(0.0, |sum, x| sum + Slices::<T>::sum_of_squares(x.slice())[0])]
+        })
     }
 
     fn spatial_sums(&self, a: Centered, b: Option<Centered>, factor: f64) -> RawTensor {
@@ -259,16 +282,16 @@ impl Kernels for Cpu {
         upstream
     }
 
-    fn round(&self, x: RawTensor) -> RawTensor {
-        rewritten(x, Slices::round)
+    fn round(&self, x: RawTensor, format: Half) -> RawTensor {
+        rewritten(x, |x| half::round(x, format))
     }
 
-    fn pack(&self, x: &RawTensor, dims: Dims) -> RawTensor {
-        RawTensor::from_vec(half::pack(x.slice()), dims)
+    fn pack(&self, x: &RawTensor, dims: Dims, format: Half) -> RawTensor {
+        RawTensor::from_vec(half::pack(x.slice(), format), dims)
     }
 
-    fn unpack(&self, packed: &RawTensor, dims: Dims) -> RawTensor {
-        RawTensor::from_vec(half::unpack(packed.slice(), dims.iter().product()), dims)
+    fn unpack(&self, packed: &RawTensor, dims: Dims, format: Half) -> RawTensor {
+        RawTensor::from_vec(half::unpack(packed.slice(), dims.iter().product(), format), dims)
     }
 
     fn weighted_sum(&self, a: (&RawTensor, f64), b: (&RawTensor, f64)) -> RawTensor {
@@ -309,19 +332,14 @@ impl Kernels for Cpu {
         })
     }
 
-    fn second_moment(&self, moment: &RawTensor, gradient: &RawTensor, decay: f64) -> RawTensor {
-        tensor!(self, moment.dims(), T => Slices::<T>::second_moment(moment.slice(), gradient.slice(), decay))
-    }
-
-    fn adam_step(
-        &self,
-        weight: &RawTensor,
-        first: &RawTensor,
-        second: &RawTensor,
-        step: AdamStep,
-    ) -> RawTensor {
-        tensor!(self, weight.dims(), T => {
-            Slices::<T>::adam_step(weight.slice(), first.slice(), second.slice(), step)
-        })
+    fn adam_step(&self, tensors: AdamTensors, gradient: &RawTensor, rule: AdamRule) -> AdamTensors {
+        let mut tensors = tensors.map(|tensor| self.unique(tensor));
+        let AdamTensors { weight, first, second } = &mut tensors;
+        with_element!(self.precision, T => {
+            let first = first.as_mut().map(RawTensor::slice_mut);
+            let (weight, second) = (weight.slice_mut(), second.slice_mut());
+            Slices::<T>::adam_in_place(weight, first, second, gradient.slice(), rule)
+        });
+        tensors
     }
 }

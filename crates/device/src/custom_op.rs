@@ -27,7 +27,7 @@ impl Device {
         dims: Dims,
     ) -> Result<RawTensor> {
         self.produce(dims, FORWARD_COPIES * self.operand_bytes(inputs, dims), |backend| {
-            backend.wrap(custom_op(inputs.each_ref().map(RawTensor::to_burn)))
+            backend.wrap(custom_op(inputs.each_ref().map(|input| backend.to_burn(input))))
         })
     }
 
@@ -42,9 +42,9 @@ impl Device {
         self.reserve_on_device(BACKWARD_COPIES * self.operand_bytes(inputs, upstream.dims()))?;
         let computed = self.launch(|backend| {
             let leaves: [Tensor<4>; N] =
-                from_fn(|i| inputs[i].to_burn().autodiff().set_require_grad(wanted[i]));
+                from_fn(|i| backend.to_burn(&inputs[i]).autodiff().set_require_grad(wanted[i]));
             let mut gradients =
-                (custom_op(leaves.clone()) * upstream.to_burn().autodiff()).sum().backward();
+                (custom_op(leaves.clone()) * backend.to_burn(upstream).autodiff()).sum().backward();
             let gradient =
                 |i: usize| wanted[i].then(|| leaves[i].grad_remove(&mut gradients)).flatten();
             from_fn::<_, N, _>(gradient)

@@ -7,8 +7,11 @@ mod backend;
 mod choice;
 mod cpu;
 mod custom_op;
+mod finding;
 #[cfg(feature = "gpu")]
 pub mod gpu;
+mod gpu_memory;
+mod inputs;
 mod ops;
 mod retries;
 mod stored;
@@ -16,6 +19,7 @@ mod tensor;
 #[cfg(test)]
 mod tests;
 mod transfer;
+mod value_check;
 
 use std::cell::Cell;
 use std::fs::File;
@@ -25,19 +29,21 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use backend::Backend;
-pub use backend::MatmulArg;
+pub use backend::{AdamTensors, ConvPass, Draw, MatmulArg};
 /// burn's tensor API, for writing a [`CustomOp`].
 pub use burn::tensor as burn_tensor;
 pub use choice::{DeviceChoice, DeviceRequest};
 pub use custom_op::CustomOp;
+pub use finding::Finding;
 use gantrain_host::scratch::Scratch;
 pub use gantrain_host::{
-    DeviceError, HostLimits, Limit, LimitSource, Memory, Precision, cgroup_kills, meter, process,
+    DeviceError, Half, HostLimits, Limit, LimitSource, Memory, Precision, cgroup_kills, meter, process,
 };
 use gantrain_host::{HostBudget, HostMemory};
 pub use gantrain_kernels::{
-    AdamRule, AdamStep, Affine, Axis, ConvConfig, Dims, Resampling, UnaryOp,
+    AdamRule, AdamStep, Affine, Axis, ConvConfig, ConvShape, Dims, Function, Resampling, UnaryOp,
 };
+pub use gpu_memory::GPU_CONTEXT;
 pub use retries::AutotuneRetries;
 pub use stored::SavedTensor;
 use tensor::ByteCounter;
@@ -81,6 +87,8 @@ pub struct Device {
     activity: Activity,
     #[cfg(any(test, feature = "testing"))]
     on_reserve: Option<Rc<dyn Fn(u64) -> Result<()>>>,
+    #[cfg(any(test, feature = "testing"))]
+    on_conv: Option<Rc<dyn Fn(ConvPass, ConvShape)>>,
 }
 
 impl Device {
@@ -141,6 +149,11 @@ impl Device {
             .then(|| Self { precision: Precision::Bf16, ..self.clone() })
     }
 
+    /// Whether convolutions multiply in TF32, which keeps 10 bits of each operand's mantissa.
+    pub fn uses_tf32(&self) -> bool {
+        self.backend.uses_tf32()
+    }
+
     pub fn is_dry_run(&self) -> bool {
         self.meta.is_some()
     }
@@ -155,6 +168,10 @@ impl Device {
 
     pub fn describe(&self) -> String {
         self.backend.describe()
+    }
+
+    pub fn findings(&self) -> Vec<Finding> {
+        self.backend.findings()
     }
 
     pub fn precision(&self) -> Precision {
@@ -179,11 +196,6 @@ impl Device {
     /// The memory that a tensor of these dimensions occupies.
     pub fn footprint(&self, dims: Dims) -> u64 {
         self.backend.footprint(dims)
-    }
-
-    /// How many bytes of results may pile up before they are [verified](Self::verify).
-    pub fn unverified_allowance(&self) -> u64 {
-        self.backend.unverified_allowance()
     }
 
     /// Checks that `bytes` more may be allocated on the device.
@@ -296,7 +308,7 @@ impl Device {
         // A test's thread ends, so it must not become a member of the pool.
         let _ = rayon::ThreadPoolBuilder::new().build_global();
         let request =
-            DeviceRequest { choice, precision: Precision::F32, budget: None, host_budget: None };
+            DeviceRequest { choice, ..DeviceRequest::default() };
         Some(Self::open(request, Arc::default(), &mut drop).unwrap())
     }
 
@@ -315,6 +327,11 @@ impl Device {
     /// Calls `hook` with the size of each real reservation, which it may refuse.
     pub fn on_reserve(self, hook: impl Fn(u64) -> Result<()> + 'static) -> Self {
         Self { on_reserve: Some(Rc::new(hook)), ..self }
+    }
+
+    /// Calls `hook` with each convolution, also on a dry run.
+    pub fn on_conv(self, hook: impl Fn(ConvPass, ConvShape) + 'static) -> Self {
+        Self { on_conv: Some(Rc::new(hook)), ..self }
     }
 
     pub fn stop_flag(&self) -> Arc<AtomicBool> {

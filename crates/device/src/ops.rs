@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
+use burn::tensor::Tensor;
 use gantrain_kernels::{
-    AdamRule, AdamStep, Affine, Axis, ConvConfig, ConvShape, Cpu, Resampling, UnaryOp,
+    AdamRule, Affine, Axis, ConvConfig, ConvShape, Cpu, Resampling, UnaryOp,
 };
 
-use super::backend::{Backend, Centered, MatmulArg, OpCost};
+use super::backend::{AdamTensors, Centered, ConvPass, Kernels, MatmulArg, OpCost};
 use super::tensor::with_element;
-use super::{Device, Dims, RawTensor, Result, SavedTensor};
+use super::{Device, Dims, Half, RawTensor, Result, SavedTensor};
 
 const SCALAR: Dims = [1; 4];
 
@@ -27,9 +28,9 @@ impl Device {
         scale: f64,
     ) -> Result<RawTensor> {
         let shape = ConvShape { input: x.dims(), weight: weight.dims(), config };
-        let x = &self.operand(x, config)?;
-        let weight = &self.operand(weight, config)?;
-        self.run(shape.output(), OpCost::Conv(shape), |backend| {
+        let x = &self.round(x.clone(), config.half)?;
+        let weight = &self.round(weight.clone(), config.half)?;
+        self.run(shape.output(), self.conv_cost(ConvPass::Forward, shape)?, |backend| {
             backend.conv(shape, x, weight, bias, scale)
         })
     }
@@ -43,9 +44,9 @@ impl Device {
         scale: f64,
     ) -> Result<RawTensor> {
         let shape = ConvShape { input, weight: weight.dims(), config };
-        let weight = &self.operand(weight, config)?;
-        let upstream = &self.operand(upstream, config)?;
-        self.run(input, OpCost::ConvInputGradient(shape), |backend| {
+        let weight = &self.round(weight.clone(), config.half)?;
+        let upstream = &self.round(upstream.clone(), config.half)?;
+        self.run(input, self.conv_cost(ConvPass::InputGradient, shape)?, |backend| {
             backend.conv_input_gradient(shape, weight, upstream, scale)
         })
     }
@@ -59,33 +60,45 @@ impl Device {
         scale: f64,
     ) -> Result<RawTensor> {
         let shape = ConvShape { input: x.dims(), weight: total.dims(), config };
-        let x = &self.operand(x, config)?;
-        let upstream = &self.operand(upstream, config)?;
-        self.overwrite(total, OpCost::ConvWeightGradient(shape), |backend, total| {
+        let x = &self.round(x.clone(), config.half)?;
+        let upstream = &self.round(upstream.clone(), config.half)?;
+        let cost = self.conv_cost(ConvPass::WeightGradient, shape)?;
+        self.overwrite(total, cost, |backend, total| {
             backend.add_conv_weight_gradient(shape, total, x, upstream, scale)
         })
     }
 
+    fn conv_cost(&self, pass: ConvPass, shape: ConvShape) -> Result<OpCost> {
+        #[cfg(any(test, feature = "testing"))]
+        self.on_conv.iter().for_each(|hook| hook(pass, shape));
+        if !self.is_dry_run() {
+            self.backend.choose_kernel(pass, shape)?;
+        }
+        Ok(OpCost::Conv(pass, shape))
+    }
+
     /// The sum over samples and pixels, as `[1, channels, 1, 1]`.
     pub fn channel_sums(&self, x: &RawTensor) -> Result<RawTensor> {
-        self.run([1, x.dims()[1], 1, 1], OpCost::Passes(1, x.dims()), |backend| {
-            backend.channel_sums(x)
-        })
+        let dims = [1, x.dims()[1], 1, 1];
+        if x.dims() == dims {
+            return Ok(x.clone());
+        }
+        self.run(dims, OpCost::Nothing, |backend| backend.channel_sums(x))
     }
 
     /// The sum of all elements, as a one-element tensor.
     pub fn sum(&self, x: &RawTensor) -> Result<RawTensor> {
-        self.run(SCALAR, OpCost::Passes(1, x.dims()), |backend| backend.sum(x))
+        self.run(SCALAR, OpCost::Nothing, |backend| backend.sum(x))
     }
 
-    pub fn sum_of_squares(&self, x: &RawTensor) -> Result<RawTensor> {
-        self.run(SCALAR, OpCost::Passes(2, x.dims()), |backend| backend.sum_of_squares(x))
+    pub fn sum_of_squares(&self, parts: &[&RawTensor]) -> Result<RawTensor> {
+        self.run(SCALAR, OpCost::Nothing, |backend| backend.sum_of_squares(parts))
     }
 
     /// `factor` times each feature map's sum of `a`, or of the products of `a` and `b`.
     pub fn spatial_sums(&self, a: Centered, b: Option<Centered>, factor: f64) -> Result<RawTensor> {
-        let dims @ [samples, channels, ..] = a.0.dims();
-        self.run([samples, channels, 1, 1], OpCost::Passes(2, dims), |backend| {
+        let [samples, channels, ..] = a.0.dims();
+        self.run([samples, channels, 1, 1], OpCost::Nothing, |backend| {
             backend.spatial_sums(a, b, factor)
         })
     }
@@ -171,14 +184,14 @@ impl Device {
         assert_eq!(right.dims(), [samples, channels, depth, columns]);
         self.run(
             [samples, channels, rows, columns],
-            OpCost::Matmul(left.dims(), right.dims()),
+            OpCost::Nothing,
             |backend| backend.matmul(left, right, scale),
         )
     }
 
     /// Softmax along the rows or the columns of each feature map.
     pub fn softmax(&self, x: RawTensor, axis: Axis) -> Result<RawTensor> {
-        let cost = OpCost::Passes(2, x.dims());
+        let cost = OpCost::Copy(x.dims());
         self.overwrite(x, cost, |backend, x| backend.softmax(x, axis))
     }
 
@@ -189,36 +202,61 @@ impl Device {
         y: &RawTensor,
         axis: Axis,
     ) -> Result<RawTensor> {
-        self.overwrite(upstream, OpCost::Passes(2, y.dims()), |backend, upstream| {
+        self.overwrite(upstream, OpCost::Copy(y.dims()), |backend, upstream| {
             backend.softmax_gradient(upstream, y, axis)
         })
     }
 
-    /// Rounds each element to the nearest bf16 value.
-    pub fn round(&self, x: RawTensor) -> Result<RawTensor> {
-        if x.contents.is_rounded.get() {
+    /// Rounds each element to the nearest value of a 16-bit format, if one is given.
+    pub fn round(&self, x: RawTensor, half: Option<Half>) -> Result<RawTensor> {
+        let Some(format) = half.filter(|_| x.contents.rounded_to.get() != half) else {
             return Ok(x);
-        }
-        self.rewrite(x, |backend, x| backend.round(x)).inspect(|y| y.contents.is_rounded.set(true))
+        };
+        let rounded = self.rewrite(x, |backend, x| backend.round(x, format))?;
+        rounded.contents.rounded_to.set(half);
+        Ok(rounded)
     }
 
-    /// A GPU casts the operands of a convolution in bf16 by itself. The CPU needs them rounded.
-    fn operand(&self, x: &RawTensor, config: ConvConfig) -> Result<RawTensor> {
-        if config.in_bf16 && !self.is_on_gpu() { self.round(x.clone()) } else { Ok(x.clone()) }
+    /// Repeats `x` along its sides of length one.
+    pub fn expand(&self, x: &RawTensor, dims: Dims) -> Result<RawTensor> {
+        if x.dims() == dims {
+            return Ok(x.clone());
+        }
+        self.run(dims, OpCost::Nothing, |backend| backend.expand(x, dims))
+    }
+
+    /// The adjoint of [`Self::expand`].
+    pub fn sum_to(&self, x: &RawTensor, dims: Dims) -> Result<RawTensor> {
+        let [samples, channels, height, width] = x.dims();
+        if dims == [1, channels, height, width] {
+            let flat = x.clone().reshape([samples, channels * height * width, 1, 1]);
+            return Ok(self.channel_sums(&flat)?.reshape(dims));
+        }
+        let summed = (0..4).filter(|&axis| dims[axis] != x.dims()[axis]);
+        let sum = |[x]: [Tensor<4>; 1]| summed.clone().fold(x, Tensor::sum_dim) * 1.0;
+        self.evaluate(&sum, std::array::from_ref(x), dims)
+    }
+
+    /// Swaps rows and columns.
+    pub fn transpose(&self, x: &RawTensor) -> Result<RawTensor> {
+        let [samples, channels, height, width] = x.dims();
+        self.run([samples, channels, width, height], OpCost::Nothing, |backend| {
+            backend.transpose(x)
+        })
     }
 
     /// The weighted sum of two tensors of equal dimensions.
     pub fn weighted_sum(&self, a: (&RawTensor, f64), b: (&RawTensor, f64)) -> Result<RawTensor> {
         let dims = a.0.dims();
         assert_eq!(dims, b.0.dims());
-        self.run(dims, OpCost::Passes(1, dims), |backend| backend.weighted_sum(a, b))
+        self.run(dims, OpCost::Nothing, |backend| backend.weighted_sum(a, b))
     }
 
     pub fn scale(&self, x: RawTensor, factor: f64) -> Result<RawTensor> {
         if factor == 1.0 {
             return Ok(x);
         }
-        self.overwrite(x, OpCost::Passes(0, SCALAR), |backend, x| backend.scale(x, factor))
+        self.rewrite(x, |backend, x| backend.scale(x, factor))
     }
 
     /// Repeats each pixel, times `factor`, as a 2×2 square.
@@ -226,7 +264,7 @@ impl Device {
         let [samples, channels, height, width] = x.dims();
         self.run(
             [samples, channels, 2 * height, 2 * width],
-            OpCost::Passes(2, x.dims()),
+            OpCost::Nothing,
             |backend| backend.upsample2x(x, factor),
         )
     }
@@ -237,14 +275,14 @@ impl Device {
         assert!(height % 2 == 0 && width % 2 == 0, "pooling {height}x{width} pixels");
         self.run(
             [samples, channels, height / 2, width / 2],
-            OpCost::Passes(1, x.dims()),
+            OpCost::Nothing,
             |backend| backend.sum_pool2x(x, factor),
         )
     }
 
     /// Divides each pixel by the root of (its mean square over channels + `epsilon`).
     pub fn pixel_norm(&self, x: &RawTensor, epsilon: f64) -> Result<RawTensor> {
-        self.run(x.dims(), OpCost::Passes(1, x.dims()), |backend| {
+        self.run(x.dims(), OpCost::Nothing, |backend| {
             backend.pixel_norm(x, None, epsilon)
         })
     }
@@ -255,7 +293,7 @@ impl Device {
         upstream: &RawTensor,
         epsilon: f64,
     ) -> Result<RawTensor> {
-        self.run(x.dims(), OpCost::Passes(2, x.dims()), |backend| {
+        self.run(x.dims(), OpCost::Nothing, |backend| {
             backend.pixel_norm(x, Some(upstream), epsilon)
         })
     }
@@ -264,32 +302,31 @@ impl Device {
     pub fn cat(&self, axis: Axis, parts: &[(&RawTensor, Range<usize>)]) -> Result<RawTensor> {
         let mut dims = parts[0].0.dims();
         dims[axis as usize] = parts.iter().map(|(_, range)| range.len()).sum();
-        self.run(dims, OpCost::Passes(1, dims), |backend| backend.cat(axis, parts, dims))
+        self.run(dims, OpCost::Nothing, |backend| backend.cat(axis, parts, dims))
     }
 
-    /// Adam's running mean of the squared gradient.
-    pub fn second_moment(
-        &self,
-        moment: &RawTensor,
-        gradient: &RawTensor,
-        decay: f64,
-    ) -> Result<RawTensor> {
-        self.run(moment.dims(), OpCost::Passes(2, moment.dims()), |backend| {
-            backend.second_moment(moment, gradient, decay)
-        })
-    }
-
-    /// `weight − rate · first / (√second + epsilon)`.
+    /// The next weight and moments. The CPU overwrites those that nothing else holds.
     pub fn adam_step(
         &self,
-        weight: &RawTensor,
-        first: &RawTensor,
-        second: &RawTensor,
-        step: AdamStep,
-    ) -> Result<RawTensor> {
-        self.run(weight.dims(), OpCost::Passes(2, weight.dims()), |backend| {
-            backend.adam_step(weight, first, second, step)
-        })
+        tensors: AdamTensors,
+        gradient: &RawTensor,
+        rule: AdamRule,
+    ) -> Result<AdamTensors> {
+        let (dims, has_first) = (tensors.weight.dims(), tensors.first.is_some());
+        let mut copies = 0;
+        let tensors = tensors.map(|mut tensor| {
+            copies += u64::from(self.is_on_gpu() || !tensor.claim());
+            tensor
+        });
+        self.reserve_on_device(copies * self.footprint(dims))?;
+        let next = self.launch(|backend| backend.adam_step(tensors, gradient, rule))?;
+        let meta = || RawTensor::meta(dims);
+        let next = next.unwrap_or_else(|| AdamTensors {
+            weight: meta(),
+            first: has_first.then(meta),
+            second: meta(),
+        });
+        Ok(next.map(|tensor| self.count(tensor)))
     }
 
     /// Adam's whole step, in place. That is safe only where it cannot fail half way: on the CPU,
@@ -320,7 +357,7 @@ impl Device {
         &self,
         dims: Dims,
         cost: OpCost,
-        compute: impl FnOnce(&dyn Backend) -> RawTensor,
+        compute: impl FnOnce(&dyn Kernels) -> RawTensor,
     ) -> Result<RawTensor> {
         self.produce(dims, self.backend.workspace(cost), compute)
     }
@@ -329,24 +366,27 @@ impl Device {
     fn rewrite(
         &self,
         x: RawTensor,
-        compute: impl FnOnce(&dyn Backend, RawTensor) -> RawTensor,
+        compute: impl FnOnce(&dyn Kernels, RawTensor) -> RawTensor,
     ) -> Result<RawTensor> {
-        let cost = OpCost::Passes(1, x.dims());
-        self.overwrite(x, cost, compute)
+        self.overwrite(x, OpCost::Nothing, compute)
     }
 
-    /// The CPU reuses a tensor that nothing else holds. A GPU may too, but does not promise to.
+    /// Reuses the memory of a tensor that nothing else holds.
     fn overwrite(
         &self,
         mut x: RawTensor,
         cost: OpCost,
-        compute: impl FnOnce(&dyn Backend, RawTensor) -> RawTensor,
+        compute: impl FnOnce(&dyn Kernels, RawTensor) -> RawTensor,
     ) -> Result<RawTensor> {
-        if self.is_on_gpu() || !x.claim() {
+        if !x.claim() {
             return self.run(x.dims(), cost, |backend| compute(backend, x));
         }
         self.reserve_on_device(self.backend.workspace(cost))?;
-        Ok(if self.is_dry_run() { x } else { compute(&*self.backend, x) })
+        if self.is_dry_run() {
+            return Ok(x);
+        }
+        let result = self.launch(|backend| compute(backend, x))?;
+        Ok(self.count(result.expect("this is no dry run")))
     }
 
     /// Reserves the output and `workspace`, and then computes the output.
@@ -354,7 +394,7 @@ impl Device {
         &self,
         dims: Dims,
         workspace: u64,
-        compute: impl FnOnce(&dyn Backend) -> RawTensor,
+        compute: impl FnOnce(&dyn Kernels) -> RawTensor,
     ) -> Result<RawTensor> {
         self.reserve_tensor(dims, workspace)?;
         let output = self.launch(compute)?.unwrap_or_else(|| RawTensor::meta(dims));
@@ -363,13 +403,13 @@ impl Device {
     }
 
     /// Runs `compute` on the backend, or returns `None` on a dry run.
-    pub(super) fn launch<T>(&self, compute: impl FnOnce(&dyn Backend) -> T) -> Result<Option<T>> {
+    pub(super) fn launch<T>(&self, compute: impl FnOnce(&dyn Kernels) -> T) -> Result<Option<T>> {
         let mut compute = Some(compute);
         let mut result = None;
         if !self.is_dry_run() {
             self.launches.set(self.launches.get() + 1);
             self.backend
-                .guard(&mut || result = compute.take().map(|compute| compute(&*self.backend)))?;
+                .guard(&mut || result = compute.take().map(|compute| compute(self.backend.kernels())))?;
         }
         Ok(result)
     }

@@ -6,7 +6,7 @@ use std::rc::{Rc, Weak};
 use gantrain_host::scratch::Block;
 
 use super::tensor::Contents;
-use super::{Device, DeviceError, Dims, HostTensor, RawTensor, Result};
+use super::{Device, DeviceError, Dims, Half, HostTensor, RawTensor, Result};
 
 /// Tensors with fewer elements than this are not worth offloading.
 const SMALLEST_OFFLOADED: usize = 256;
@@ -28,8 +28,8 @@ enum Place {
 pub(super) enum Offloaded {
     OnHost(RawTensor),
     OnDisk(Block),
-    /// Still on the device, as bf16 in half the space.
-    Packed(RawTensor),
+    /// Still on the device, in half the space.
+    Packed(RawTensor, Half),
     Meta,
 }
 
@@ -81,10 +81,14 @@ impl SavedTensor {
             return Ok(RawTensor::sharing(contents, self.dims));
         }
         let tensor = device.read_back(&offloaded, self.dims)?;
-        let is_packed = matches!(*offloaded, Offloaded::Packed(_));
-        tensor.contents.is_rounded.set(is_packed);
-        if is_packed { &tensor.contents.packed } else { &tensor.contents.offloaded }
-            .get_or_init(|| offloaded);
+        let copy = match *offloaded {
+            Offloaded::Packed(_, half) => {
+                tensor.contents.rounded_to.set(Some(half));
+                &tensor.contents.packed
+            }
+            _ => &tensor.contents.offloaded,
+        };
+        copy.get_or_init(|| offloaded);
         Ok(tensor)
     }
 
@@ -116,16 +120,15 @@ impl SavedTensor {
 
     /// Halves the memory of a tensor that has been [rounded](Device::round), which loses nothing.
     pub fn pack(&self, device: &Device) -> Result<()> {
-        let Some(tensor) = self.on_device().filter(|tensor| tensor.contents.is_rounded.get())
-        else {
-            return Ok(());
-        };
+        let Some(tensor) = self.on_device() else { return Ok(()) };
+        let Some(half) = tensor.contents.rounded_to.get() else { return Ok(()) };
         let packed = match tensor.contents.packed.get() {
             Some(packed) => packed.clone(),
             None => {
                 let dims = [1, 1, 1, tensor.elements().div_ceil(2)];
                 Rc::new(Offloaded::Packed(
-                    device.produce(dims, 0, |backend| backend.pack(&tensor, dims))?,
+                    device.produce(dims, 0, |backend| backend.pack(&tensor, dims, half))?,
+half,
                 ))
             }
         };
@@ -167,8 +170,8 @@ impl Device {
     fn read_back(&self, offloaded: &Offloaded, dims: Dims) -> Result<RawTensor> {
         match offloaded {
             _ if self.is_dry_run() => self.full(dims, 0.0),
-            Offloaded::Packed(packed) => {
-                self.produce(dims, 0, |backend| backend.unpack(packed, dims))
+            Offloaded::Packed(packed, half) => {
+                self.produce(dims, 0, |backend| backend.unpack(packed, dims, *half))
             }
             Offloaded::OnHost(tensor) => {
                 self.reserve_staging(dims)?;

@@ -7,7 +7,9 @@ use burn::backend::Flex;
 use burn::backend::flex::FlexTensor;
 use burn::tensor::{DType, Tensor, TensorData};
 
-use super::Dims;
+use super::{Dims, Half};
+#[cfg(feature = "gpu")]
+use super::gpu::Expr;
 use super::stored::Offloaded;
 
 /// `f32` or `f64`.
@@ -20,7 +22,7 @@ impl Element for f64 {}
 macro_rules! with_element {
     ($precision:expr, $T:ident => $body:expr) => {
         match $precision {
-            $crate::Precision::Bf16 | $crate::Precision::F32 => {
+            $crate::Precision::Bf16 | $crate::Precision::Fp16 | $crate::Precision::F32 => {
                 type $T = f32;
                 $body
             }
@@ -45,17 +47,17 @@ pub(super) struct Contents {
     charge: OnceCell<Charge>,
     /// A copy off the device, so that offloading the tensor again is free.
     pub offloaded: OnceCell<Rc<Offloaded>>,
-    /// A bf16 copy of half the size, so that packing the tensor again is free.
+    /// A 16-bit copy of half the size, so that packing the tensor again is free.
     pub packed: OnceCell<Rc<Offloaded>>,
-    /// Whether bf16 holds every element exactly.
-    pub is_rounded: Cell<bool>,
+    /// A format that holds every element exactly.
+    pub rounded_to: Cell<Option<Half>>,
 }
 
 enum Storage {
     /// Always contiguous, and never a view that pins something larger.
     Host(FlexTensor),
     #[cfg(feature = "gpu")]
-    Gpu(Box<Tensor<4>>),
+    Gpu(std::cell::RefCell<Expr>),
     /// A meta tensor, on a dry run.
     Nothing,
 }
@@ -114,7 +116,7 @@ impl RawTensor {
             charge: OnceCell::new(),
             offloaded: OnceCell::new(),
             packed: OnceCell::new(),
-            is_rounded: Cell::new(false),
+            rounded_to: Cell::new(None),
         };
         Self { dims, contents: Rc::new(contents) }
     }
@@ -136,7 +138,7 @@ impl RawTensor {
     pub(super) fn claim(&mut self) -> bool {
         Rc::get_mut(&mut self.contents)
             .map(|contents| {
-                (contents.offloaded.take(), contents.packed.take(), contents.is_rounded.take())
+                (contents.offloaded.take(), contents.packed.take(), contents.rounded_to.take())
             })
             .is_some()
     }
@@ -150,32 +152,21 @@ impl RawTensor {
     }
 
     #[cfg(feature = "gpu")]
-    pub(super) fn on_gpu(tensor: Tensor<4>) -> Self {
-        Self::new(tensor.dims(), Storage::Gpu(Box::new(tensor)))
+    pub(super) fn on_gpu(value: Expr, dims: Dims) -> Self {
+        Self::new(dims, Storage::Gpu(value.into()))
     }
 
-    /// A bf16 tensor counts as a tensor of half as many elements.
+    /// The value of a tensor on a GPU. Once computed, it is replaced by a load of the result.
     #[cfg(feature = "gpu")]
-    pub(super) fn packed_on_gpu(tensor: Tensor<4>, dims: Dims) -> Self {
-        Self::new(dims, Storage::Gpu(Box::new(tensor)))
-    }
-
-    #[cfg(feature = "gpu")]
-    pub(super) fn as_stored_on_gpu(&self) -> Tensor<4> {
+    pub(super) fn gpu(&self) -> &std::cell::RefCell<Expr> {
         match &self.contents.storage {
-            Storage::Gpu(tensor) => Tensor::clone(tensor),
+            Storage::Gpu(value) => value,
             _ => unreachable!("the tensor is not on a card"),
         }
     }
 
-    pub(super) fn to_burn(&self) -> Tensor<4> {
-        match &self.contents.storage {
-            #[cfg(feature = "gpu")]
-            Storage::Gpu(tensor) if tensor.dims() == self.dims => Tensor::clone(tensor),
-            #[cfg(feature = "gpu")]
-            Storage::Gpu(tensor) => Tensor::clone(tensor).reshape(self.dims),
-            _ => Tensor::from_primitive::<Flex>(self.host().reshape(self.dims.into())),
-        }
+    pub(super) fn host_to_burn(&self) -> Tensor<4> {
+        Tensor::from_primitive::<Flex>(self.host().reshape(self.dims.into()))
     }
 
     pub(super) fn slice<T: Element>(&self) -> &[T] {

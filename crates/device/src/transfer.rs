@@ -8,25 +8,6 @@ use super::tensor::with_element;
 use super::{Device, Dims, HostTensor, RawTensor, Result, meter};
 
 impl Device {
-    /// A tensor whose elements are `element(sample, index within the sample)`.
-    pub fn tensor_from_fn(
-        &self,
-        dims: Dims,
-        element: impl Fn(usize, usize) -> f64,
-    ) -> Result<RawTensor> {
-        self.reserve_staging(dims)?;
-        self.produce(dims, 0, |backend| {
-            let per_sample = dims[1] * dims[2] * dims[3];
-            backend.upload(with_element!(self.precision, T => {
-                let mut values = Vec::with_capacity(dims[0] * per_sample);
-                for sample in 0..dims[0] {
-                    values.extend((0..per_sample).map(|index| element(sample, index) as T));
-                }
-                RawTensor::from_vec(values, dims)
-            }))
-        })
-    }
-
     /// The inverse of [`HostTensor::bytes`]. The tensor is verified.
     pub fn read_from(
         &self,
@@ -47,24 +28,13 @@ impl Device {
     }
 
     /// A GPU fails silently, so nothing may be kept until this or [`Self::fetch`] has checked it.
-    /// Each call waits for the GPU.
     pub fn verify(&self, tensors: &[&RawTensor]) -> Result<()> {
         if self.is_dry_run() { Ok(()) } else { self.backend.verify(tensors) }
     }
 
     /// Verifies the tensors and brings them to the host, in one wait.
     pub fn fetch(&self, tensors: &[&RawTensor]) -> Result<Vec<HostTensor>> {
-        if self.is_on_gpu() {
-            // An image may be made contiguous on the GPU first. Weights are flat, so saving needs
-            // no room there.
-            let images = tensors.iter().filter(|tensor| tensor.dims()[3] < tensor.elements());
-            if let Some(bytes) =
-                images.map(|tensor| self.footprint(tensor.dims())).reduce(|a, b| a + b)
-            {
-                self.reserve_on_device(bytes)?;
-            }
-            tensors.iter().try_for_each(|tensor| self.reserve_staging(tensor.dims()))?;
-        }
+        tensors.iter().try_for_each(|tensor| self.reserve_staging(tensor.dims()))?;
         match self.is_dry_run() {
             true => Ok(tensors
                 .iter()

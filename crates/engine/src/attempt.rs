@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use gantrain_device::{Device, RawTensor, Result, SavedTensor};
+use gantrain_device::{Device, Precision, RawTensor, Result, SavedTensor};
 use gantrain_host::random::RngKey;
 
 use crate::schedule::Selection;
 use crate::tape::{NamedTensors, Tape};
-use crate::{Offload, Pass, Plans, State, StateEntry, commit};
+use crate::{LossScale, Offload, Pass, Plans, State, StateEntry, commit};
 
 /// Which weights an attempt sees, and which it differentiates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,8 +31,16 @@ pub(crate) struct PassOutputs {
     pub missing_stash: Option<String>,
     pub jitter: Option<RngKey>,
     pub memory_only: bool,
+    /// In fp16, what the gradients are multiplied by on their way back.
+    pub loss_scale: Option<LossScale>,
     /// For tests: the values of named tensors.
     pub observed: Option<BTreeMap<ObservedKey, Vec<f64>>>,
+}
+
+impl PassOutputs {
+    pub fn loss_factor(&self) -> f64 {
+        self.loss_scale.map_or(1.0, LossScale::factor)
+    }
 }
 
 /// Everything that an attempt produced, verified and ready to be committed or dropped.
@@ -50,6 +58,12 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    /// The loss scale to go on with, if this one made a gradient overflow. The update is then
+    /// skipped. Only the whole batch's norm decides that, so no plan can change it.
+    pub fn lowered_loss_scale(&self) -> Option<LossScale> {
+        self.produced.loss_scale.filter(|_| !self.gradient_norm.is_finite())?.after_overflow()
+    }
+
     /// The gradients, by the name of their weight.
     pub fn gradients(&self) -> impl Iterator<Item = (&str, &RawTensor)> {
         self.gradients.iter().map(|(name, gradient)| (&**name, gradient))
@@ -121,6 +135,12 @@ impl<'a> Attempt<'a> {
         self
     }
 
+    pub(crate) fn scale_losses_of(&mut self, update: &str) {
+        let scale = self.state.loss_scales.get(update).copied().unwrap_or_default();
+        let is_scaled = self.device.precision() == Precision::Fp16;
+        self.outcome.produced.loss_scale = is_scaled.then_some(scale);
+    }
+
     /// Runs `work` under the plan called `name`, and then backward through it. An update may have
     /// several passes, with the same name or not, and their gradients add up.
     pub fn pass<'p, T>(
@@ -162,11 +182,11 @@ impl<'a> Attempt<'a> {
     /// reading it verifies them all.
     pub fn finish(self) -> Result<Outcome> {
         let Self { device, mut outcome, started, .. } = self;
-        let mut squares = device.full([1; 4], 0.0)?;
-        for gradient in outcome.gradients.values() {
-            squares =
-                device.weighted_sum((&squares, 1.0), (&device.sum_of_squares(gradient)?, 1.0))?;
+        let unscale = outcome.produced.loss_factor().recip();
+        for (name, gradient) in std::mem::take(&mut outcome.gradients) {
+            outcome.gradients.insert(name, device.scale(gradient, unscale)?);
         }
+        let squares = device.sum_of_squares(&Vec::from_iter(outcome.gradients.values()))?;
         let losses = std::mem::take(&mut outcome.produced.losses);
         let fetched =
             device.fetch(&Vec::from_iter([&squares].into_iter().chain(losses.values())))?;

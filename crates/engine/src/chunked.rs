@@ -64,7 +64,7 @@ impl ChunkedTensor {
 }
 
 impl Tape<'_> {
-    /// Offloads the value if the plan says so, or else packs it to bf16 if that loses nothing.
+    /// Offloads the value if the plan says so, or else packs it to 16 bits if that loses nothing.
     pub(crate) fn shrink(&self, value: &SavedDual) -> Result<()> {
         let mut parts = [&value.primal].into_iter().chain(&value.tangent);
         parts.try_for_each(|part| match self.offloads_activations {

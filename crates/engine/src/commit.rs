@@ -3,24 +3,20 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
-use gantrain_device::{AdamRule, AdamStep, Device, RawTensor, Result, SavedTensor};
+use gantrain_device::{AdamRule, AdamStep, AdamTensors, Device, RawTensor, Result, SavedTensor};
 use gantrain_graph::{Adam, Ema, EpsilonPlacement, SINGULAR_VECTORS, Update};
 
 use super::state::ema_name;
-use super::{AdamState, Outcome, State, StateEntry};
-
-/// A weight's new value and two new moments exist beside the old ones for a moment.
-const COPIES: u64 = 3;
-/// A GPU's kernels may also hold the reordered gradient and two temporaries.
-const COPIES_ON_GPU: u64 = 6;
+use super::{AdamState, LossScale, Outcome, State, StateEntry};
 
 /// The epsilon of PyTorch's `clip_grad_norm_`.
 const CLIP_EPSILON: f64 = 1e-6;
 
 /// The least that a commit needs, given the size of its largest weight.
 pub(crate) fn room_for(device: &Device, largest_weight: u64, offloaded: bool) -> u64 {
-    let loaded_moment = u64::from(offloaded);
-    largest_weight * (loaded_moment + if device.is_on_gpu() { COPIES_ON_GPU } else { COPIES })
+    // A weight's new value and two new moments exist beside the old ones for a moment. The CPU
+    // overwrites moments that it has just loaded, and a GPU does not.
+    largest_weight * if offloaded && device.is_on_gpu() { 5 } else { 3 }
 }
 
 fn adam_for(update: &Update, weight: &str) -> Adam {
@@ -41,30 +37,6 @@ fn bias_corrected(adam: &Adam, steps: u64) -> AdamStep {
     AdamStep { rate: adam.rate * root / correction(adam.beta1), epsilon }
 }
 
-/// The next weight and moments.
-fn adam_step(
-    adam: &Adam,
-    device: &Device,
-    weight: &RawTensor,
-    moments: &AdamState,
-    (gradient, scale): (&RawTensor, f64),
-) -> Result<(RawTensor, AdamState)> {
-    let mut gradient = device.scale(gradient.clone().reshape(weight.dims()), scale)?;
-    if adam.weight_decay > 0.0 {
-        gradient = device.add(gradient, weight, adam.weight_decay)?;
-    }
-    let second = device.second_moment(&moments.second.load(device)?, &gradient, adam.beta2)?;
-    let first = match &moments.first {
-        Some(first) => device
-            .weighted_sum((&first.load(device)?, adam.beta1), (&{ gradient }, 1.0 - adam.beta1))?,
-        None => gradient,
-    };
-    let steps = moments.steps + 1;
-    let weight = device.adam_step(weight, &first, &second, bias_corrected(adam, steps))?;
-    let first = moments.first.is_some().then(|| first.into());
-    Ok((weight, AdamState { first, second: second.into(), steps }))
-}
-
 enum Change {
     Step(Rc<str>, RawTensor),
     Ema(String, f64),
@@ -80,14 +52,19 @@ pub struct Commit {
     /// The factor that gradient clipping applies.
     gradient_scale: f64,
     changes: VecDeque<Change>,
+    loss_scale: Option<LossScale>,
+    /// The attempt's peak. Staying under it, a commit adds nothing to what the run needs.
+    peak: u64,
     has_failed: bool,
     has_changed_state: bool,
 }
 
 impl Commit {
     pub fn new(update: Update, outcome: Outcome, state: &State) -> Self {
-        let adam_steps =
-            outcome.gradients.into_iter().map(|(name, gradient)| Change::Step(name, gradient));
+        let lowered = outcome.lowered_loss_scale();
+        // As in PyTorch, a skipped update still moves buffers and the EMA.
+        let gradients = outcome.gradients.into_iter().filter(|_| lowered.is_none());
+        let adam_steps = gradients.map(|(name, gradient)| Change::Step(name, gradient));
         let averages = update.ema.into_iter().filter(|average| average.decay < 1.0).flat_map(
             |Ema { network, decay }| {
                 let names = state.weights.keys().filter(move |name| name.starts_with(network));
@@ -106,6 +83,8 @@ impl Commit {
                 .clip
                 .map_or(1.0, |most| (most / (outcome.gradient_norm + CLIP_EPSILON)).min(1.0)),
             changes: adam_steps.chain(averages).chain(buffers).collect(),
+            loss_scale: lowered.or(outcome.produced.loss_scale.map(LossScale::after_clean_update)),
+            peak: outcome.peaks.into_values().max().unwrap_or(0),
             has_failed: false,
             has_changed_state: false,
         }
@@ -120,18 +99,17 @@ impl Commit {
     /// calling this again continues where it stopped.
     pub fn apply(&mut self, device: &Device, state: &mut State) -> Result<()> {
         let device = &device.ignoring_signals();
-        let allowance = if std::mem::replace(&mut self.has_failed, true) {
-            0
-        } else {
-            device.unverified_allowance()
-        };
+        let is_grouped = !std::mem::replace(&mut self.has_failed, true) && device.is_on_gpu();
+        let largest = state.largest_weight(device, "");
+        let room = room_for(device, largest, state.offloaded.get());
+        let ceiling = if is_grouped { self.peak.saturating_sub(room) } else { 0 };
         while !self.changes.is_empty() {
             if self.step_in_place(device, state).is_some() {
                 self.changes.pop_front();
                 self.has_changed_state = true;
                 continue;
             }
-            let pending = self.compute_group(device, state, allowance)?;
+            let pending = self.compute_group(device, state, ceiling)?;
             let parts = pending.values().flat_map(|(weight, moments)| {
                 moments.iter().flat_map(AdamState::tensors).chain([&weight.tensor])
             });
@@ -148,7 +126,14 @@ impl Commit {
             // Only now, so that the new values take the old ones' place on the disk.
             names.iter().try_for_each(|name| state.offload_new(device, name))?;
         }
+        state.loss_scales.extend(self.loss_scale.map(|own| (self.update.name.to_owned(), own)));
         Ok(())
+    }
+
+    fn rule_for(&self, name: &str, moments: &AdamState) -> AdamRule {
+        let adam @ Adam { beta1, beta2, weight_decay, .. } = adam_for(&self.update, name);
+        let step = bias_corrected(&adam, moments.steps + 1);
+        AdamRule { gradient_scale: self.gradient_scale, weight_decay, beta1, beta2, step }
     }
 
     /// Makes the next change without a copy, if the device can.
@@ -156,10 +141,7 @@ impl Commit {
         let Change::Step(name, gradient) = self.changes.front()? else { return None };
         let weight = state.weights.get_mut(&**name)?;
         let moments = state.moments.get_mut(&**name)?;
-        let adam @ Adam { beta1, beta2, weight_decay, .. } = adam_for(&self.update, name);
-        let step = bias_corrected(&adam, moments.steps + 1);
-        let rule =
-            AdamRule { gradient_scale: self.gradient_scale, weight_decay, beta1, beta2, step };
+        let rule = self.rule_for(name, moments);
         device.adam_step_in_place(
             (&mut weight.tensor, moments.first.as_mut(), &mut moments.second),
             gradient,
@@ -169,10 +151,9 @@ impl Commit {
         Some(())
     }
 
-    /// Computes at least one change, and more while they fit the allowance and the budget.
-    fn compute_group(&self, device: &Device, state: &State, allowance: u64) -> Result<Pending> {
+    /// Computes at least one change, and more while the device holds less than `ceiling`.
+    fn compute_group(&self, device: &Device, state: &State, ceiling: u64) -> Result<Pending> {
         let mut pending = Pending::new();
-        let start = device.occupied();
         for change in &self.changes {
             match self.compute(change, device, state, &pending) {
                 Ok((name, weight, moments)) => pending.insert(name, (weight, moments)),
@@ -180,7 +161,7 @@ impl Commit {
                 // If the GPU failed, and not just the budget, verifying the group says so.
                 Err(_) => break,
             };
-            if device.occupied().saturating_sub(start) >= allowance {
+            if device.occupied() >= ceiling {
                 break;
             }
         }
@@ -200,13 +181,16 @@ impl Commit {
         };
         match change {
             Change::Step(name, gradient) => {
-                let (weight, moments) = adam_step(
-                    &adam_for(&self.update, name),
-                    device,
-                    &state.weight(name).load(device)?,
-                    &state.moments[&**name],
-                    (gradient, self.gradient_scale),
-                )?;
+                let old = &state.moments[&**name];
+                let tensors = AdamTensors {
+                    weight: state.weight(name).load(device)?,
+                    first: old.first.as_ref().map(|first| first.load(device)).transpose()?,
+                    second: old.second.load(device)?,
+                };
+                let AdamTensors { weight, first, second } =
+                    device.adam_step(tensors, gradient, self.rule_for(name, old))?;
+                let (first, second) = (first.map(SavedTensor::from), second.into());
+                let moments = AdamState { first, second, steps: old.steps + 1 };
                 Ok((name.to_string(), like(name, weight), Some(moments)))
             }
             Change::Ema(name, decay) => {

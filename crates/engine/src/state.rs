@@ -9,6 +9,7 @@ use gantrain_host::random::RngKey;
 
 use gantrain_graph::{ModelSpec, POOL_PREFIX, Param};
 
+use crate::LossScale;
 use crate::init::first_value;
 
 /// The EMA of `gen.x` is the weight `ema.gen.x`.
@@ -64,6 +65,8 @@ pub struct State {
     pub moments: BTreeMap<String, AdamState>,
     /// The [`ModelSpec::optimizer_resets`] that the moments belong to.
     pub optimizer_resets: u64,
+    /// In fp16, each update's loss scale, by its name.
+    pub loss_scales: BTreeMap<String, LossScale>,
     /// Whether the [idle](State::is_idle) parts are offloaded.
     pub offloaded: Cell<bool>,
 }

@@ -104,6 +104,7 @@ impl Executor {
         mut record: FitFile,
         imported: Vec<Deviation>,
     ) -> Self {
+        record.tf32 = device.uses_tf32();
         record.move_to(device.name(), device.threads(), device.limit().bytes);
         Self {
             device,

@@ -22,6 +22,9 @@ pub struct FitFile {
     exact: bool,
     #[serde(default)]
     pub device: String,
+    /// Whether convolutions multiplied in TF32.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub tf32: bool,
     #[serde(default)]
     pub threads: usize,
     #[serde(default)]

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use gantrain_config::Remedy::{self, DropPenalty, Recompute, ShrinkBatch, Split};
-use gantrain_device::{Limit, LimitSource, Memory, Precision};
+use gantrain_device::{GPU_CONTEXT, Limit, LimitSource, Memory, Precision};
 use gantrain_engine::{Offload, Plan};
 use gantrain_host::size::{MIB, Size};
 
@@ -235,6 +235,9 @@ fn more_memory(needed: u64, limit: Limit) -> String {
         LimitSource::Kills => format!(
             "Give the job at least {megabytes} MiB. If memory was not why it was killed, remove kills.json from the run folder"
         ),
+        LimitSource::ForGpu => {
+            format!("Plan for a larger card: --for-gpu {}M", megabytes + (GPU_CONTEXT / MIB) as f64)
+        }
         LimitSource::Assumed => format!("Say how much memory there is: --memory {megabytes}M"),
     }
 }

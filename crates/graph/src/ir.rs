@@ -6,19 +6,32 @@ use std::rc::Rc;
 
 use foldhash::HashSet;
 use gantrain_host::random::RngKey;
-pub use gantrain_kernels::{Axis, ConvConfig, Dims, Resampling, UnaryOp};
+pub use gantrain_kernels::{Axis, ConvConfig, Dims, Function, Resampling, UnaryOp};
 
 use crate::{Param, Tensor};
 
 /// Gives an element from a sample's place in the whole batch and an index within that sample.
 pub type ElementFn = Box<dyn Fn(usize, usize) -> f64>;
 
+/// 8-bit images, which a GPU is sent as they are.
+pub trait Pixels {
+    /// A sample's shades, in CHW order.
+    fn of(&self, sample: usize) -> &[u8];
+}
+
+pub enum Input {
+    Elements(ElementFn),
+    /// Standard normal values.
+    Normal(RngKey),
+    Pixels(Box<dyn Pixels>),
+}
+
 /// Gives the next state from the iteration's number and the state before it.
 pub type LoopBody = Box<dyn Fn(usize, &Tensor) -> Tensor>;
 
 /// A typed operation. Its inputs are named in brackets where their order is not obvious.
 pub enum Op {
-    Input(ElementFn),
+    Input(Input),
     Param(Param),
     /// The state that an [`Op::Iterate`] hands to its body.
     Placeholder,
@@ -32,7 +45,6 @@ pub enum Op {
     },
     LeakyRelu(f64),
     Unary(UnaryOp),
-    Function(Function),
     Scale(f64),
     Shift(f64),
     WeightedSum(f64, f64),
@@ -96,18 +108,6 @@ pub enum Op {
         count: usize,
         body: LoopBody,
     },
-}
-
-/// Elementwise functions that have no kernel of their own, since they only meet small tensors.
-#[derive(Clone, Copy)]
-pub enum Function {
-    Gelu,
-    Softplus,
-    Sqrt,
-    Exp,
-    Log,
-    Reciprocal,
-    Clamp(f64, f64),
 }
 
 pub struct SpectralNorm {
@@ -186,6 +186,10 @@ impl Node {
 
 pub fn node(tensor: &Tensor) -> &Node {
     &tensor.0
+}
+
+pub fn input([channels, height, width]: [usize; 3], source: Input) -> Tensor {
+    Tensor::record(Op::Input(source), Vec::new(), [1, channels, height, width], false)
 }
 
 pub fn placeholder(like: &Tensor) -> Tensor {

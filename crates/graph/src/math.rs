@@ -37,12 +37,12 @@ impl Tensor {
 
     /// The exact GELU.
     pub fn gelu(&self) -> Self {
-        self.map(Op::Function(Function::Gelu))
+        self.map(Op::Unary(UnaryOp::Function(Function::Gelu)))
     }
 
     /// `ln(1 + exp(x))`.
     pub fn softplus(&self) -> Self {
-        self.map(Op::Function(Function::Softplus))
+        self.map(Op::Unary(UnaryOp::Function(Function::Softplus)))
     }
 
     /// The absolute value.
@@ -57,22 +57,22 @@ impl Tensor {
 
     /// The square root. Its gradient at 0 is taken to be 0, as that of `torch.norm` is.
     pub fn sqrt(&self) -> Self {
-        self.map(Op::Function(Function::Sqrt))
+        self.map(Op::Unary(UnaryOp::Function(Function::Sqrt)))
     }
 
     /// `eˣ`.
     pub fn exp(&self) -> Self {
-        self.map(Op::Function(Function::Exp))
+        self.map(Op::Unary(UnaryOp::Function(Function::Exp)))
     }
 
     /// The natural logarithm.
     pub fn log(&self) -> Self {
-        self.map(Op::Function(Function::Log))
+        self.map(Op::Unary(UnaryOp::Function(Function::Log)))
     }
 
     /// Limits each value to a range.
     pub fn clamp(&self, min: f64, max: f64) -> Self {
-        self.map(Op::Function(Function::Clamp(min, max)))
+        self.map(Op::Unary(UnaryOp::Function(Function::Clamp(min, max))))
     }
 
     /// Zeroes each value with this probability, and scales up the rest. It applies in sampling too.
@@ -272,7 +272,7 @@ fn divided_by(x: &Tensor, divisor: f64) -> Tensor {
 }
 
 fn divided_into(x: &Tensor, dividend: f64) -> Tensor {
-    scaled(&x.map(Op::Function(Function::Reciprocal)), dividend)
+    scaled(&x.map(Op::Unary(UnaryOp::Function(Function::Reciprocal))), dividend)
 }
 
 fn scaled(x: &Tensor, factor: f64) -> Tensor {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use gantrain_host::random::RngKey;
 
-use crate::ir::{self, Dims, Node, Op};
+use crate::ir::{self, Dims, Input, Node, Op};
 use crate::nn::Module;
 use crate::trace;
 
@@ -24,13 +24,12 @@ impl Tensor {
     /// Holds `element(sample, index)`, where `index` runs over channels, rows and columns. It may be
     /// called any number of times, and must always give the same value.
     pub fn from_fn(shape: [usize; 3], element: impl Fn(usize, usize) -> f64 + 'static) -> Self {
-        let [channels, height, width] = shape;
-        Self::record(Op::Input(Box::new(element)), Vec::new(), [1, channels, height, width], false)
+        ir::input(shape, Input::Elements(Box::new(element)))
     }
 
     /// Standard normal values. The same key gives the same values.
     pub fn randn(shape: [usize; 3], key: RngKey) -> Self {
-        Self::from_fn(shape, move |sample, index| key.at(sample).at(index).normal())
+        ir::input(shape, Input::Normal(key))
     }
 
     /// Uniform values in [0, 1).

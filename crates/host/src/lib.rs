@@ -18,5 +18,5 @@ pub mod testing;
 pub use budget::HostBudget;
 pub use limit::{Limit, LimitSource, Memory};
 pub use memory::{DeviceError, HostMemory};
-pub use precision::Precision;
+pub use precision::{Half, Precision, pixel_value};
 pub use system_limits::{HostLimits, cgroup_kills};

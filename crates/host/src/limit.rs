@@ -25,6 +25,7 @@ impl fmt::Display for Memory {
 pub enum LimitSource {
     Flag,
     HostFlag,
+    ForGpu,
     Config,
     Cgroup,
     Slurm,
@@ -43,6 +44,7 @@ impl fmt::Display for LimitSource {
         f.write_str(match self {
             Self::Flag => "--memory",
             Self::HostFlag => "--host-memory",
+            Self::ForGpu => "--for-gpu, less what CUDA and cuDNN take",
             Self::Config => "fit.memory",
             Self::Cgroup => "the cgroup's limit",
             Self::Slurm => "the Slurm allocation",

@@ -3,20 +3,26 @@
 //!
 //! Stored runs depend on these exact functions, which is why they are not taken from a crate.
 
-const GOLDEN_GAMMA: u64 = 0x9E37_79B9_7F4A_7C15;
+pub const GOLDEN_GAMMA: u64 = 0x9E37_79B9_7F4A_7C15;
+pub const MIXERS: [u64; 2] = [0xBF58_476D_1CE4_E5B9, 0x94D0_49BB_1331_11EB];
 const SHUFFLE_ROUNDS: u64 = 8;
 
 /// The `count`th output of SplitMix64 from `seed`.
 pub fn split_mix(seed: u64, count: u64) -> u64 {
     let z = seed.wrapping_add(count.wrapping_mul(GOLDEN_GAMMA));
-    let z = (z ^ (z >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-    let z = (z ^ (z >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
+    let z = (z ^ (z >> 30)).wrapping_mul(MIXERS[0]);
+    let z = (z ^ (z >> 27)).wrapping_mul(MIXERS[1]);
     z ^ (z >> 31)
 }
 
 /// The key of a counter-based RNG. It gives one random value, or derives further keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RngKey(u64);
+
+/// For a GPU to derive keys from. It is no method, since the type is public.
+pub fn bits_of(key: RngKey) -> u64 {
+    key.0
+}
 
 impl RngKey {
     pub fn new(seed: u64) -> Self {

@@ -46,12 +46,15 @@ impl HostLimits {
         self.fixed.iter().any(|limit| sources.contains(&limit.source))
     }
 
-    /// The tightest limit now. `own` is what this process already holds, which it may keep using.
-    pub fn tightest(&self, own: u64) -> Limit {
+    /// The limits now. `own` is what this process already holds, which it may keep using.
+    pub fn all(&self, own: u64) -> impl Iterator<Item = Limit> + use<> {
         let free = self.heed_free_memory.then(|| free_memory(&self.root, own)).flatten();
-        let limits = self.fixed.iter().copied().chain(cgroup(&self.root, own)).chain(free);
+        self.fixed.clone().into_iter().chain(cgroup(&self.root, own)).chain(free)
+    }
+
+    pub fn tightest(&self, own: u64) -> Limit {
         let assumed = Limit::on_host(FALLBACK, LimitSource::Assumed);
-        limits.min_by_key(|limit| limit.bytes).unwrap_or(assumed)
+        self.all(own).min_by_key(|limit| limit.bytes).unwrap_or(assumed)
     }
 }
 

@@ -7,8 +7,6 @@ use super::matrix::SharedOutput;
 use super::threads::{GRAIN, vectorised};
 use crate::AdamRule;
 
-/// One fused Adam step. It rounds exactly as the separate operations do, so both paths give the
-/// same weights.
 pub fn advance<T: Real>(
     weight: &mut [T],
     first: Option<&mut [T]>,

@@ -7,18 +7,14 @@ use crate::planes::{self, Centered};
 use crate::pointwise::{self, map, map_with, sum_by, zip};
 use crate::winograd::with_convolution;
 use crate::{
-    AdamRule, AdamStep, Affine, Axis, Buffer, ConvShape, Dims, Matrices, Real, Resampling, UnaryOp,
-    adam, attention, half, resample, threads,
+    AdamRule, Affine, Axis, Buffer, ConvShape, Dims, Matrices, Real, Resampling, UnaryOp,
+    adam, attention, resample, threads,
 };
 
 /// The kernels for `f32` or `f64`. Workspaces are counted in elements.
 pub struct Cpu<T>(PhantomData<T>);
 
 impl Cpu<f32> {
-    pub fn round(x: Buffer<f32>) -> Option<Vec<f32>> {
-        map(x, half::round)
-    }
-
     pub fn conv_workspace(shape: ConvShape) -> usize {
         with_convolution!(shape, conv => conv.forward_workspace())
     }
@@ -159,16 +155,6 @@ macro_rules! entry_points {
             /// Each part is its values, how many to take at a time, and the stride between takes.
             pub fn cat(parts: &[(&[$T], usize, usize)], takes: usize) -> Vec<$T> {
                 pointwise::cat(parts, takes)
-            }
-
-            pub fn second_moment(moment: &[$T], gradient: &[$T], decay: f64) -> Vec<$T> {
-                let kept = $T::of(decay);
-                let taken = $T::of(1.0 - decay);
-                zip(moment, gradient, move |moment, gradient| kept * moment + taken * gradient * gradient)
-            }
-
-            pub fn adam_step(weight: &[$T], first: &[$T], second: &[$T], step: AdamStep) -> Vec<$T> {
-                pointwise::adam_step(weight, first, second, step)
             }
 
             pub fn adam_in_place(weight: &mut [$T], first: Option<&mut [$T]>, second: &mut [$T], gradient: &[$T], rule: AdamRule) {

@@ -1,61 +1,110 @@
-//! bf16, which is the upper half of an f32.
+//! bf16 and fp16, in integer operations that the compiler can vectorise.
 
+use gantrain_host::Half;
 use rayon::prelude::*;
 
-use super::threads::GRAIN;
+use super::pointwise::{Buffer, map};
+use super::threads::{GRAIN, vectorised};
 
-const UPPER: u32 = 0xFFFF_0000;
+/// The bits of an f32: fp16's smallest normal number, the first that rounds to its infinity, and
+/// f32's infinity.
+pub const FP16_NORMAL: u32 = 113 << 23;
+pub const FP16_OVERFLOW: u32 = 0x477F_F000;
+pub const INFINITY: u32 = 0x7F80_0000;
+/// The difference between the two formats' exponent biases.
+pub const FP16_REBIAS: u32 = 112 << 23;
+/// fp16's smallest number. It is also the last digit of an f32 near a half.
+pub const FP16_STEP: f32 = 1.0 / (1 << 24) as f32;
 
-/// Rounds to the nearest bf16 value, with ties to even.
+/// Each conversion rounds to the nearest value, with ties to even.
 #[inline(always)]
-pub fn round(x: f32) -> f32 {
+fn to_bf16(x: f32) -> u16 {
     let bits = x.to_bits();
-    if x.is_nan() {
-        f32::NAN
-    } else {
-        f32::from_bits(bits.wrapping_add(0x7FFF + (bits >> 16 & 1)) & UPPER)
+    if x.is_nan() { 0x7FC0 } else { (bits.wrapping_add(0x7FFF + (bits >> 16 & 1)) >> 16) as u16 }
+}
+
+#[inline(always)]
+fn from_bf16(half: u16) -> f32 {
+    f32::from_bits(u32::from(half) << 16)
+}
+
+#[inline(always)]
+fn to_fp16(x: f32) -> u16 {
+    let size = x.abs().to_bits();
+    let unsigned = match size {
+        ..FP16_NORMAL => (x.abs() + 0.5).to_bits() - 0.5f32.to_bits(),
+        FP16_NORMAL..FP16_OVERFLOW => (size - FP16_REBIAS + 0xFFF + (size >> 13 & 1)) >> 13,
+        FP16_OVERFLOW..=INFINITY => 0x7C00,
+        _ => 0x7E00,
+    };
+    (x.to_bits() >> 16 & 0x8000 | unsigned) as u16
+}
+
+#[inline(always)]
+fn from_fp16(half: u16) -> f32 {
+    let size = u32::from(half & 0x7FFF);
+    let unsigned = match size {
+        ..0x400 => (size as f32 * FP16_STEP).to_bits(),
+        0x400..0x7C00 => (size << 13) + FP16_REBIAS,
+        _ => size << 13 | INFINITY,
+    };
+    f32::from_bits(u32::from(half & 0x8000) << 16 | unsigned)
+}
+
+pub fn round(x: Buffer<f32>, half: Half) -> Option<Vec<f32>> {
+    match half {
+        Half::Bf16 => map(x, |x| from_bf16(to_bf16(x))),
+        Half::Fp16 => map(x, |x| from_fp16(to_fp16(x))),
     }
 }
 
-/// Packs two rounded values into each 32-bit word.
-pub fn pack(values: &[f32]) -> Vec<f32> {
+fn convert<A: Copy + Sync, B: Send>(from: &[A], to: &mut [B], each: impl Fn(A) -> B + Sync + Copy) {
+    to.par_chunks_mut(GRAIN).zip(from.par_chunks(GRAIN)).for_each(|(to, from)| {
+        vectorised(
+            #[inline(always)]
+            move || to.iter_mut().zip(from).for_each(|(to, &from)| *to = each(from)),
+        )
+    })
+}
+
+/// Packs two values into each 32-bit word.
+pub fn pack(values: &[f32], half: Half) -> Vec<f32> {
     let mut words = vec![0f32; values.len().div_ceil(2)];
-    let runs = bytemuck::cast_slice_mut::<f32, u16>(&mut words)
-        .par_chunks_mut(GRAIN)
-        .zip(values.par_chunks(GRAIN));
-    runs.for_each(|(halves, values)| {
-        halves
-            .iter_mut()
-            .zip(values)
-            .for_each(|(half, value)| *half = (value.to_bits() >> 16) as u16)
-    });
+    let halves = bytemuck::cast_slice_mut(&mut words);
+    match half {
+        Half::Bf16 => convert(values, halves, to_bf16),
+        Half::Fp16 => convert(values, halves, to_fp16),
+    }
     words
 }
 
-pub fn unpack(words: &[f32], len: usize) -> Vec<f32> {
+pub fn unpack(words: &[f32], len: usize, half: Half) -> Vec<f32> {
     let mut values = vec![0f32; len];
-    let runs =
-        values.par_chunks_mut(GRAIN).zip(bytemuck::cast_slice::<f32, u16>(words).par_chunks(GRAIN));
-    runs.for_each(|(values, halves)| {
-        values
-            .iter_mut()
-            .zip(halves)
-            .for_each(|(value, &half)| *value = f32::from_bits(u32::from(half) << 16))
-    });
+    let halves = bytemuck::cast_slice(words);
+    match half {
+        Half::Bf16 => convert(halves, &mut values, from_bf16),
+        Half::Fp16 => convert(halves, &mut values, from_fp16),
+    }
     values
 }
 
 #[test]
 fn rounding_agrees_with_the_half_crate_and_packing_loses_nothing() {
-    let draws = (0..9999)
-        .map(|index| gantrain_host::random::RngKey::new(1).at(index).normal().powi(9) as f32);
-    let values =
-        Vec::from_iter(draws.chain([1.003_906_3, 1.011_718_8, f32::MAX, f32::NEG_INFINITY]));
-    let rounded = Vec::from_iter(values.iter().map(|&value| round(value)));
-    assert_eq!(
-        rounded,
-        Vec::from_iter(values.iter().map(|&value| ::half::bf16::from_f32(value).to_f32()))
-    );
-    assert_eq!(unpack(&pack(&rounded), rounded.len()), rounded);
-    assert!(round(f32::from_bits(u32::MAX)).is_nan());
+    use ::half::{bf16, f16};
+
+    let key = gantrain_host::random::RngKey::new(1);
+    let draws = (0..9999).map(|index| key.at(index).normal().powi(9) as f32);
+    let ties = (0..0x7C00).map(|bits| from_fp16(bits).midpoint(from_fp16(bits + 1)));
+    let edges = [1.003_906_3, 1.011_718_8, 65519.99, 65520.0, f32::MAX, f32::NEG_INFINITY, -0.0];
+    let values = Vec::from_iter(draws.chain(ties).chain(edges));
+    let bits = |values: &[f32]| Vec::from_iter(values.iter().map(|value| value.to_bits()));
+    for (half, theirs) in [
+        (Half::Bf16, (|&x| bf16::from_f32(x).to_f32()) as fn(&f32) -> f32),
+        (Half::Fp16, |&x| f16::from_f32(x).to_f32()),
+    ] {
+        let rounded = round(Buffer::Shared(&values), half).unwrap();
+        assert_eq!(bits(&rounded), bits(&Vec::from_iter(values.iter().map(theirs))));
+        assert_eq!(bits(&unpack(&pack(&rounded, half), rounded.len(), half)), bits(&rounded));
+        assert!(round(Buffer::Shared(&[f32::from_bits(u32::MAX)]), half).unwrap()[0].is_nan());
+    }
 }

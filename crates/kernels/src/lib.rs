@@ -9,6 +9,7 @@ mod columns;
 mod conv;
 mod copy;
 mod entry;
+mod function;
 pub mod half;
 mod matmul;
 mod matrix;
@@ -21,6 +22,7 @@ mod winograd;
 
 pub use attention::Matrices;
 pub use entry::Cpu;
+pub use function::Function;
 use matmul::MicroKernels;
 pub use pointwise::Buffer;
 pub use shapes::{

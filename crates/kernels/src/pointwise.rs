@@ -5,16 +5,12 @@ use rayon::prelude::*;
 use super::Real;
 use super::matrix::{SharedOutput, written_by};
 use super::threads::{GRAIN, block, filled, vectorised};
-use crate::{AdamStep, Dims, UnaryOp};
+use crate::{Dims, UnaryOp};
 
 /// Pixels whose norms are held on the stack together.
 const NORM_BLOCK: usize = 256;
 /// Independent partial sums, which the compiler turns into vectors.
 const LANES: usize = 32;
-
-pub fn zip<T: Real>(a: &[T], b: &[T], combine: impl Fn(T, T) -> T + Sync + Copy) -> Vec<T> {
-    zip3(a, b, b, move |a, b, _| combine(a, b))
-}
 
 /// The input of a kernel that works in place if it may. Such a kernel returns a new vector only for
 /// a shared input.
@@ -83,6 +79,9 @@ pub fn unary<T: Real>(x: Buffer<T>, unary: UnaryOp) -> Option<Vec<T>> {
         UnaryOp::Silu => map(x, |x: T| x * logistic(x)),
         UnaryOp::Square => map(x, |x: T| x * x),
         UnaryOp::Tanh => map(x, T::tanh),
+        UnaryOp::Function(function) => rewrite(x, move |_, run: &mut [T]| {
+            run.iter_mut().for_each(|x| *x = T::of(function.value(x.widen())))
+        }),
     }
 }
 
@@ -106,6 +105,10 @@ pub fn unary_backward<T: Real>(upstream: Buffer<T>, x: &[T], unary: UnaryOp) -> 
         UnaryOp::Sigmoid => map_with(upstream, x, move |u, y| u * y * (one - y)),
         UnaryOp::Square => map_with(upstream, x, |u, x| u * (x + x)),
         UnaryOp::Tanh => map_with(upstream, x, move |u, x| u * (one - x.tanh().powi(2))),
+        UnaryOp::Function(function) => rewrite(upstream, move |start, run: &mut [T]| {
+            let pairs = run.iter_mut().zip(&x[start..]);
+            pairs.for_each(|(u, x)| *u = *u * T::of(function.slope(x.widen())))
+        }),
     }
 }
 
@@ -114,30 +117,17 @@ fn logistic<T: Real>(x: T) -> T {
     T::one() / (T::one() + (-x).quick_exp())
 }
 
-pub fn adam_step<T: Real>(weight: &[T], first: &[T], second: &[T], step: AdamStep) -> Vec<T> {
-    let rate = T::of(step.rate);
-    let epsilon = T::of(step.epsilon);
-    zip3(weight, first, second, move |weight, first, second| {
-        weight - rate * first / (second.sqrt() + epsilon)
-    })
-}
-
 /// rayon's `collect` does not vectorise, and zeroing the output first costs another pass.
-fn zip3<T: Real>(
-    a: &[T],
-    b: &[T],
-    c: &[T],
-    combine: impl Fn(T, T, T) -> T + Sync + Copy,
-) -> Vec<T> {
-    assert!(a.len() == b.len() && a.len() == c.len());
+pub fn zip<T: Real>(a: &[T], b: &[T], combine: impl Fn(T, T) -> T + Sync + Copy) -> Vec<T> {
+    assert_eq!(a.len(), b.len());
     let mut y = Vec::with_capacity(a.len());
     y.spare_capacity_mut()[..a.len()].par_chunks_mut(GRAIN).enumerate().for_each(|(index, run)| {
         let start = index * GRAIN;
         #[expect(clippy::redundant_locals, reason = "a local copy stays in registers")]
         let combine = combine;
-        for (((y, &a), &b), &c) in run.iter_mut().zip(&a[start..]).zip(&b[start..]).zip(&c[start..])
+        for ((y, &a), &b) in run.iter_mut().zip(&a[start..]).zip(&b[start..])
         {
-            y.write(combine(a, b, c));
+            y.write(combine(a, b));
         }
     });
     // SAFETY: the runs cover the first `a.len()` elements, and the inputs are long enough for each.

@@ -1,26 +1,30 @@
 //! The arguments of the kernels, which GPU backends share.
 
+use gantrain_host::Half;
+
+use crate::Function;
+
 /// NCHW: samples, channels, height and width. Anything of lower rank is padded with ones.
 pub type Dims = [usize; 4];
 
 /// How a square kernel moves over a padded image.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ConvConfig {
     pub stride: usize,
     pub padding: usize,
     /// Pads by reflection instead of with zeros.
     pub reflects: bool,
-    /// Multiplies in bf16.
-    pub in_bf16: bool,
+    /// The format that the operands are rounded to.
+    pub half: Option<Half>,
 }
 
 impl ConvConfig {
     pub const fn zeros(stride: usize, padding: usize) -> Self {
-        Self { stride, padding, reflects: false, in_bf16: false }
+        Self { stride, padding, reflects: false, half: None }
     }
 
     pub const fn reflecting(stride: usize, padding: usize) -> Self {
-        Self { stride, padding, reflects: true, in_bf16: false }
+        Self { stride, padding, reflects: true, half: None }
     }
 }
 
@@ -70,6 +74,7 @@ pub enum UnaryOp {
     Silu,
     Square,
     Tanh,
+    Function(Function),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,7 +109,7 @@ impl<T> Affine<T> {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ConvShape {
     pub input: Dims,
     pub weight: Dims,
@@ -119,6 +124,17 @@ impl ConvShape {
         let output =
             |side: usize| (side + 2 * self.config.padding - kernel) / self.config.stride + 1;
         [samples, outputs, output(height), output(width)]
+    }
+
+    /// A reflecting convolution, as a padding and then a convolution that has none.
+    pub fn without_reflection(self) -> Option<(Resampling, Self)> {
+        let [.., height, width] = self.input;
+        let margin = self.config.padding;
+        let size = [height, width].map(|side| side + 2 * margin);
+        let padding = Resampling { size, stride: 1, taps: 1, margin };
+        let config = ConvConfig { padding: 0, reflects: false, ..self.config };
+        let plain = Self { input: padding.output(self.input), config, ..self };
+        self.config.reflects.then_some((padding, plain))
     }
 }
 

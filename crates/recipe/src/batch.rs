@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use gantrain_data::ImageBatch;
 use gantrain_graph::Tensor;
+use gantrain_graph::ir::{self, Input, Pixels};
 use gantrain_host::random::RngKey;
 
 /// The data of one step. Images have values from −1 to 1.
@@ -34,8 +35,7 @@ impl Batch {
     pub fn part(&self, part: usize) -> Tensor {
         let parts = self.images.parts();
         assert!(part < parts, "a sample has {parts} images; see `Recipe::dataset_kind`");
-        let images = self.images.clone();
-        Tensor::from_fn(images.dims(part), move |sample, index| images.value(sample, part, index))
+        self.shifted(part, 0)
     }
 
     /// Each sample's class. Without classes they are all 0.
@@ -64,9 +64,24 @@ impl Batch {
     /// The batch rolled by one: each sample gets the next one's image.
     #[doc(hidden)]
     pub fn rolled(&self) -> Tensor {
-        let images = self.images.clone();
-        Tensor::from_fn(images.dims(0), move |sample, index| {
-            images.value((sample + 1) % images.len(), 0, index)
-        })
+        self.shifted(0, 1)
+    }
+
+    fn shifted(&self, part: usize, shift: usize) -> Tensor {
+        let images = Images { batch: self.images.clone(), part, shift };
+        ir::input(self.images.dims(part), Input::Pixels(Box::new(images)))
+    }
+}
+
+/// One part of the sample that is `shift` places on.
+struct Images {
+    batch: Rc<ImageBatch>,
+    part: usize,
+    shift: usize,
+}
+
+impl Pixels for Images {
+    fn of(&self, sample: usize) -> &[u8] {
+        self.batch.pixels((sample + self.shift) % self.batch.len(), self.part)
     }
 }

@@ -4,6 +4,7 @@
 //! and refuse any tensor over a quarter of the GPU. Their use can be neither predicted nor capped.
 //! So every tensor goes straight to CUDA's stream-ordered allocator, which has neither trait.
 
+use std::path::PathBuf;
 use std::sync::{Once, mpsc};
 
 use burn::tensor;
@@ -11,12 +12,20 @@ use cudarc::driver::result::{self as cuda, mem_pool};
 use cudarc::driver::sys::{self, CUmemPool_attribute, CUmemoryPool, CUresult};
 use gantrain_host::size::MIB;
 
-use super::error_hook;
-use super::memory::{Driver, Gpu, client, configure_runtime};
-use crate::{Limit, LimitSource};
+use super::cudnn::{self, Cudnn, Library};
+use super::memory::{Abilities, Driver, Gpu, configure_runtime, cube_device};
+use super::{error_hook, python};
+use crate::{DeviceRequest, Finding, LimitSource};
 
-/// Bindings for CUDA 13 call a function that drivers have had since 12.8.
-const OLDEST_DRIVER: i32 = if sys::CUDA_VERSION >= 12080 { 12080 } else { 12000 };
+/// cudarc finds each function when it is first called, and those that burn calls are this old.
+const OLDEST_DRIVER: i32 = 12000;
+/// The newest CUDA that NVIDIA's cuDNN package is known to exist for.
+const NEWEST_CUDNN_BUILD: i32 = 13;
+/// The first compute capability with bf16 and TF32.
+const AMPERE: i32 = 8;
+const LIBDEVICE: &str = "nvvm/libdevice/libdevice.10.bc";
+/// Where burn looks for the toolkit, if `CUDA_PATH` is not set.
+const TOOLKITS: [&str; 4] = ["/usr/local/cuda", "/opt/cuda", "/usr/lib/cuda", "/usr"];
 /// Memory left free for kernels' code and local memory, which the driver allocates as they first
 /// run.
 const FOR_THE_DRIVER: u64 = 64 * MIB;
@@ -26,20 +35,109 @@ struct Cuda {
     pool: Option<CUmemoryPool>,
 }
 
-pub fn open(index: usize, budget: Option<Limit>) -> Result<Gpu, String> {
+pub fn open(index: usize, request: DeviceRequest) -> Result<Gpu, String> {
+    let libdevice = libdevice();
     configure_runtime();
-    check_driver(index)?;
+    let version = check_driver(index)?;
     let device = tensor::Device::cuda(index);
     error_hook::starting(|| {
-        let driver = attach(index).map_err(|error| {
+        let (driver, [major, minor]) = attach(index).map_err(|error| {
             format!("the driver answered {:?}; is the card full, or in exclusive use?", error.0)
         })?;
         bypass_pools(&device);
-        Ok(Gpu::new(format!("cuda:{index}"), device, Box::new(driver), budget, None))
+        let abilities = Abilities {
+            has_bf16: major >= AMPERE,
+            has_tf32: major >= AMPERE,
+            allows_tf32: request.allows_tf32,
+            draws: libdevice.fix.is_none(),
+            fails_at_launch: true,
+        };
+        let name = format!("cuda:{index}");
+        let mut gpu = Gpu::new(name, device, Box::new(driver), abilities, request.budget, None);
+        gpu.findings = vec![
+            Finding::sound("driver", format!("supports CUDA {}", show(version))),
+            Finding::sound("compute capability", format!("{major}.{minor}")),
+            Finding::sound("cards", cards()),
+            libdevice,
+        ];
+        let finding = cudnn(version, |library| {
+            let started = Cudnn::start(library, &gpu)?;
+            Ok(gpu.cudnn.insert(started).card_description())
+        });
+        gpu.findings.push(finding);
+        Ok(gpu)
     })
 }
 
-fn check_driver(index: usize) -> Result<(), String> {
+fn show(version: i32) -> String {
+    format!("{}.{}", version / 1000, version % 1000 / 10)
+}
+
+/// burn reads `CUDA_PATH` when a kernel first needs a function such as `exp`.
+fn find_libdevice() -> Option<PathBuf> {
+    let has_it = |root: &PathBuf| root.join(LIBDEVICE).is_file();
+    let named = std::env::var_os("CUDA_PATH").map(PathBuf::from);
+    let usual = TOOLKITS.into_iter().map(PathBuf::from).filter(|_| named.is_none());
+    let root = named.clone().into_iter().chain(usual).find(has_it).or_else(|| {
+        let root = python::folder_with(&["nvidia/cuda_nvcc", "nvidia/cu13"], LIBDEVICE)?;
+        // SAFETY: the driver has not been loaded, so no C code is reading the environment on
+        // another thread. Rust's own readers take a lock.
+        unsafe { std::env::set_var("CUDA_PATH", &root) };
+        Some(root)
+    });
+    root.map(|root| root.join(LIBDEVICE))
+}
+
+fn libdevice() -> Finding {
+    match find_libdevice() {
+        Some(path) => Finding::sound("libdevice", path.display().to_string()),
+        None => Finding::faulty(
+            "libdevice",
+            "libdevice.10.bc was not found, and every recipe but PGGAN needs it",
+            "Run `pip install nvidia-cuda-nvcc-cu12`, or set CUDA_PATH to the CUDA toolkit",
+        ),
+    }
+}
+
+/// Loads cuDNN and hands it to `start`, which may give details. `driver` is its version of CUDA.
+fn cudnn(
+    driver: i32,
+    start: impl FnOnce(&'static Library) -> Result<Option<String>, String>,
+) -> Finding {
+    if std::env::var_os(cudnn::VARIABLE).is_some_and(|value| value == "off") {
+        return Finding::sound("cuDNN", format!("{} is off", cudnn::VARIABLE));
+    }
+    let started = Library::load().and_then(|library| {
+        let about = format!("{} at {}", library.name(), library.path.display());
+        if library.cuda as i32 / 1000 > driver / 1000 {
+            return Err(format!("{about} needs a driver for CUDA {}", library.cuda / 1000));
+        }
+        let details = start(library).map_err(|why| format!("{about} is not used: {why}"))?;
+        Ok(Finding { details, ..Finding::sound("cuDNN", about) })
+    });
+    started.unwrap_or_else(|why| {
+        let fix = format!(
+            "Run `pip install nvidia-cudnn-cu{}`, or set {} to the folder that holds libcudnn.so.9",
+            (driver / 1000).min(NEWEST_CUDNN_BUILD),
+            cudnn::VARIABLE
+        );
+        Finding::faulty("cuDNN", &format!("{why}, so convolutions use burn's slower kernels"), &fix)
+    })
+}
+
+/// What can be said with no card, as on a login node.
+pub fn libraries() -> [Finding; 2] {
+    [libdevice(), cudnn(i32::MAX, |_| Ok(None))]
+}
+
+fn cards() -> String {
+    let name = |index| cuda::device::get(index).and_then(cuda::device::get_name).unwrap_or_default();
+    let all = 0..cuda::device::get_count().unwrap_or(0);
+    Vec::from_iter(all.map(|index| format!("cuda:{index} is {}", name(index)))).join("; ")
+}
+
+/// Gives the version of CUDA that the driver supports.
+fn check_driver(index: usize) -> Result<i32, String> {
     // SAFETY: this only loads the system's driver library, as any CUDA program does.
     if !unsafe { sys::is_culib_present() } {
         return Err("no NVIDIA driver was found (libcuda); install one, or under Slurm ask for a node with a GPU".to_owned());
@@ -48,7 +146,6 @@ fn check_driver(index: usize) -> Result<(), String> {
     // SAFETY: the pointer is to a live integer.
     unsafe { sys::cuDriverGetVersion(&raw mut version) };
     if version < OLDEST_DRIVER {
-        let show = |version: i32| format!("{}.{}", version / 1000, version % 1000 / 10);
         return Err(format!(
             "the driver supports CUDA {}, and this build needs {} or later; see docs/gpu.md",
             show(version),
@@ -70,28 +167,33 @@ fn check_driver(index: usize) -> Result<(), String> {
         .map(|gpus| format!(" with CUDA_VISIBLE_DEVICES={gpus:?}"))
         .unwrap_or_default();
     match count {
-        _ if index < count => Ok(()),
+        _ if index < count => Ok(version),
         0 => Err(format!("the driver sees no card{visible}")),
         1 => Err(format!("the driver sees only cuda:0{visible}")),
         _ => Err(format!("the driver sees only cuda:0 to cuda:{}{visible}", count - 1)),
     }
 }
 
-/// Makes the GPU's context, which cubecl shares, current on this thread.
-fn attach(index: usize) -> Result<Cuda, cuda::DriverError> {
+/// Makes the GPU's context, which cubecl shares, current on this thread. Also gives its compute
+/// capability.
+fn attach(index: usize) -> Result<(Cuda, [i32; 2]), cuda::DriverError> {
     let gpu = cuda::device::get(index as i32)?;
     // SAFETY: `gpu` came from the driver, and the context is retained for the life of the process.
     unsafe { cuda::ctx::set_current(cuda::primary_ctx::retain(gpu)?)? };
     // SAFETY: `gpu` came from the driver.
     let pool = error_hook::catching(|| unsafe { cuda::device::get_default_mem_pool(gpu) }.ok());
-    Ok(Cuda { pool: pool.flatten() })
+    // SAFETY: `gpu` came from the driver.
+    let read = |attribute| unsafe { cuda::device::get_attribute(gpu, attribute) };
+    let major = read(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let minor = read(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    Ok((Cuda { pool: pool.flatten() }, [major, minor]))
 }
 
 /// cubecl offers this mode only for the length of a closure, so a thread stays inside one forever.
 /// There is one stream, so the mode holds for every thread.
 fn bypass_pools(device: &tensor::Device) {
     static ONCE: Once = Once::new();
-    let client = client(device);
+    let client = cube_device(device).client();
     ONCE.call_once(|| {
         let (entered, has_entered) = mpsc::channel();
         std::thread::spawn(move || {

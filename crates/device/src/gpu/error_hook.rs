@@ -167,12 +167,11 @@ impl log::Log for Listener {
     }
 
     fn log(&self, record: &log::Record) {
-        // The modules that report failed launches, tasks and fused operations. The rest is about
+        // The modules that report failed launches and tasks. The rest is about
         // timing.
-        const FAILURES: [&str; 4] = [
+        const FAILURES: [&str; 3] = [
             "cubecl_runtime::logging::server",
             "cubecl_common::device",
-            "burn_fusion",
             "cubecl_wgpu::compute::stream",
         ];
         if self.enabled(record.metadata()) {

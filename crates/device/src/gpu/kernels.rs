@@ -1,56 +1,167 @@
-//! The GPU's [`Kernels`], written in burn's operations. burn fuses chains of elementwise ones.
+//! The GPU's [`Kernels`].
 
 use std::ops::Range;
 
-use burn::tensor::module::{avg_pool2d, interpolate};
-use burn::tensor::ops::{AvgPoolOptions, InterpolateMode, InterpolateOptions};
-use burn::tensor::{DType, Tensor, activation};
-use gantrain_kernels::{AdamStep, ConvShape};
+use burn::backend::Cube;
+use burn::tensor::{Bytes, DType, Tensor};
+use burn_cubecl::tensor::CubeTensor;
+use gantrain_host::size::MIB;
+use gantrain_kernels::{AdamRule, ConvShape};
 
-use super::memory::{Gpu, inspect};
-use super::{conv, resample};
-use crate::backend::{Backend, Centered, Kernels, OpCost};
-use crate::{Affine, Axis, Dims, MatmulArg, RawTensor, Resampling, UnaryOp};
+use super::buffers::{Buffer, SMALL};
+use super::cube::copy::{self, Columns};
+use super::cube::fused::{self, Reduction};
+use super::cube::lines::{self, Kind};
+use super::cube::{half, matmul, random, resample};
+use super::expr::{Expr, Op, Repeat, Window};
+use super::memory::{Gpu, cube_device};
+use super::program::Job;
+use crate::backend::{AdamTensors, Centered, ConvPass, Kernels};
+use crate::{Affine, Axis, Dims, Draw, Half, MatmulArg, RawTensor, Resampling, UnaryOp};
 
-fn centered((x, center): Centered) -> Tensor<4> {
-    center.map_or_else(|| x.to_burn(), |center| x.to_burn() - center.to_burn())
+/// cubecl waits for the GPU after an upload of over 10 MiB.
+const LARGEST_UPLOAD: usize = 8 * MIB as usize;
+/// A sum of more terms than this is shared among blocks, until there are about this many blocks.
+const TERMS_PER_BLOCK: usize = 1 << 16;
+const ENOUGH_BLOCKS: usize = 1024;
+
+fn value(x: &RawTensor) -> Expr {
+    x.gpu().borrow().clone()
 }
 
-impl Kernels for Gpu {
-    fn workspace(&self, cost: OpCost) -> u64 {
-        match cost {
-            OpCost::Conv(shape) => self.with_padding(shape, Self::forward_workspace),
-            OpCost::ConvInputGradient(shape) => {
-                self.with_padding(shape, Self::input_gradient_workspace)
-            }
-            OpCost::ConvWeightGradient(shape) => {
-                self.with_padding(shape, Self::weight_gradient_workspace)
-            }
-            OpCost::Matmul(left, right) => {
-                self.footprint(left)
-                    + self.footprint(right)
-                    + self.footprint([left[0], left[1], left[2], right[3]])
-            }
-            OpCost::Resample(resampling, input) => {
-                2 * (self.footprint(input) + self.footprint(resampling.output(input)))
-            }
-            OpCost::Passes(copies, dims) => copies * self.footprint(dims),
+fn dense_strides([_, channels, height, width]: Dims) -> Dims {
+    [channels * height * width, height * width, width, 1]
+}
+
+fn pool2x([.., height, width]: Dims) -> Resampling {
+    Resampling { size: [height / 2, width / 2], stride: 2, taps: 2, margin: 0 }
+}
+
+impl Gpu {
+    /// A sum is computed first, since it would otherwise be taken again for every element.
+    fn repeated(&self, x: &RawTensor, times: usize) -> Expr {
+        if value(x).cost().has_sums {
+            self.queue.buffer(x);
+        }
+        value(x).repeated(Repeat { times, len: x.elements() })
+    }
+
+    /// A scalar for each feature map of a tensor of `dims`.
+    fn per_plane(&self, part: &RawTensor, dims: Dims) -> Expr {
+        match part.elements() == dims.iter().product::<usize>() {
+            true => value(part),
+            false => self.repeated(part, dims[2] * dims[3]),
         }
     }
 
-    /// A failed upload makes the kernels that read it skip, which cubecl does not log.
-    fn upload(&self, host: RawTensor) -> RawTensor {
-        let tensor = Tensor::from_data(host.to_burn().into_data(), &self.device);
-        inspect(&tensor);
-        RawTensor::on_gpu(tensor)
+    fn centered(&self, (x, center): Centered) -> Expr {
+        let center = center.map(|center| self.per_plane(center, x.dims()));
+        center.into_iter().fold(value(x), |x, center| x - center)
     }
 
+    /// The sum of the rows of a small matrix, left for its readers to take.
+    fn sum_of_rows(&self, matrix: &RawTensor, dims: Dims) -> RawTensor {
+        let row = dims.iter().product();
+        let window = Window { row, first: 0, columns: row, terms: matrix.elements() / row };
+        self.queue.define(dims, Expr::window(window, self.queue.buffer(matrix)))
+    }
+
+    fn reduce(&self, terms: &[(Expr, usize)], reduction: Reduction, dims: Dims) -> RawTensor {
+        let job = |(term, len): &(Expr, usize)| Job::new(std::slice::from_ref(term), *len, vec![]);
+        let jobs = Vec::from_iter(terms.iter().map(job));
+        let sums = reduction.sums;
+        let count = jobs.iter().map(|job| job.len).sum::<usize>() / sums;
+        let parts = count.div_ceil(TERMS_PER_BLOCK).min(ENOUGH_BLOCKS.div_ceil(sums));
+        let partial = self.queue.produce([parts, sums, 1, 1], |client, output| {
+            fused::sum(client, &jobs, reduction, output)
+        });
+        if parts == 1 {
+            return partial.reshape(dims);
+        }
+        self.sum_of_rows(&partial, dims)
+    }
+
+    fn total(&self, terms: &[(Expr, usize)]) -> RawTensor {
+        let run = terms.iter().map(|(_, len)| *len).max().unwrap_or(1);
+        self.reduce(terms, Reduction { sums: 1, run, factor: 1.0 }, [1; 4])
+    }
+
+    fn along_lines(&self, kind: (Kind, f64), inputs: &[&RawTensor], axis: Axis) -> RawTensor {
+        let dims = inputs[0].dims();
+        let buffers = self.queue.buffers(inputs);
+        let buffers = Vec::from_iter(buffers.iter().map(|buffer| &**buffer));
+        self.queue.produce(dims, |client, output| {
+            lines::normalise(client, kind, &buffers, (dims, axis), output)
+        })
+    }
+
+    fn resampled(&self, x: &RawTensor, of: (Dims, Resampling), how: (f64, bool)) -> RawTensor {
+        let x = self.queue.buffer(x);
+        let dims = if how.1 { of.0 } else { of.1.output(of.0) };
+        self.queue.produce(dims, |client, output| resample::resample(client, &x, of, how, output))
+    }
+
+    fn gathered(&self, input: &Buffer, dims: Dims, strides: Dims) -> RawTensor {
+        self.queue.produce(dims, |client, output| copy::gather(client, input, dims, strides, output))
+    }
+}
+
+impl Kernels for Gpu {
+    fn upload(&self, host: RawTensor) -> RawTensor {
+        self.queue.settle();
+        let handle = self.queue.client.create(host.host_to_burn().into_data().into_bytes());
+        RawTensor::on_gpu(Buffer::adopt(handle, host.elements()).into(), host.dims())
+    }
+
+    fn to_burn(&self, x: &RawTensor) -> Tensor<4> {
+        let handle = self.queue.buffer(x).handle.clone();
+        self.queue.settle();
+        let (client, device) = (self.queue.client.clone(), cube_device(&self.device));
+        let tensor = CubeTensor::new_contiguous(client, device, x.dims().into(), handle, DType::F32);
+        Tensor::from_primitive::<Cube>(tensor)
+    }
+
+    /// burn's result may be strided, a view of something larger, or one of our own buffers.
     fn wrap(&self, tensor: Tensor<4>) -> RawTensor {
-        RawTensor::on_gpu(tensor)
+        let dims = tensor.dims();
+        let tensor = tensor.try_into_primitive::<Cube>().expect("a custom op stays on its device");
+        let strides: Dims = std::array::from_fn(|axis| tensor.meta.strides()[axis]);
+        let is_dense = (0..4).all(|axis| dims[axis] == 1 || strides[axis] == dense_strides(dims)[axis]);
+        let is_own = tensor.can_mut() && tensor.handle.size() <= crate::gpu_memory::footprint(dims);
+        let len = dims.iter().product();
+        let held = tensor.handle.size_in_used() as usize / 4;
+        if is_dense && is_own {
+            let handle = tensor.handle.offset_end(4 * (held - len) as u64);
+            return RawTensor::on_gpu(Buffer::adopt(handle, len).into(), dims);
+        }
+        self.gathered(&Buffer::adopt(tensor.handle, held), dims, strides)
+    }
+
+    fn draw(&self, dims: Dims, first_sample: usize, draw: Draw) -> Option<RawTensor> {
+        let launch = |client: &_, output: &_| random::draw(client, draw, first_sample, dims[0], output);
+        self.abilities.draws.then(|| self.queue.produce(dims, launch))
+    }
+
+    fn pixels(&self, dims: Dims, samples: &[&[u8]]) -> RawTensor {
+        self.queue.settle();
+        let len = dims.iter().product::<usize>().div_ceil(4);
+        let words = Buffer::adopt(self.queue.client.empty(4 * len), len);
+        for start in (0..4 * len).step_by(LARGEST_UPLOAD) {
+            let end = (4 * len).min(start + LARGEST_UPLOAD);
+            let mut piece = Vec::with_capacity(end - start);
+            for (number, sample) in samples.iter().enumerate() {
+                let within = |place: usize| place.saturating_sub(number * sample.len()).min(sample.len());
+                piece.extend_from_slice(&sample[within(start)..within(end)]);
+            }
+            piece.resize(end - start, 0);
+            let part = words.handle.clone().offset_start(start as u64).offset_end((4 * len - end) as u64);
+            self.queue.client.write(&part, Bytes::from_bytes_vec(piece));
+        }
+        self.queue.produce(dims, |client, output| copy::pixels(client, &words, output))
     }
 
     fn full(&self, dims: Dims, value: f64) -> RawTensor {
-        RawTensor::on_gpu(Tensor::full(dims, value, &self.device))
+        self.queue.define(dims, value.into())
     }
 
     fn conv(
@@ -61,13 +172,11 @@ impl Kernels for Gpu {
         bias: Option<&RawTensor>,
         scale: f64,
     ) -> RawTensor {
-        RawTensor::on_gpu(conv::forward(
-            shape,
-            x.to_burn(),
-            weight.to_burn(),
-            bias.map(RawTensor::to_burn),
-            scale,
-        ))
+        let y = self.scale(self.convolve(ConvPass::Forward, shape, [x, weight]), scale);
+        match bias {
+            Some(bias) => self.affine(y, Affine::shift(bias)),
+            None => y,
+        }
     }
 
     fn conv_input_gradient(
@@ -77,7 +186,7 @@ impl Kernels for Gpu {
         upstream: &RawTensor,
         scale: f64,
     ) -> RawTensor {
-        RawTensor::on_gpu(conv::input_gradient(shape, weight.to_burn(), upstream.to_burn(), scale))
+        self.scale(self.convolve(ConvPass::InputGradient, shape, [weight, upstream]), scale)
     }
 
     fn add_conv_weight_gradient(
@@ -88,43 +197,56 @@ impl Kernels for Gpu {
         upstream: &RawTensor,
         scale: f64,
     ) -> RawTensor {
-        RawTensor::on_gpu(self.weight_gradient(
-            shape,
-            total.to_burn(),
-            x.to_burn(),
-            upstream.to_burn(),
-            scale,
-        ))
+        let term = self.convolve(ConvPass::WeightGradient, shape, [x, upstream]);
+        match value(&total).constant() {
+            Some(0.0) => self.scale(term, scale),
+            _ => self.add(total, &term, scale),
+        }
     }
 
     fn channel_sums(&self, x: &RawTensor) -> RawTensor {
-        RawTensor::on_gpu(x.to_burn().sum_dim(2).sum_dim(3).sum_dim(0))
+        let [samples, sums, height, width] = x.dims();
+        if height * width == 1 && x.elements() <= SMALL && samples <= ENOUGH_BLOCKS {
+            return self.sum_of_rows(x, [1, sums, 1, 1]);
+        }
+        let reduction = Reduction { sums, run: height * width, factor: 1.0 };
+        self.reduce(&[(value(x), x.elements())], reduction, [1, sums, 1, 1])
     }
 
     fn sum(&self, x: &RawTensor) -> RawTensor {
-        RawTensor::on_gpu(x.to_burn().sum().reshape([1; 4]))
+        self.total(&[(value(x), x.elements())])
     }
 
-    fn sum_of_squares(&self, x: &RawTensor) -> RawTensor {
-        RawTensor::on_gpu(x.to_burn().square().sum().reshape([1; 4]))
+    fn sum_of_squares(&self, parts: &[&RawTensor]) -> RawTensor {
+        let squares = self.queue.buffers(parts).into_iter();
+        let squares = Vec::from_iter(squares.map(|own| (Expr::from(own.clone()).square(), own.len)));
+        let groups = squares.chunks(fused::MOST_JOBS.min(self.queue.bindings - 1));
+        groups.fold(self.full([1; 4], 0.0), |sum, group| self.add(sum, &self.total(group), 1.0))
     }
 
     fn spatial_sums(&self, a: Centered, b: Option<Centered>, factor: f64) -> RawTensor {
-        let terms = b.map_or_else(|| centered(a), |b| centered(a) * centered(b));
-        RawTensor::on_gpu(terms.sum_dim(2).sum_dim(3) * factor)
+        let [samples, channels, height, width] = a.0.dims();
+        let terms = b.into_iter().fold(self.centered(a), |a, b| a * self.centered(b));
+        let (sums, dims) = (samples * channels, [samples, channels, 1, 1]);
+        if height * width == 1 {
+            return self.queue.define(dims, terms.scaled(factor));
+        }
+        let reduction = Reduction { sums, run: height * width, factor: factor as f32 };
+        self.reduce(&[(terms, a.0.elements())], reduction, dims)
     }
 
-    fn affine(
-        &self,
-        x: RawTensor,
-        Affine { center, scale, shift }: Affine<&RawTensor>,
-    ) -> RawTensor {
-        let x = scale.into_iter().fold(centered((&x, center)), |x, scale| x * scale.to_burn());
-        RawTensor::on_gpu(shift.into_iter().fold(x, |x, shift| x + shift.to_burn()))
+    fn affine(&self, x: RawTensor, affine: Affine<&RawTensor>) -> RawTensor {
+        let Affine { center, scale, shift } = affine.map(|part| self.per_plane(part, x.dims()));
+        self.queue.rewrite(x, |x| {
+            let x = center.into_iter().fold(x, |x, center| x - center);
+            shift.into_iter().fold(scale.into_iter().fold(x, |x, scale| x * scale), Expr::plus)
+        })
     }
 
     fn add_scaled_maps(&self, total: RawTensor, x: Centered, scale: &RawTensor) -> RawTensor {
-        RawTensor::on_gpu(total.to_burn() + centered(x) * scale.to_burn())
+        let scale = self.per_plane(scale, x.0.dims());
+        let term = self.centered(x) * scale;
+        self.queue.rewrite(total, |total| total.plus(term))
     }
 
     fn leaky_relu_backward(
@@ -133,44 +255,29 @@ impl Kernels for Gpu {
         signs: Option<&RawTensor>,
         slope: f64,
     ) -> RawTensor {
-        let is_positive = signs.unwrap_or(&x).to_burn().greater_elem(0.0);
-        RawTensor::on_gpu((x.to_burn() * slope).mask_where(is_positive, x.to_burn()))
-    }
-
-    fn unary(&self, x: RawTensor, unary: UnaryOp) -> RawTensor {
-        RawTensor::on_gpu(match unary {
-            UnaryOp::Abs => x.to_burn().abs(),
-            UnaryOp::Silu => x.to_burn() * activation::sigmoid(x.to_burn()),
-            UnaryOp::Sigmoid => activation::sigmoid(x.to_burn()),
-            UnaryOp::Square => x.to_burn().square(),
-            UnaryOp::Tanh => x.to_burn().tanh(),
+        self.queue.rewrite(x, |x| {
+            signs.map_or_else(|| x.clone(), value).if_greater(0.0, x.clone(), x * slope)
         })
     }
 
-    fn unary_backward(&self, upstream: RawTensor, x: &RawTensor, unary: UnaryOp) -> RawTensor {
-        let slope = match unary {
-            UnaryOp::Abs => x.to_burn().sign(),
-            UnaryOp::Silu => {
-                let share = activation::sigmoid(x.to_burn());
-                share.clone() * (x.to_burn() * (-share + 1.0) + 1.0)
-            }
-            UnaryOp::Sigmoid => x.to_burn() * (1.0 - x.to_burn()),
-            UnaryOp::Square => x.to_burn() * 2.0,
-            UnaryOp::Tanh => 1.0 - x.to_burn().tanh().square(),
-        };
-        RawTensor::on_gpu(upstream.to_burn() * slope)
+    fn unary(&self, x: RawTensor, op: UnaryOp) -> RawTensor {
+        self.queue.rewrite(x, |x| x.unary(op))
+    }
+
+    fn unary_backward(&self, upstream: RawTensor, x: &RawTensor, op: UnaryOp) -> RawTensor {
+        self.queue.rewrite(upstream, |upstream| upstream * value(x).slope(op))
     }
 
     fn add(&self, total: RawTensor, x: &RawTensor, factor: f64) -> RawTensor {
-        RawTensor::on_gpu(total.to_burn() + x.to_burn() * factor)
+        self.queue.rewrite(total, |total| total.plus(value(x).scaled(factor)))
     }
 
     fn mul(&self, x: RawTensor, other: &RawTensor) -> RawTensor {
-        RawTensor::on_gpu(x.to_burn() * other.to_burn())
+        self.queue.rewrite(x, |x| x * value(other))
     }
 
     fn resample(&self, x: &RawTensor, resampling: Resampling) -> RawTensor {
-        RawTensor::on_gpu(resample::forward(x.to_burn(), resampling))
+        self.resampled(x, (x.dims(), resampling), (resampling.factor(), false))
     }
 
     fn resample_gradient(
@@ -179,7 +286,7 @@ impl Kernels for Gpu {
         upstream: &RawTensor,
         resampling: Resampling,
     ) -> RawTensor {
-        RawTensor::on_gpu(resample::gradient(input, upstream.to_burn(), resampling))
+        self.resampled(upstream, (input, resampling), (resampling.factor(), true))
     }
 
     fn matmul(
@@ -188,90 +295,113 @@ impl Kernels for Gpu {
         right: MatmulArg<&RawTensor>,
         scale: f64,
     ) -> RawTensor {
-        let [left, right] = [left, right].map(|MatmulArg { planes, transposed }| {
-            if transposed { planes.to_burn().swap_dims(2, 3) } else { planes.to_burn() }
-        });
-        RawTensor::on_gpu(left.matmul(right) * scale)
+        let [samples, channels, rows, depth] = left.dims();
+        let columns = right.dims()[3];
+        let factors = self.queue.buffers(&[left.planes, right.planes]);
+        let (factors, flips) = ([&*factors[0], &*factors[1]], [left.transposed, right.transposed]);
+        self.queue.produce([samples, channels, rows, columns], |client, output| {
+            matmul::multiply(client, factors, flips, [rows, depth, columns], scale, output)
+        })
     }
 
     fn softmax(&self, x: RawTensor, axis: Axis) -> RawTensor {
-        let powers = (x.to_burn() - x.to_burn().max_dim(axis as usize)).exp();
-        RawTensor::on_gpu(powers.clone() / powers.sum_dim(axis as usize))
+        self.along_lines((Kind::Softmax, 0.0), &[&x], axis)
     }
 
     fn softmax_gradient(&self, upstream: RawTensor, y: &RawTensor, axis: Axis) -> RawTensor {
-        let mean = (upstream.to_burn() * y.to_burn()).sum_dim(axis as usize);
-        RawTensor::on_gpu((upstream.to_burn() - mean) * y.to_burn())
+        self.along_lines((Kind::SoftmaxGradient, 0.0), &[y, &upstream], axis)
     }
 
-    fn round(&self, x: RawTensor) -> RawTensor {
-        RawTensor::on_gpu(x.to_burn().cast(DType::BF16).cast(DType::F32))
+    fn round(&self, x: RawTensor, format: Half) -> RawTensor {
+        self.queue.rewrite(x, |x| x.map(Op::Round(format)))
     }
 
-    fn pack(&self, x: &RawTensor, dims: Dims) -> RawTensor {
-        RawTensor::packed_on_gpu(x.to_burn().cast(DType::BF16), dims)
+    fn pack(&self, x: &RawTensor, dims: Dims, format: Half) -> RawTensor {
+        let x = self.queue.buffer(x);
+        self.queue.produce(dims, |client, words| half::pack(client, &x, words, format))
     }
 
-    fn unpack(&self, packed: &RawTensor, dims: Dims) -> RawTensor {
-        RawTensor::on_gpu(packed.as_stored_on_gpu().cast(DType::F32).reshape(dims))
+    fn unpack(&self, packed: &RawTensor, dims: Dims, format: Half) -> RawTensor {
+        let words = self.queue.buffer(packed);
+        self.queue.produce(dims, |client, values| half::unpack(client, &words, values, format))
     }
 
-    fn weighted_sum(
-        &self,
-        (a, a_weight): (&RawTensor, f64),
-        (b, b_weight): (&RawTensor, f64),
-    ) -> RawTensor {
-        RawTensor::on_gpu(a.to_burn() * a_weight + b.to_burn() * b_weight)
+    fn weighted_sum(&self, a: (&RawTensor, f64), b: (&RawTensor, f64)) -> RawTensor {
+        self.queue.define(a.0.dims(), value(a.0) * a.1 + value(b.0) * b.1)
     }
 
     fn scale(&self, x: RawTensor, factor: f64) -> RawTensor {
-        RawTensor::on_gpu(x.to_burn() * factor)
+        if factor == 1.0 { x } else { self.queue.rewrite(x, |x| x * factor) }
     }
 
     fn upsample2x(&self, x: &RawTensor, factor: f64) -> RawTensor {
-        let [.., height, width] = x.dims();
-        let nearest = InterpolateOptions::new(InterpolateMode::Nearest)
-            .with_output_size([2 * height, 2 * width]);
-        RawTensor::on_gpu(interpolate(x.to_burn() * factor, nearest))
+        let [samples, channels, height, width] = x.dims();
+        let dims = [samples, channels, 2 * height, 2 * width];
+        self.resampled(x, (dims, pool2x(dims)), (factor, true))
     }
 
     fn sum_pool2x(&self, x: &RawTensor, factor: f64) -> RawTensor {
-        RawTensor::on_gpu(avg_pool2d(x.to_burn(), AvgPoolOptions::new([2; 2])) * (4.0 * factor))
+        self.resampled(x, (x.dims(), pool2x(x.dims())), (factor, false))
     }
 
     fn pixel_norm(&self, x: &RawTensor, upstream: Option<&RawTensor>, epsilon: f64) -> RawTensor {
-        let scale = (x.to_burn().square().mean_dim(1) + epsilon).sqrt().recip();
-        let Some(upstream) = upstream else { return RawTensor::on_gpu(x.to_burn() * scale) };
-        let alignment = (x.to_burn() * upstream.to_burn()).mean_dim(1) * scale.clone();
-        RawTensor::on_gpu((upstream.to_burn() - x.to_burn() * scale.clone() * alignment) * scale)
+        let kind = if upstream.is_some() { Kind::PixelNormGradient } else { Kind::PixelNorm };
+        let inputs = Vec::from_iter([x].into_iter().chain(upstream));
+        self.along_lines((kind, epsilon), &inputs, Axis::Channels)
     }
 
-    fn cat(&self, axis: Axis, parts: &[(&RawTensor, Range<usize>)], _: Dims) -> RawTensor {
-        let pieces: Vec<_> = parts
-            .iter()
-            .map(|(part, range)| part.to_burn().narrow(axis as usize, range.start, range.len()))
-            .collect();
-        if pieces.len() > 1 {
-            pieces.iter().for_each(inspect);
+    fn cat(&self, axis: Axis, parts: &[(&RawTensor, Range<usize>)], dims: Dims) -> RawTensor {
+        let axis = axis as usize;
+        let inner: usize = dims[axis + 1..].iter().product();
+        let parts = Vec::from_iter(parts.iter().map(|(part, range)| Columns {
+            matrix: (value(part).constant() != Some(0.0)).then(|| self.queue.buffer(part)),
+            row: part.dims()[axis] * inner,
+            first: range.start * inner,
+            count: range.len() * inner,
+        }));
+        if let [Columns { matrix: Some(matrix), row, first, count }] = &parts[..]
+            && !matrix.is_large()
+        {
+            let window = Window { row: *row, first: *first, columns: *count, terms: 1 };
+            return self.queue.define(dims, Expr::window(window, matrix.clone()));
         }
-        // The product makes a copy: a slice of one part could pin all of it.
-        RawTensor::on_gpu(Tensor::cat(pieces, axis as usize) * 1.0)
+        let at_once = fused::MOST_JOBS.min(self.queue.bindings - 1);
+        self.queue.produce(dims, |client, output| copy::join(client, &parts, at_once, output))
     }
 
-    fn second_moment(&self, moment: &RawTensor, gradient: &RawTensor, decay: f64) -> RawTensor {
-        RawTensor::on_gpu(moment.to_burn() * decay + gradient.to_burn().square() * (1.0 - decay))
+    fn adam_step(&self, tensors: AdamTensors, gradient: &RawTensor, rule: AdamRule) -> AdamTensors {
+        let AdamRule { gradient_scale, weight_decay, beta1, beta2, step } = rule;
+        let weight = value(&tensors.weight);
+        let mut gradient = value(gradient) * gradient_scale;
+        if weight_decay > 0.0 {
+            gradient = gradient + weight.clone() * weight_decay;
+        }
+        let second = value(&tensors.second) * beta2 + gradient.clone() * (1.0 - beta2) * gradient.clone();
+        let first = tensors.first.as_ref();
+        let first = first.map(|first| value(first) * beta1 + gradient.clone() * (1.0 - beta1));
+        let direction = first.clone().unwrap_or(gradient);
+        let weight = weight - direction * step.rate / (second.clone().map(Op::Sqrt) + step.epsilon);
+        let values = Vec::from_iter([weight, second].into_iter().chain(first));
+        let mut next = self.queue.define_together(tensors.weight.dims(), &values).into_iter();
+        let [weight, second] = [(); 2].map(|()| next.next().expect("there is one for each value"));
+        AdamTensors { weight, first: next.next(), second }
     }
 
-    fn adam_step(
-        &self,
-        weight: &RawTensor,
-        first: &RawTensor,
-        second: &RawTensor,
-        step: AdamStep,
-    ) -> RawTensor {
-        RawTensor::on_gpu(
-            weight.to_burn()
-                - first.to_burn() * step.rate / (second.to_burn().sqrt() + step.epsilon),
-        )
+    fn expand(&self, x: &RawTensor, dims: Dims) -> RawTensor {
+        let own = x.dims();
+        let kept = Vec::from_iter((0..4).filter(|&axis| own[axis] > 1));
+        let axes = kept.first().zip(kept.last()).map_or(0..0, |(&first, &last)| first..last + 1);
+        if own[axes.clone()] == dims[axes.clone()] {
+            return self.queue.define(dims, self.repeated(x, dims[axes.end..].iter().product()));
+        }
+        let strides = std::array::from_fn(|axis| dense_strides(own)[axis] * usize::from(own[axis] > 1));
+        self.gathered(&self.queue.buffer(x), dims, strides)
+    }
+
+    fn transpose(&self, x: &RawTensor) -> RawTensor {
+        let [mut dims, mut strides] = [x.dims(), dense_strides(x.dims())];
+        dims.swap(2, 3);
+        strides.swap(2, 3);
+        self.gathered(&self.queue.buffer(x), dims, strides)
     }
 }

@@ -4,27 +4,24 @@ use std::cell::Cell;
 use std::time::Instant;
 
 use burn::backend::DispatchDevice;
-use burn::tensor::{self, Tensor, TensorData, Transaction};
+use burn::tensor;
 use cubecl::config::autotune::AutotuneLevel;
 use cubecl::config::memory::CudaAllocator;
 use cubecl::config::streaming::StreamPolicy;
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
-use cubecl::prelude::Client;
+use cubecl::server::ServerError;
 use gantrain_host::size::{GIB, MIB};
+use gantrain_kernels::ConvShape;
 
 use super::error_hook::{self, Failure, Kind};
-use super::fusion;
-use crate::backend::Backend;
+use super::queue::Queue;
+use crate::backend::{Backend, ConvPass, Kernels, OpCost};
 use crate::tensor::ByteCounter;
 use crate::{
-    DeviceError, Dims, HostLimits, Limit, LimitSource, Memory, RawTensor, Result, process,
+    DeviceError, Dims, Finding, HostLimits, Limit, LimitSource, Memory, RawTensor, Result,
+    gpu_memory, process,
 };
 
-/// Headroom for launch arguments, and tensors that fusion frees a little later than we do.
-const SLACK: u64 = 16 * MIB;
-const SLACK_SHARE: u64 = 16;
-/// Rows are padded to a power of two between these, so that they are aligned.
-const ROW_ALIGNMENT: (usize, usize) = (16, 512);
 /// The largest matrix that a convolution may unfold its input into, as a share of the limit and in all.
 const UNFOLDED_SHARE: u64 = 32;
 const UNFOLDED_RANGE: (u64, u64) = (4 * MIB, GIB);
@@ -37,7 +34,22 @@ pub trait Driver {
     fn keep_at_most(&self, _bytes: u64) {}
 }
 
+pub struct Abilities {
+    pub has_bf16: bool,
+    pub has_tf32: bool,
+    pub allows_tf32: bool,
+    /// Whether kernels can draw random numbers, which takes 64-bit integers and a logarithm.
+    pub draws: bool,
+    /// Whether every failure that leaves the GPU usable is known once the work has been submitted.
+    pub fails_at_launch: bool,
+}
+
 pub struct Gpu {
+    pub(super) queue: Queue,
+    pub(super) abilities: Abilities,
+    #[cfg(feature = "cuda")]
+    pub(super) cudnn: Option<super::cudnn::Cudnn>,
+    pub(super) findings: Vec<Finding>,
     pub(super) device: tensor::Device,
     name: String,
     driver: Box<dyn Driver>,
@@ -52,11 +64,15 @@ pub struct Gpu {
 /// Must be called before any other call into cubecl.
 pub fn configure_runtime() {
     error_hook::install();
-    fusion::install();
     let mut config = CubeClRuntimeConfig::default();
     // Other levels measure the GPU with large buffers of their own, outside any budget, and reuse a
     // kernel for larger shapes, on which it may not launch.
     config.autotune.level = AutotuneLevel::Full;
+    #[cfg(feature = "cuda")]
+    {
+        config.compilation.cache = true;
+        config.environment.path = cubecl::config::cache::CacheConfig::Global;
+    }
     let mut config = config.override_from_env();
     // Memory belongs to a stream, and one stream is one place to count it.
     config.streaming.policy = StreamPolicy::Single;
@@ -64,9 +80,9 @@ pub fn configure_runtime() {
     CubeClRuntimeConfig::try_set(config);
 }
 
-pub fn client(device: &tensor::Device) -> Client {
+pub fn cube_device(device: &tensor::Device) -> cubecl::Device {
     match device.as_dispatch() {
-        DispatchDevice::Cube(device) => device.client(),
+        DispatchDevice::Cube(device) => device.clone(),
         _ => unreachable!("a card is a cubecl device"),
     }
 }
@@ -76,6 +92,7 @@ impl Gpu {
         name: String,
         device: tensor::Device,
         driver: Box<dyn Driver>,
+        abilities: Abilities,
         budget: Option<Limit>,
         largest_tensor: Option<u64>,
     ) -> Self {
@@ -86,6 +103,11 @@ impl Gpu {
             largest_tensor,
         };
         let gpu = Self {
+            queue: Queue::new(cube_device(&device).client()),
+            abilities,
+            #[cfg(feature = "cuda")]
+            cudnn: None,
+            findings: Vec::new(),
             device,
             name,
             driver,
@@ -127,9 +149,14 @@ impl Gpu {
         }
         // cubecl's pools keep freed pages, which count against a cap as much as used ones.
         if held > self.limit().bytes {
-            error_hook::catching(|| self.device.memory_cleanup());
+            self.free_cached();
         }
         self.limit_read_at.set(Instant::now());
+    }
+
+    fn free_cached(&self) {
+        self.queue.cache.clear();
+        error_hook::catching(|| self.device.memory_cleanup());
     }
 
     /// `None` if the failure may be that of a kernel that autotune was only trying.
@@ -151,7 +178,7 @@ impl Gpu {
     }
 
     fn wait(&self) {
-        if let Some(Err(error)) = error_hook::catching(|| self.device.sync()) {
+        if let Some(Err(error)) = error_hook::catching(|| cubecl::future::block_on(self.queue.client.sync())) {
             raise_error(&error);
         }
     }
@@ -167,67 +194,76 @@ impl Gpu {
     }
 }
 
-/// Records a failure if `tensor` is marked as failed. burn checks the mark at once, and copies only
-/// when the bytes are used, so this does not wait for the GPU.
-pub(super) fn inspect(tensor: &Tensor<4>) {
-    if let Err(error) = tensor.clone().try_into_data() {
-        raise_error(&error);
-    }
-}
-
-fn raise_error(error: &burn::tensor::ExecutionError) {
+fn raise_error(error: &ServerError) {
     let failure = Failure::from_text(&error.to_string());
     let kind = if error.is_device_poisoned() { Kind::Poisoned } else { failure.kind };
     error_hook::raise(Failure { kind, lost_results: true, ..failure });
 }
 
 impl Backend for Gpu {
+    fn kernels(&self) -> &dyn Kernels {
+        self
+    }
+
     fn name(&self) -> String {
         self.name.clone()
     }
 
     fn describe(&self) -> String {
-        format!("{} ({})", self.name, client(&self.device).properties().identity.name)
+        let mut parts = vec![self.queue.client.properties().identity.name.clone()];
+        #[cfg(feature = "cuda")]
+        parts.extend(self.cudnn.as_ref().map(|cudnn| cudnn.library.name()));
+        parts.extend(self.uses_tf32().then(|| "TF32".to_owned()));
+        format!("{} ({})", self.name, parts.join(", "))
+    }
+
+    fn findings(&self) -> Vec<Finding> {
+        self.findings.clone()
     }
 
     fn has_bf16(&self) -> bool {
-        self.device.supports_dtype(tensor::DType::BF16)
+        self.abilities.has_bf16
+    }
+
+    fn uses_tf32(&self) -> bool {
+        self.abilities.has_tf32 && self.abilities.allows_tf32
     }
 
     fn limit(&self) -> Limit {
         self.limit.get()
     }
 
-    /// A row is either the width or the channels, as the last kernel left it.
-    fn footprint(&self, dims @ [_, channels, _, width]: Dims) -> u64 {
-        let elements =
-            dims.iter().fold(1, |elements: u64, &dim| elements.saturating_mul(dim as u64));
-        let with_rows_of = |row: usize| {
-            let alignment = if row == 1 {
-                4
-            } else {
-                (4 * row).next_power_of_two().clamp(ROW_ALIGNMENT.0, ROW_ALIGNMENT.1)
-            };
-            (elements / row as u64).saturating_mul((4 * row).next_multiple_of(alignment) as u64)
-        };
-        with_rows_of(channels).max(with_rows_of(width)).saturating_add(ROW_ALIGNMENT.1 as u64)
+    fn footprint(&self, dims: Dims) -> u64 {
+        gpu_memory::footprint(dims)
+    }
+
+    fn choose_kernel(&self, pass: ConvPass, shape: ConvShape) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if let Some(cudnn) = &self.cudnn {
+            return self.guard(&mut || cudnn.choose_plan(pass, super::conv::plain(shape)));
+        }
+        let _ = (pass, shape);
+        Ok(())
+    }
+
+    fn workspace(&self, cost: OpCost) -> u64 {
+        gpu_memory::workspace(cost, &|pass, shape| self.conv_workspace(pass, shape))
     }
 
     fn occupied_with(&self, more: u64) -> u64 {
-        let tensors = self.counter.total().saturating_add(more);
-        tensors.saturating_add(tensors / SLACK_SHARE + SLACK)
+        gpu_memory::with_slack(self.counter.total().saturating_add(more))
     }
 
     fn admits(&self, occupied: u64) -> bool {
-        occupied <= self.limit().bytes
+        let limit = self.limit().bytes;
+        if occupied <= limit {
+            self.queue.cache.note_reservation(occupied, limit);
+        }
+        occupied <= limit
     }
 
     fn counter(&self) -> Option<&ByteCounter> {
         Some(&self.counter)
-    }
-
-    fn unverified_allowance(&self) -> u64 {
-        self.limit().bytes / 8
     }
 
     /// Stops at a known failure. Going on after a failure would waste time, and let autotune judge
@@ -245,28 +281,28 @@ impl Backend for Gpu {
         Ok(())
     }
 
+    /// One check for all of them. It returns once everything has been handed to the driver.
     fn verify(&self, tensors: &[&RawTensor]) -> Result<()> {
-        self.guard(&mut || tensors.iter().for_each(|tensor| inspect(&tensor.to_burn())))?;
-        self.wait();
+        self.guard(&mut || {
+            let buffers = self.queue.buffers(tensors);
+            let handles = buffers.iter().map(|buffer| &buffer.handle);
+            self.queue.client.check(handles).unwrap_or_else(|error| raise_error(&error))
+        })?;
+        if !self.abilities.fails_at_launch {
+            self.wait();
+        }
         self.check_failures()
     }
 
     fn download(&self, tensors: &[&RawTensor]) -> Result<Vec<RawTensor>> {
         let mut fetched = Vec::new();
         self.guard(&mut || {
-            let wanted = tensors
-                .iter()
-                .fold(Transaction::default(), |wanted, tensor| wanted.register(tensor.to_burn()));
-            let on_host = |(data, tensor): (TensorData, &&RawTensor)| {
-                // burn's bytes are lazy, and the driver's pinned memory, which our allocator cannot
-                // see.
-                RawTensor::from_vec(
-                    bytemuck::pod_collect_to_vec::<u8, f32>(data.as_bytes()),
-                    tensor.dims(),
-                )
-            };
-            match wanted.try_execute() {
-                Ok(data) => fetched = data.into_iter().zip(tensors).map(on_host).collect(),
+            let buffers = self.queue.buffers(tensors);
+            match self.queue.client.read(buffers.iter().map(|own| own.handle.clone()).collect()) {
+                // These bytes are the driver's pinned memory, which our allocator cannot see.
+                Ok(all) => fetched.extend(all.iter().zip(tensors).map(|(bytes, tensor)| {
+                    RawTensor::from_vec(bytemuck::pod_collect_to_vec::<u8, f32>(bytes), tensor.dims())
+                })),
                 Err(error) => raise_error(&error),
             }
         })?;
@@ -274,8 +310,9 @@ impl Backend for Gpu {
     }
 
     fn discard_failures(&self) {
+        error_hook::catching(|| self.queue.flush());
         self.wait();
-        error_hook::catching(|| self.device.memory_cleanup());
+        self.free_cached();
         self.wait();
         self.driver.keep_at_most(0);
         self.read_limit();

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-/// The fields of `struct Control` in stand_in_driver.c.
+/// The fields of `struct Control` in stand_in.h.
 #[derive(Clone, Copy)]
 pub enum Field {
     Capacity,
@@ -17,7 +17,22 @@ pub enum Field {
     Peak,
     Allocations,
     Refused,
-    Waits = 12,
+    Launches,
+    Waits,
+    Modules,
+    Races,
+    OwnNanoseconds,
+    Convolutions,
+    CudnnMode,
+}
+
+/// The values of [`Field::CudnnMode`], as stand_in.h describes them.
+#[derive(Clone, Copy)]
+pub enum CudnnMode {
+    Idle,
+    Computes,
+    IgnoresItsStream,
+    HasNoPlans,
 }
 
 pub struct StandIn(File);

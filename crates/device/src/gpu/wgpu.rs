@@ -5,7 +5,7 @@ use burn::tensor::{self, DeviceType};
 use gantrain_host::size::GIB;
 
 use super::error_hook;
-use super::memory::{Driver, Gpu, client, configure_runtime};
+use super::memory::{Abilities, Driver, Gpu, configure_runtime, cube_device};
 use crate::{HostLimits, Limit, LimitSource};
 
 /// wgpu does not say how much memory a GPU has. This is more than any, so the driver's refusals
@@ -57,7 +57,7 @@ fn open_adapter(index: usize, budget: Option<Limit>, automatic: bool) -> Result<
     if automatic && matches!(kind(&device), Some(WgpuDeviceKind::Cpu)) {
         return Err("it is a software renderer, slower than --device cpu".to_owned());
     }
-    let client = client(&device);
+    let client = cube_device(&device).client();
     let properties = client.properties();
     // Vulkan ignores the variable, and would take a GPU that the scheduler gave to someone else.
     if automatic
@@ -81,10 +81,18 @@ fn open_adapter(index: usize, budget: Option<Limit>, automatic: bool) -> Result<
                 (bytes, LimitSource::FreeOnGpu)
             }),
     };
+    let abilities = Abilities {
+        has_bf16: true,
+        has_tf32: false,
+        allows_tf32: false,
+        draws: device.supports_dtype(tensor::DType::U64),
+        fails_at_launch: false,
+    };
     Ok(Gpu::new(
         format!("wgpu:{index}"),
         device,
         Box::new(Wgpu { capacity }),
+        abilities,
         budget,
         Some(properties.memory.max_page_size),
     ))

@@ -15,7 +15,7 @@ fn convolution_and_its_gradients_match_burn() {
             stride: case.pick("stride", &[1, 1, 2]),
             padding,
             reflects: case.pick("reflects", &[0, 1]) == 1,
-            in_bf16: false,
+            half: None,
         };
         let side = |name| {
             case.pick(name, &[1, 2, 4, 7, 23])
@@ -127,4 +127,15 @@ fn a_weight_gradient_in_pieces_matches_burn() {
     };
     check_convolution(&case, [5, 16, 64, 48], [2, 16, 3, 3], ConvConfig::zeros(1, 1));
     check_convolution(&case, [1, 16, 150, 96], [2, 16, 3, 3], ConvConfig::zeros(1, 1));
+}
+
+/// These serve a card without cuDNN when TF32 is off, and they are what cuDNN is checked against.
+#[cfg(feature = "wgpu")]
+#[test]
+#[ignore = "needs wgpu; see scripts/test-gpu"]
+fn burns_direct_kernels_match_its_cpu_ones() {
+    let case = Case { device: crate::gpu::testing::wgpu_with_direct_kernels(), key: RngKey::new(1) };
+    check_convolution(&case, [2, 8, 10, 12], [16, 8, 4, 4], ConvConfig::zeros(2, 1));
+    check_convolution(&case, [3, 2, 9, 7], [5, 2, 3, 3], ConvConfig::reflecting(1, 1));
+    check_convolution(&case, [1, 3, 8, 10], [2, 3, 3, 3], ConvConfig::zeros(2, 1));
 }

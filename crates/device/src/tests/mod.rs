@@ -1,7 +1,8 @@
 //! Each operation against burn's own operation and gradient on the CPU, on seeded shapes.
 
 mod conv;
-mod layouts;
+mod fusion;
+mod inputs;
 mod pointwise;
 
 use burn::tensor::Tensor;

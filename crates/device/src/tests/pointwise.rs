@@ -1,11 +1,11 @@
 //! Every operation but convolution.
 
-use burn::tensor::activation::leaky_relu;
+use burn::tensor::activation::{gelu, leaky_relu};
 use burn::tensor::module::avg_pool2d;
 use burn::tensor::ops::{AvgPoolOptions, PadMode};
 
 use super::*;
-use crate::{AdamStep, Affine, Axis, MatmulArg, Resampling, UnaryOp};
+use crate::{AdamRule, AdamStep, AdamTensors, Affine, Axis, Function, MatmulArg, Resampling, UnaryOp};
 
 #[test]
 fn pointwise_operations_and_their_gradients_match_burn() {
@@ -66,6 +66,11 @@ fn pointwise_operations_and_their_gradients_match_burn() {
             (UnaryOp::Abs, Tensor::abs),
             (UnaryOp::Square, |x| x.square()),
             (UnaryOp::Silu, |x| x.clone() / ((-x).exp() + 1.0)),
+            (UnaryOp::Function(Function::Gelu), gelu),
+            (UnaryOp::Function(Function::Softplus), |x| (x.exp() + 1.0).log()),
+            (UnaryOp::Function(Function::Rsqrt(9.0)), |x| (x + 9.0).sqrt().recip()),
+            (UnaryOp::Function(Function::Exp), Tensor::exp),
+            (UnaryOp::Function(Function::Clamp(-0.5, 1.0)), |x| x.clamp(-0.5, 1.0)),
         ] {
             check(
                 "unary",
@@ -75,6 +80,33 @@ fn pointwise_operations_and_their_gradients_match_burn() {
                 &|device, x, upstream| device.unary_backward(upstream.clone(), x, unary),
             );
         }
+        for (function, custom_op) in [
+            (Function::Sqrt, Tensor::sqrt as fn(Tensor<4>) -> Tensor<4>),
+            (Function::Log, Tensor::log),
+            (Function::Reciprocal, Tensor::recip),
+        ] {
+            let exp = |device: &Device, x: &RawTensor| {
+                device.unary(x.clone(), UnaryOp::Function(Function::Exp))
+            };
+            let op = UnaryOp::Function(function);
+            check(
+                "function of positive numbers",
+                dims,
+                &|[x]| custom_op(x.exp()),
+                &|device, x| device.unary(exp(device, x)?, op),
+                &|device, x, upstream| {
+                    let y = exp(device, x)?;
+                    device.mul(device.unary_backward(upstream.clone(), &y, op)?, &y)
+                },
+            );
+        }
+        check(
+            "transpose",
+            [dims[0], dims[1], dims[3], dims[2]],
+            &|[x]| x.swap_dims(2, 3) * 1.0,
+            &|device, x| device.transpose(x),
+            &|device, _, upstream| device.transpose(upstream),
+        );
         let sigmoid = |device: &Device, x: &RawTensor| device.unary(x.clone(), UnaryOp::Sigmoid);
         check(
             "sigmoid",
@@ -148,24 +180,26 @@ fn pointwise_operations_and_their_gradients_match_burn() {
             );
         }
 
-        let adam = |[weight, gradient]: [Tensor<4>; 2]| {
-            let second =
-                weight.clone().square().square() * 0.125 + gradient.clone().square() * 0.25;
-            weight - gradient * 0.5 / (second.sqrt() + 0.0625)
+        let adam = |[weight, gradient, first, root]: [Tensor<4>; 4]| {
+            let gradient = gradient * 0.5 + weight.clone() * 0.125;
+            let second = root.square() * 0.75 + gradient.clone().square() * 0.25;
+            let first = first * 0.5 + gradient * 0.5;
+            let weight = weight - first.clone() * 0.5 / (second.clone().sqrt() + 0.0625);
+            Tensor::cat(vec![weight, first, second], 0)
         };
         case.compare(
             "Adam",
-            [dims; 2],
-            |cpu, inputs| cpu.evaluate(&adam, inputs, dims),
-            |device, [weight, gradient]| {
-                let zeros = device.full(dims, 0.0)?;
-                let squared = device.second_moment(&zeros, weight, 0.0)?;
-                let second = device.second_moment(
-                    &device.second_moment(&zeros, &squared, 5.0 / 6.0)?,
-                    gradient,
-                    0.75,
-                )?;
-                device.adam_step(weight, gradient, &second, AdamStep { rate: 0.5, epsilon: 0.0625 })
+            [dims; 4],
+            |cpu, inputs| cpu.evaluate(&adam, inputs, [3 * dims[0], dims[1], dims[2], dims[3]]),
+            |device, [weight, gradient, first, root]| {
+                let second = device.unary(root.clone(), UnaryOp::Square)?;
+                let old = AdamTensors { weight: weight.clone(), first: Some(first.clone()), second };
+                let step = AdamStep { rate: 0.5, epsilon: 0.0625 };
+                let rule =
+                    AdamRule { gradient_scale: 0.5, weight_decay: 0.125, beta1: 0.5, beta2: 0.75, step };
+                let new = device.adam_step(old, gradient, rule)?;
+                let parts = [&new.weight, new.first.as_ref().unwrap(), &new.second];
+                device.cat(Axis::Samples, &parts.map(|part| (part, 0..dims[0])))
             },
         );
         let join = |[a, b]: [Tensor<4>; 2]| {
@@ -183,7 +217,7 @@ fn pointwise_operations_and_their_gradients_match_burn() {
             [dims],
             |cpu, x| cpu.evaluate(&sums, x, [1; 4]),
             |device, [x]| {
-                device.weighted_sum((&device.sum_of_squares(x)?, 1.0), (&device.sum(x)?, 1.0))
+                device.weighted_sum((&device.sum_of_squares(&[x, x])?, 0.5), (&device.sum(x)?, 1.0))
             },
         );
     }

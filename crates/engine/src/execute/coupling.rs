@@ -3,16 +3,14 @@
 
 use std::ops::Range;
 
-use gantrain_device::burn_tensor::Tensor as BurnTensor;
-use gantrain_device::{Dims, Result};
+use gantrain_device::{Affine, Dims, Function, Result, UnaryOp};
 use gantrain_graph::Tensor;
 use gantrain_graph::ir::{Op, node};
 
 use super::Context;
-use super::functions::sqrt;
 use crate::Pass;
 use crate::chunked::ChunkedTensor;
-use crate::tape::{DualTensor, Tape};
+use crate::tape::{DualTensor, Tape, Variable};
 
 const STDDEV_EPSILON: f64 = 1e-8;
 
@@ -37,7 +35,7 @@ pub fn run(
         let chunks = rechunk(tape, vec![output], &all, &ranges)?;
         return Ok(ChunkedTensor::of(chunks.into_iter().map(DualTensor::save).collect()));
     }
-    let mean = whole.map_linear(|x| tape.custom_op([x], own.dims, |[x]| x.mean_dim(0)))?;
+    let mean = whole.map_linear(|x| tape.mean_to(x, own.dims))?;
     tape.tap(tensor, &mean.primal)?;
     context.batch_means.borrow_mut().entry(own.id).or_insert_with(|| mean.primal.tensor.clone());
     Ok(ChunkedTensor { chunks: vec![mean.save()], is_shared: true })
@@ -79,40 +77,41 @@ impl Stddev {
         Self { members, per_pixel, input }
     }
 
+    /// It works on a row of features for each member, which mixed precision does not round.
     fn forward(self, tape: &mut Tape, x: DualTensor) -> Result<DualTensor> {
-        let [samples, _, height, width] = self.input;
-        let output = [samples, 1, height, width];
-        let primal = tape.custom_op([x.primal.clone()], output, move |[x]| {
-            self.summarize(self.deviations(x).1)
-        })?;
+        let features = self.input.iter().product::<usize>() / self.members;
+        let (rows, row) = ([self.members, features, 1, 1], [1, features, 1, 1]);
+        let primal = tape.reshape(x.primal, rows);
+        let center = Some(tape.mean_to(primal.clone(), row)?);
+        let centered = tape.affine(primal, Affine { center, scale: None, shift: None })?;
+        let squares = tape.unary(centered.clone(), UnaryOp::Square)?;
+        let variance = tape.mean_to(squares, row)?;
+        let inverse = tape.unary(variance.clone(), UnaryOp::Function(Function::Rsqrt(STDDEV_EPSILON)))?;
+        let epsilon = tape.full([1; 4], STDDEV_EPSILON)?;
+        let shifted = tape.affine(variance, Affine::shift(epsilon))?;
+        let stddev = tape.unary(shifted, UnaryOp::Function(Function::Sqrt))?;
+        let primal = self.summarize(tape, stddev)?;
         // The layer is not piecewise linear, so the tangent depends on the activation too.
         let carry = |tangent| {
-            tape.custom_op([x.primal, tangent], output, move |[x, tangent]| {
-                let (centered, stddev) = self.deviations(x);
-                self.summarize((centered * self.grouped(tangent)).mean_dim(0) / stddev)
-            })
+            let tangent = tape.reshape(tangent, rows);
+            let products = tape.mul(centered, tangent)?;
+            let covariance = tape.mean_to(products, row)?;
+            let moved = tape.mul(covariance, inverse)?;
+            self.summarize(tape, moved)
         };
         Ok(DualTensor { primal, tangent: x.tangent.map(carry).transpose()? })
     }
 
-    fn grouped(self, x: BurnTensor<4>) -> BurnTensor<4> {
+    /// Gives each sample its group's mean over the features, or over each pixel's.
+    fn summarize(self, tape: &mut Tape, per_feature: Variable) -> Result<Variable> {
         let [samples, channels, height, width] = self.input;
-        x.reshape([self.members, samples / self.members, channels, height * width])
-    }
-
-    fn deviations(self, x: BurnTensor<4>) -> (BurnTensor<4>, BurnTensor<4>) {
-        let x = self.grouped(x); // [member, group, C, pixel]
-        let centered = x.clone() - x.mean_dim(0);
-        let stddev = sqrt(centered.clone().square().mean_dim(0) + STDDEV_EPSILON);
-        (centered, stddev)
-    }
-
-    fn summarize(self, per_feature: BurnTensor<4>) -> BurnTensor<4> {
-        let [samples, _, height, width] = self.input;
-        let map = per_feature.mean_dim(2); // [1, group, 1, pixel]
-        let summary = if self.per_pixel { map } else { map.mean_dim(3) };
-        summary
-            .expand([self.members, samples / self.members, 1, height * width])
-            .reshape([samples, 1, height, width])
+        let (groups, pixels) = (samples / self.members, height * width);
+        let maps = tape.reshape(per_feature, [1, groups, channels, pixels]);
+        let summary = match self.per_pixel {
+            true => tape.mean_to(maps, [1, groups, 1, pixels])?,
+            false => tape.spatial_means(maps)?,
+        };
+        let repeated = tape.expand(summary, [self.members, groups, 1, pixels])?;
+        Ok(tape.reshape(repeated, [samples, 1, height, width]))
     }
 }

@@ -1,4 +1,4 @@
-//! Elementwise functions and their derivatives, in burn's operations.
+//! The derivatives of elementwise functions, which tangents need, in burn's operations.
 
 use std::f64::consts::{FRAC_1_SQRT_2, TAU};
 
@@ -29,23 +29,7 @@ fn sigmoid(x: Tensor<4>) -> Tensor<4> {
     activation::sigmoid(x)
 }
 
-pub fn value(function: Function, x: Tensor<4>) -> Tensor<4> {
-    match function {
-        Function::Gelu => activation::gelu(x),
-        Function::Softplus => {
-            // The shift keeps both exponentials from overflowing.
-            let shift = constant(x.clone()).clamp_min(0.0);
-            ((x - shift.clone()).exp() + (-shift.clone()).exp()).log() + shift
-        }
-        Function::Sqrt => sqrt(x),
-        Function::Exp => x.exp(),
-        Function::Log => x.log(),
-        Function::Reciprocal => reciprocal(x),
-        Function::Clamp(min, max) => x.clamp(min, max),
-    }
-}
-
-pub fn slope(function: Function, x: Tensor<4>) -> Tensor<4> {
+fn slope(function: Function, x: Tensor<4>) -> Tensor<4> {
     match function {
         Function::Gelu => {
             let density = (x.clone().square() * -0.5).exp() / TAU.sqrt();
@@ -53,6 +37,7 @@ pub fn slope(function: Function, x: Tensor<4>) -> Tensor<4> {
         }
         Function::Softplus => sigmoid(x),
         Function::Exp => x.exp(),
+        Function::Rsqrt(epsilon) => reciprocal(sqrt(x.clone() + epsilon) * (x + epsilon)) * -0.5,
         Function::Log => reciprocal(x),
         Function::Reciprocal => -reciprocal(x.square()),
         Function::Sqrt => {
@@ -76,6 +61,7 @@ pub fn slope_is_of_output(op: UnaryOp) -> bool {
 pub fn unary_slope(op: UnaryOp, at: Tensor<4>) -> Tensor<4> {
     match op {
         UnaryOp::Abs => constant(at).sign(),
+        UnaryOp::Function(function) => slope(function, at),
         UnaryOp::Square => at * 2.0,
         UnaryOp::Tanh => 1.0 - at.square(),
         UnaryOp::Sigmoid => at.clone() * (1.0 - at),

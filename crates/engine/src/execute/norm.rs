@@ -1,8 +1,8 @@
 //! The parts of normalization layers, with their tangents.
 
-use gantrain_device::{Affine, Result};
+use gantrain_device::{Affine, Function, Result, UnaryOp};
 
-use super::functions::{reciprocal, sqrt};
+use super::functions::sqrt;
 use crate::tape::{DualTensor, Tape, Variable};
 
 const ADAIN_EPSILON: f64 = 1e-5;
@@ -33,9 +33,7 @@ pub fn normalize(
         center: Some(center.clone()),
         ..Affine::scale(scale.clone())
     };
-    let mut scale = tape.custom_op([variance.primal.clone()], dims, move |[variance]| {
-        reciprocal(sqrt(variance + epsilon))
-    })?;
+    let mut scale = tape.unary(variance.primal.clone(), UnaryOp::Function(Function::Rsqrt(epsilon)))?;
     let mut shift = None;
     if let Some([weight, bias]) = learned {
         scale = tape.affine(scale, Affine::scale(weight))?;

@@ -4,7 +4,7 @@
 //! does not depend on the penalty's points, so its tangent is zero.
 
 use gantrain_device::burn_tensor::{Int, Tensor};
-use gantrain_device::{Affine, Axis, Dims, MatmulArg, Result};
+use gantrain_device::{Affine, Axis, Dims, Draw, MatmulArg, Result};
 use gantrain_graph::ir::{Node, Op, node};
 use gantrain_host::random::RngKey;
 
@@ -23,7 +23,7 @@ pub fn apply<'a>(
     let mut inputs = inputs.into_iter();
     let Some(x) = inputs.next() else {
         return Ok(match &own.op {
-            Op::Input(element) => tape.input([dims[1], dims[2], dims[3]], element)?,
+            Op::Input(source) => tape.input_from([dims[1], dims[2], dims[3]], source)?,
             Op::Param(param) => tape.param(param)?,
             Op::SpectralNorm(norm) => spectral::weight(tape, context, own.id, norm)?,
             _ => panic!("a loop's state is used outside the loop"),
@@ -55,11 +55,6 @@ pub fn apply<'a>(
             let at = input.unwrap_or_else(|| primal.clone());
             with_slope(tape, primal, at, x.tangent, move |at| functions::unary_slope(op, at))
         }
-        Op::Function(function) => {
-            let value = move |[x]: [Tensor<4>; 1]| functions::value(function, x);
-            let primal = tape.custom_op([x.primal.clone()], dims, value)?;
-            with_slope(tape, primal, x.primal, x.tangent, move |x| functions::slope(function, x))
-        }
         Op::Scale(factor) => x.map_linear(|x| tape.scale(x, factor)),
         Op::Shift(offset) => {
             let offset = tape.full([1; 4], offset)?;
@@ -88,11 +83,8 @@ pub fn apply<'a>(
         Op::Cat(axis) => cat(tape, axis, x, next()),
         Op::Narrow(axis, ref range) => x.map_linear(|x| tape.narrow(x, axis, range.clone())),
         Op::Reshape => x.map_linear(|x| Ok(tape.reshape(x, dims))),
-        // Multiplying makes a dense tensor of burn's view.
-        Op::Broadcast => {
-            x.map_linear(|x| tape.custom_op([x], dims, move |[x]| x.expand(dims) * 1.0))
-        }
-        Op::Transpose => x.map_linear(|x| tape.custom_op([x], dims, |[x]| x.swap_dims(2, 3) * 1.0)),
+        Op::Broadcast => x.map_linear(|x| tape.expand(x, dims)),
+        Op::Transpose => x.map_linear(|x| tape.transpose(x)),
         Op::Upsample2x => x.map_linear(|x| tape.upsample(x)),
         Op::AvgPool2x => x.map_linear(|x| tape.average_pool(x)),
         Op::Resample(resampling) => x.map_linear(|x| tape.resample(x, resampling)),
@@ -195,9 +187,9 @@ fn dropout(
     probability: f64,
     key: RngKey,
 ) -> Result<DualTensor> {
-    let is_kept = |sample, index| f64::from(key.at(sample).at(index).uniform() >= probability);
-    let mask = tape.draw([own.elements(), 1, 1], &is_kept)?;
-    let mask = tape.reshape(mask, x.dims());
+    let dims = [tape.mode.samples, own.elements(), 1, 1];
+    let mask = tape.device.draw(dims, tape.mode.first_sample, Draw::AtLeast(key, probability))?;
+    let mask = Variable::constant(mask.reshape(x.dims()));
     x.map_linear(|x| {
         let x = tape.leaky_relu_backward(x, &mask, 0.0)?;
         tape.scale(x, (1.0 - probability).recip())

@@ -4,7 +4,7 @@
 //! equals that of v·g, which is D's directional derivative along v. So one sweep finds g, and a
 //! second carries v through D as a tangent and is differentiated like any other forward.
 
-use gantrain_device::Result;
+use gantrain_device::{Result, SavedTensor};
 use gantrain_graph::Tensor;
 use gantrain_graph::ir::{Node, Op, ancestors, node};
 
@@ -127,12 +127,18 @@ fn as_leaves(pass: &mut Pass, mut tensor: ChunkedTensor) -> ChunkedTensor {
     tensor
 }
 
+/// Each sweep is seeded with the loss scale, so what it hands to the next is unscaled.
 fn take_gradients(pass: &mut Pass, leaves: ChunkedTensor) -> Result<ChunkedTensor> {
     let tape = &mut pass.tape;
     let gradient_of = |leaf: SavedDual| {
         let found = leaf.primal.slot.as_ref().and_then(|slot| tape.take_saved_gradient(slot));
         let zeros = || tape.device.full(leaf.primal.tensor.dims(), 0.0).map(Into::into);
-        let gradient = SavedDual::of(found.map_or_else(zeros, Ok)?);
+        let mut gradient: SavedTensor = found.map_or_else(zeros, Ok)?;
+        if let Some(scale) = tape.produced.loss_scale {
+            let loaded = { gradient }.load(tape.device)?;
+            gradient = tape.device.scale(loaded, scale.factor().recip())?.into();
+        }
+        let gradient = SavedDual::of(gradient);
         tape.shrink(&gradient).map(|()| gradient)
     };
     leaves.chunks.into_iter().map(gradient_of).collect::<Result<_>>().map(ChunkedTensor::of)

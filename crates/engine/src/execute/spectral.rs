@@ -166,7 +166,7 @@ fn dot(device: &Device, a: &RawTensor, b: &RawTensor) -> Result<RawTensor> {
 }
 
 fn unit(device: &Device, x: RawTensor) -> Result<RawTensor> {
-    let squares = device.sum_of_squares(&x)?;
+    let squares = device.sum_of_squares(&[&x])?;
     let inverse_norm = |[squares]: [BurnTensor<4>; 1]| squares.sqrt().clamp_min(LEAST_NORM).recip();
     device.affine(x, Affine::scale(&device.evaluate(&inverse_norm, &[squares], [1; 4])?))
 }

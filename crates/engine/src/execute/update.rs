@@ -24,6 +24,7 @@ impl Attempt<'_> {
         let index = updates.iter().position(|update| update.name == name);
         let index = index.unwrap_or_else(|| panic!("the step has no update called `{name}`"));
         let selection = self.selection;
+        self.scale_losses_of(name);
         let context = Context::default();
         let schedule = self.pass(name, |Pass { tape, .. }| {
             tape.device.reserve_on_host(GRAPH_BYTES)?;

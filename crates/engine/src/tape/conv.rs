@@ -14,7 +14,7 @@ impl Tape<'_> {
         config: ConvConfig,
         scale: f64,
     ) -> Result<Variable> {
-        let config = ConvConfig { in_bf16: self.in_bf16, ..config };
+        let config = ConvConfig { half: self.half, ..config };
         let y = self.device.conv(
             &x.tensor,
             &weight.tensor,
@@ -33,6 +33,7 @@ impl Tape<'_> {
             if let Some(slot) = bias {
                 tape.add_gradient(&slot, device.channel_sums(&upstream)?)?;
             }
+            let upstream = device.round(upstream, config.half)?;
             if let Some((slot, x)) = for_weight {
                 tape.add_to_gradient(&slot, weight.tensor.dims(), |total| {
                     device.add_conv_weight_gradient(
@@ -64,7 +65,7 @@ impl Tape<'_> {
         scale: f64,
         dims: Dims,
     ) -> Result<Variable> {
-        let config = ConvConfig { in_bf16: self.in_bf16, ..config };
+        let config = ConvConfig { half: self.half, ..config };
         let y = self.device.conv_input_gradient(dims, &weight.tensor, &x.tensor, config, scale)?;
         let tracked = x.slot.is_some() || weight.slot.is_some();
         let x_slot = x.slot;
@@ -72,6 +73,7 @@ impl Tape<'_> {
             weight.slot.clone().zip(Some(self.save(&x.tensor, weight.slot.is_some())?));
         let y = self.record(y, tracked, move |tape, upstream| {
             let device = tape.device;
+            let upstream = device.round(upstream, config.half)?;
             if let Some((slot, x)) = for_weight {
                 tape.add_to_gradient(&slot, weight.tensor.dims(), |total| {
                     device.add_conv_weight_gradient(

@@ -76,8 +76,10 @@ impl Tape<'_> {
         Ok(())
     }
 
-    /// Adds `weight` times the sum of `var`'s elements to what is being differentiated.
+    /// Adds `weight` times the sum of `var`'s elements, and times the loss scale, to what is being
+    /// differentiated.
     pub(crate) fn seed(&mut self, var: &Variable, weight: f64) -> Result<()> {
+        let weight = weight * self.produced.loss_factor();
         match &var.slot {
             Some(slot) => self.add_gradient(slot, self.device.full(var.dims(), weight)?),
             None => Ok(()),

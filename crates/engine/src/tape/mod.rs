@@ -18,9 +18,10 @@ use std::rc::Rc;
 pub(crate) use cat::gather;
 pub(crate) use checkpoint::ChunkBody;
 use foldhash::HashMap;
-use gantrain_device::{Device, Dims, Precision, RawTensor, Result, SavedTensor};
+use gantrain_device::{Device, Dims, Draw, Half, RawTensor, Result, SavedTensor};
 use gantrain_graph::Param;
-use gantrain_graph::ir::Node;
+use gantrain_graph::ir::{Input, Node};
+use gantrain_host::pixel_value;
 
 use crate::attempt::PassOutputs;
 use crate::{Offload, Pass, Plan, RunMode, State};
@@ -134,8 +135,8 @@ pub struct Tape<'a> {
     pub(crate) nodes: Vec<Backward<'a>>,
     pub(crate) produced: &'a mut PassOutputs,
     run_mode: RunMode,
-    /// The present operation rounds its activations to bf16.
-    in_bf16: bool,
+    /// The format that the present operation rounds its activations to.
+    half: Option<Half>,
     activation_gradients: HashMap<u64, RawTensor>,
     offloaded_gradients: HashMap<u64, SavedTensor>,
     weight_gradients: &'a mut NamedTensors,
@@ -167,7 +168,7 @@ impl<'a> Tape<'a> {
             nodes: Vec::new(),
             produced,
             run_mode,
-            in_bf16: false,
+            half: None,
             activation_gradients: HashMap::default(),
             offloaded_gradients: HashMap::default(),
             weight_gradients,
@@ -190,7 +191,7 @@ impl<'a> Tape<'a> {
 
     /// Mixed precision applies inside modules. Losses, which are outside them, stay in f32.
     pub(crate) fn set_precision_for(&mut self, node: &Node) {
-        self.in_bf16 = self.device.precision() == Precision::Bf16 && node.scope.is_some();
+        self.half = self.device.precision().half().filter(|_| node.scope.is_some());
     }
 
     /// Whether the weight gets a gradient now.
@@ -219,32 +220,45 @@ impl<'a> Tape<'a> {
         self.device.full(dims, value).map(Variable::constant)
     }
 
-    /// This chunk's part of `element(place of the sample in the whole batch, index within the sample)`.
-    pub(crate) fn draw(
+    /// This chunk's part of `element(place of the sample in the whole batch, index within the
+    /// sample)`, which `verify` may move by its last digit.
+    pub fn input(
         &self,
-        shape: [usize; 3],
+        [channels, height, width]: [usize; 3],
         element: &dyn Fn(usize, usize) -> f64,
     ) -> Result<Variable> {
         let Mode { first_sample, samples, .. } = self.mode;
-        let dims = [samples, shape[0], shape[1], shape[2]];
-        let values =
-            self.device.tensor_from_fn(dims, |sample, index| element(first_sample + sample, index));
+        let last_digit = self.device.precision().last_digit();
+        let dims = [samples, channels, height, width];
+        let values = self.device.tensor_from_fn(dims, |sample, index| {
+            let sample = first_sample + sample;
+            let direction = self.produced.jitter.map(|key| key.at(sample).at(index).uniform() - 0.5);
+            element(sample, index) * direction.map_or(1.0, |own| 1.0 + last_digit.copysign(own))
+        });
         values.map(Variable::constant)
     }
 
-    /// Like `draw`, for data, which `verify` may move by its last digit.
-    pub fn input(
-        &self,
-        shape: [usize; 3],
-        element: &dyn Fn(usize, usize) -> f64,
-    ) -> Result<Variable> {
-        let Some(key) = self.produced.jitter else { return self.draw(shape, element) };
-        let is_half = self.device.precision() == Precision::Bf16;
-        let last_digit = if is_half { 2f64.powi(-8) } else { f32::EPSILON.into() };
-        self.draw(shape, &|sample, index| {
-            let direction = key.at(sample).at(index).uniform() - 0.5;
-            element(sample, index) * (1.0 + last_digit.copysign(direction))
-        })
+    /// Like [`Self::input`]. The device makes noise and converts pixels itself, unless they jitter.
+    pub(crate) fn input_from(&self, shape: [usize; 3], source: &Input) -> Result<Variable> {
+        let Mode { first_sample, samples, .. } = self.mode;
+        let dims = [samples, shape[0], shape[1], shape[2]];
+        let jitters = self.produced.jitter.is_some();
+        match source {
+            Input::Elements(element) => self.input(shape, element),
+            &Input::Normal(key) if jitters => {
+                self.input(shape, &|sample, index| Draw::Normal(key).element(sample, index))
+            }
+            Input::Pixels(pixels) if jitters => {
+                self.input(shape, &|sample, index| pixel_value(pixels.of(sample)[index]))
+            }
+            &Input::Normal(key) => {
+                self.device.draw(dims, first_sample, Draw::Normal(key)).map(Variable::constant)
+            }
+            Input::Pixels(pixels) => {
+                let samples = (first_sample..first_sample + samples).map(|sample| pixels.of(sample));
+                self.device.pixels(dims, &Vec::from_iter(samples)).map(Variable::constant)
+            }
+        }
     }
 
     pub(crate) fn new_slot(&mut self) -> Slot {
@@ -255,11 +269,8 @@ impl<'a> Tape<'a> {
     /// Under mixed precision, rounds an activation. Statistics, which have one number for each
     /// feature map, stay f32.
     pub(crate) fn activation(&self, tensor: RawTensor) -> Result<RawTensor> {
-        if self.in_bf16 && tensor.dims()[2..] != [1, 1] {
-            self.device.round(tensor)
-        } else {
-            Ok(tensor)
-        }
+        let half = self.half.filter(|_| tensor.dims()[2..] != [1, 1]);
+        self.device.round(tensor, half)
     }
 
     /// Saves a tensor for backward, if `needed`, in as little memory as loses nothing.

@@ -126,6 +126,27 @@ impl<'a> Tape<'a> {
         self.record_unary(slot, y, move |device, upstream| device.scale(upstream, factor))
     }
 
+    pub fn expand(&mut self, x: Variable, dims: Dims) -> Result<Variable> {
+        let original = x.dims();
+        let y = self.device.expand(&x.tensor, dims)?;
+        self.record_unary(x.slot, y, move |device, upstream| device.sum_to(&upstream, original))
+    }
+
+    /// The mean along the sides that are 1 in `dims`.
+    pub fn mean_to(&mut self, x: Variable, dims: Dims) -> Result<Variable> {
+        let original = x.dims();
+        let share = dims.iter().product::<usize>() as f64 / x.tensor.elements() as f64;
+        let y = self.device.scale(self.device.sum_to(&x.tensor, dims)?, share)?;
+        self.record_unary(x.slot, y, move |device, upstream| {
+            device.expand(&device.scale(upstream, share)?, original)
+        })
+    }
+
+    pub fn transpose(&mut self, x: Variable) -> Result<Variable> {
+        let y = self.device.transpose(&x.tensor)?;
+        self.record_unary(x.slot, y, |device, upstream| device.transpose(&upstream))
+    }
+
     pub fn upsample(&mut self, x: Variable) -> Result<Variable> {
         let y = self.device.upsample2x(&x.tensor, 1.0)?;
         self.record_unary(x.slot, y, |device, upstream| device.sum_pool2x(&upstream, 1.0))

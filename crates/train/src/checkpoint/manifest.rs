@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use gantrain_data::Fingerprint;
+use gantrain_engine::LossScale;
 use gantrain_fit::Deviation;
 use gantrain_host::error::bad_input;
 use gantrain_host::files::{read_at_most, write_durably};
@@ -41,6 +42,8 @@ pub struct Manifest {
     pub optimizer_crc32: u32,
     pub optimizer_era: u64,
     pub optimizer_steps: BTreeMap<String, u64>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub loss_scales: BTreeMap<String, LossScale>,
     pub largest_weight: Option<f64>,
     pub data_crc32: Option<u32>,
     pub config_crc32: Option<u32>,

@@ -17,7 +17,7 @@ const LARGEST_HEADER: u64 = 4 * MIB;
 
 fn dtype(device: &Device) -> Dtype {
     match device.precision() {
-        Precision::Bf16 | Precision::F32 => Dtype::F32,
+        Precision::Bf16 | Precision::Fp16 | Precision::F32 => Dtype::F32,
         Precision::F64 => Dtype::F64,
     }
 }

@@ -95,6 +95,11 @@ pub enum Event {
         path: String,
         cause: String,
     },
+    /// In fp16, an update was skipped, and the next has this loss scale.
+    Overflow {
+        update: &'static str,
+        loss_scale: f64,
+    },
     Checkpoint {
         path: String,
     },

@@ -157,7 +157,10 @@ impl Trainer<'_> {
                     "the newest checkpoint was saved during step {number} by another version of the recipe, and lacks `{name}`. Resume with that version, or remove that checkpoint to go on from the one before"
                 ));
             }
-            check_finite(number, update, &outcome)?;
+            let lowered = outcome.lowered_loss_scale();
+            if lowered.is_none() {
+                check_finite(number, update, &outcome)?;
+            }
             peak = outcome.peaks.values().copied().fold(peak, u64::max);
             let losses = outcome.losses.clone();
             let norm = outcome.gradient_norm;
@@ -168,10 +171,16 @@ impl Trainer<'_> {
             applied?;
             self.progress.next_update += 1;
             self.progress.begun_with.get_or_insert(batch.batch_size);
-            self.progress
-                .loss
-                .extend(losses.into_iter().map(|(name, value)| (name.to_owned(), value)));
-            self.progress.grad_norm.insert(update.name.to_owned(), norm);
+            // JSON has no place for the infinities of a skipped update.
+            let losses = losses.into_iter().filter(|(_, value)| value.is_finite());
+            self.progress.loss.extend(losses.map(|(name, value)| (name.to_owned(), value)));
+            match lowered {
+                None => _ = self.progress.grad_norm.insert(update.name.to_owned(), norm),
+                Some(scale) => {
+                    let event = Event::Overflow { update: update.name, loss_scale: scale.factor() };
+                    self.log.logger.event(number, event)?
+                }
+            }
         }
         Ok(Some(peak))
     }

@@ -16,8 +16,8 @@ use crate::run::step_context::StepContext;
 
 const F64_BOUND: f64 = 1e-9;
 const TIMES_JITTER: f64 = 10.0;
-/// bf16's last digit is so large that ten times its effect would pass anything.
-const BF16_BOUND: f64 = 0.05;
+/// The last of 16 bits is so large that ten times its effect would pass anything.
+const HALF_BOUND: f64 = 0.05;
 /// In a small network, rounding flips a ReLU only now and then. One jitter may not.
 const MOST_JITTERS: u64 = 4;
 
@@ -39,7 +39,7 @@ impl Comparison {
         // Summing in another order rounds too, however little the inputs matter.
         let bound =
             self.jitter.map_or(F64_BOUND, |jitter| TIMES_JITTER * jitter.max(f32::EPSILON.into()));
-        if self.precision == Precision::Bf16 { bound.min(BF16_BOUND) } else { bound }
+        if self.precision.half().is_some() { bound.min(HALF_BOUND) } else { bound }
     }
 
     pub fn agrees(&self) -> bool {
@@ -89,6 +89,12 @@ pub fn verify(
     let batch = context.load(0, None)?;
     let spec = stage.spec();
     for &update in &spec.updates {
+        while device.precision() == Precision::Fp16
+            && let Some(outcome) = context.compute(&update, &batch, &state)?
+            && let Some(scale) = outcome.lowered_loss_scale()
+        {
+            state.loss_scales.insert(update.name.to_owned(), scale);
+        }
         let outcome = context.with_task(&update, &batch, &state, |executor, task, listener| {
             compare(executor, task, update.name, device, listener, report)
         })?;
@@ -194,7 +200,7 @@ impl Reference {
         let mut squares = 0.0;
         for ((_, theirs), ours) in outcome.gradients().zip(self.gradients.values()) {
             let difference = device.add(ours.load(device)?, theirs, -1.0)?;
-            squares += device.fetch_one(&device.sum_of_squares(&difference)?)?.sum();
+            squares += device.fetch_one(&device.sum_of_squares(&[&difference])?)?.sum();
         }
         Ok(if squares == 0.0 { 0.0 } else { squares.sqrt() / self.norm })
     }

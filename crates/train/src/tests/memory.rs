@@ -1,5 +1,4 @@
 use gantrain_host::testing::largest_difference;
-use gantrain_recipe::Batch;
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -8,17 +7,17 @@ use std::time::Duration;
 use gantrain_device::{DeviceError, HostLimits, Precision, meter};
 use gantrain_engine::{Attempt, Offload, Plan, Plans, RunMode};
 use gantrain_host::size::KIB;
-use gantrain_recipe::SchedulePoint;
+use gantrain_recipe::{Batch, SchedulePoint};
 
 use super::*;
 
-const PASSES: [&str; 5] = ["denoiser", "discriminator", "penalty", "generator", "sample"];
+pub(super) const PASSES: [&str; 5] = ["denoiser", "discriminator", "penalty", "generator", "sample"];
 
 /// The chunk, the recomputation and the offloading.
 type Choice = (usize, u8, &'static str);
 
 /// Starts a trainer whose every pass in `stage` has this plan.
-fn start_with_plan<'s>(
+pub(super) fn start_with_plan<'s>(
     experiment: &'s Experiment,
     out: &Path,
     stage: &str,
@@ -308,70 +307,6 @@ fn every_plan_trains_the_same_weights_and_buffers() {
             assert!(worst < 1e-9, "{} with {plan:?}: {worst:e}", experiment.recipe.describe());
         }
     }
-}
-
-#[test]
-fn bf16_is_close_to_f32_and_the_same_under_every_plan() {
-    let distance = |values: &[f64], reference: &[f64]| {
-        assert_eq!(values.len(), reference.len());
-        let squares = values.iter().zip(reference).map(|(a, b)| (a - b).powi(2)).sum::<f64>();
-        (squares / reference.iter().map(|value| value * value).sum::<f64>()).sqrt()
-    };
-    let mut failures = Vec::new();
-    for experiment in others(&[]).chain([tiny(&[])]) {
-        let full = Device::for_tests(Precision::F32);
-        let out = tempfile::tempdir().unwrap();
-        let mut trainer = start(&experiment, options(out.path(), 1), &full);
-        trainer.take_step().unwrap();
-        let stage = trainer.stage();
-        let half = full.in_bf16().unwrap();
-        let images = trainer.loader.load(stage.request(), &full).unwrap();
-        let batch = Batch::new(images, trainer.key);
-        let updates = stage.spec().updates;
-        // Any bf16 arithmetic rounds the weights, which by itself flips some ReLUs.
-        let mut coarse = trainer.state.clone();
-        coarse.weights.values_mut().for_each(|weight| {
-            weight.tensor = full.round(weight.tensor.load(&full).unwrap()).unwrap().into()
-        });
-        for update in &updates {
-            let gradient_in = |state: &State, device: &Device, chunk, recompute, offload| {
-                let plans = Plans::from(
-                    PASSES.map(|pass| (pass.to_owned(), Plan { chunk, recompute, offload })),
-                );
-                let mut attempt = Attempt::new(
-                    device,
-                    state,
-                    &plans,
-                    RunMode::Training { network: update.network },
-                    3,
-                );
-                attempt.train(&updates, update.name, &|step| stage.step(step, &batch)).unwrap();
-                Vec::from_iter(
-                    attempt.finish().unwrap().gradient_values(device).into_values().flatten(),
-                )
-            };
-            let gradient = |device, chunk, recompute, offload| {
-                gradient_in(&trainer.state, device, chunk, recompute, offload)
-            };
-            let [exact, rounded] =
-                [&full, &half].map(|device| gradient(device, None, 0, Offload::Nothing));
-            let error = distance(&rounded, &exact);
-            let split = distance(&gradient(&half, Some(1), 1, Offload::Nothing), &rounded);
-            let unavoidable =
-                distance(&gradient_in(&coarse, &full, None, 0, Offload::Nothing), &exact);
-            let report = format!(
-                "{} of {}: {error:.1e} from f32, {unavoidable:.1e} from its weights alone, {split:.1e} from its chunks",
-                update.name,
-                experiment.recipe.describe()
-            );
-            println!("{report}");
-            failures.extend(
-                (!(1e-4..0.35).contains(&error) || !(0.0..0.05).contains(&split)).then_some(report),
-            );
-            assert!(gradient(&half, None, 2, Offload::Activations) == rounded);
-        }
-    }
-    assert!(failures.is_empty(), "{failures:#?}");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod conformance;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod gpu;
+mod half;
 mod histories;
 mod mangled;
 mod memory;

@@ -1,6 +1,8 @@
 //! Recovery on GPUs. `scripts/test-gpu` sets each group up, and runs it on one thread.
 
 #[cfg(feature = "cuda")]
+mod cudnn;
+#[cfg(feature = "cuda")]
 mod stand_in;
 mod values;
 

@@ -10,9 +10,9 @@ use gantrain_host::size::MIB;
 
 use super::*;
 
-fn fresh_gpu(capacity: u64) -> (StandIn, Device) {
+pub(super) fn fresh_gpu(capacity: u64) -> (StandIn, Device) {
     let driver = StandIn::open();
-    [Field::Neighbour, Field::RefuseFrom, Field::RefuseUntil, Field::Refused]
+    [Field::Neighbour, Field::RefuseFrom, Field::RefuseUntil, Field::Refused, Field::CudnnMode]
         .into_iter()
         .for_each(|field| driver.set(field, 0));
     driver.set(Field::Capacity, capacity);
@@ -38,10 +38,12 @@ fn refusing_any_allocation_of_a_step_is_noticed_and_leaks_nothing() {
     let (driver, gpu) = fresh_gpu(1024 * MIB);
     let mut trainer = start(&experiment, options(out.path(), u64::MAX), &gpu);
     let mut counted = |nth: Option<u64>| {
-        let before = [Field::Allocations, Field::Refused].map(|field| driver.get(field));
+        let before =
+            [Field::Allocations, Field::Refused, Field::Convolutions].map(|field| driver.get(field));
         nth.into_iter().for_each(|nth| driver.refuse(nth));
         step_and_preview(&mut trainer);
         driver.set(Field::RefuseUntil, 0);
+        assert_eq!(driver.get(Field::Convolutions) > before[2], gpu.describe().contains("cuDNN"));
         let steps = trainer.progress.step;
         assert!(
             trainer.state.moments.values().all(|moments| moments.steps == steps),
@@ -84,7 +86,7 @@ fn refusing_any_allocation_of_a_step_is_noticed_and_leaks_nothing() {
 
 #[test]
 #[ignore = "needs the stand-in driver"]
-fn an_update_waits_for_the_gpu_twice() {
+fn an_update_waits_for_the_gpu_once() {
     let experiment = small();
     let out = tempfile::tempdir().unwrap();
     let (driver, gpu) = fresh_gpu(1024 * MIB);
@@ -97,7 +99,7 @@ fn an_update_waits_for_the_gpu_twice() {
     }));
     waits.sort_unstable();
     // A step has two updates. burn itself waits after every 64 uploads, which one of these may reach.
-    assert!(waits[..9] == [4; 9] && waits[9] <= 5, "{waits:?}");
+    assert!(waits[..9] == [2; 9] && waits[9] <= 3, "{waits:?}");
 }
 
 #[test]
@@ -196,14 +198,17 @@ fn slow_a_cap_holds_by_the_drivers_count() {
 
 #[test]
 #[ignore = "needs the stand-in driver"]
-fn one_tensor_may_take_more_than_a_quarter_of_the_gpu_and_leaves_no_large_pages() {
+fn one_tensor_may_take_more_than_a_quarter_of_the_gpu_and_cached_buffers_make_way() {
     let (driver, gpu) = fresh_gpu(1024 * MIB);
     let before = driver.get(Field::Used);
     gpu.verify(&[&gpu.full([1, 1, 1, 150 << 20], 0.0).unwrap()]).unwrap();
     assert!(driver.get(Field::Peak) >= 600 * MIB);
-    let small = gpu.full([1, 1, 1, 1 << 20], 0.0).unwrap();
-    gpu.verify(&[&small]).unwrap();
-    assert!(driver.get(Field::Used) < before + 8 * MIB);
+    let other = gpu.full([1, 1, 1, 140 << 20], 0.0).unwrap();
+    gpu.verify(&[&other]).unwrap();
+    assert!(driver.get(Field::Used) < before + 568 * MIB && driver.get(Field::Refused) == 0);
+    drop(other);
+    gpu.recover();
+    assert!(driver.get(Field::Used) < before + MIB);
 }
 
 #[test]

@@ -1,0 +1,129 @@
+//! bf16, and fp16 with its loss scaling.
+
+use gantrain_device::Precision;
+use gantrain_engine::{Attempt, LossScale, Offload, Plan, Plans, RunMode};
+use gantrain_recipe::{Batch, SchedulePoint};
+
+use super::memory::{PASSES, start_with_plan};
+use super::*;
+
+#[test]
+fn half_precision_is_close_to_f32_and_the_same_under_every_plan() {
+    let distance = |values: &[f64], reference: &[f64]| {
+        assert_eq!(values.len(), reference.len());
+        let squares = values.iter().zip(reference).map(|(a, b)| (a - b).powi(2)).sum::<f64>();
+        (squares / reference.iter().map(|value| value * value).sum::<f64>()).sqrt()
+    };
+    let mut failures = Vec::new();
+    let formats = [(Precision::Bf16, 1e-4..0.35), (Precision::Fp16, 1e-5..0.1)];
+    let experiments = Vec::from_iter(others(&[]).chain([tiny(&[])]));
+    let cases = formats.iter().flat_map(|format| experiments.iter().map(move |own| (format, own)));
+    for ((precision, expected), experiment) in cases {
+        let full = Device::for_tests(Precision::F32);
+        let out = tempfile::tempdir().unwrap();
+        let mut trainer = start(experiment, options(out.path(), 1), &full);
+        trainer.take_step().unwrap();
+        let stage = trainer.stage();
+        let half = Device::for_tests(*precision);
+        let images = trainer.loader.load(stage.request(), &full).unwrap();
+        let batch = Batch::new(images, trainer.key);
+        let updates = stage.spec().updates;
+        // Any 16-bit arithmetic rounds the weights, which by itself flips some ReLUs.
+        let mut coarse = trainer.state.clone();
+        coarse.weights.values_mut().for_each(|weight| {
+            weight.tensor = full.round(weight.tensor.load(&full).unwrap(), precision.half()).unwrap().into()
+        });
+        for update in &updates {
+            let scale = LossScale { exponent: 6, clean_updates: 0 };
+            trainer.state.loss_scales.insert(update.name.to_owned(), scale);
+            let gradient_in = |state: &State, device: &Device, chunk, recompute, offload| {
+                let plans = Plans::from(
+                    PASSES.map(|pass| (pass.to_owned(), Plan { chunk, recompute, offload })),
+                );
+                let mut attempt = Attempt::new(
+                    device,
+                    state,
+                    &plans,
+                    RunMode::Training { network: update.network },
+                    3,
+                );
+                attempt.train(&updates, update.name, &|step| stage.step(step, &batch)).unwrap();
+                Vec::from_iter(
+                    attempt.finish().unwrap().gradient_values(device).into_values().flatten(),
+                )
+            };
+            let gradient = |device, chunk, recompute, offload| {
+                gradient_in(&trainer.state, device, chunk, recompute, offload)
+            };
+            let [exact, rounded] =
+                [&full, &half].map(|device| gradient(device, None, 0, Offload::Nothing));
+            let error = distance(&rounded, &exact);
+            let split = distance(&gradient(&half, Some(1), 1, Offload::Nothing), &rounded);
+            let unavoidable =
+                distance(&gradient_in(&coarse, &full, None, 0, Offload::Nothing), &exact);
+            let report = format!(
+                "{precision:?}, {} of {}: {error:.1e} from f32, {unavoidable:.1e} from its weights alone, {split:.1e} from its chunks",
+                update.name,
+                experiment.recipe.describe()
+            );
+            println!("{report}");
+            failures.extend(
+                (!expected.contains(&error) || !(0.0..0.05).contains(&split)).then_some(report),
+            );
+            assert!(gradient(&half, None, 2, Offload::Activations) == rounded);
+        }
+    }
+    assert!(failures.is_empty(), "{failures:#?}");
+}
+
+/// Each update starts at a scale that must overflow, and halves it until it does not.
+#[test]
+fn an_overflow_skips_the_same_updates_under_every_plan_and_across_resumes() {
+    const STEPS: u64 = 14;
+    let device = Device::for_tests(Precision::Fp16);
+    for experiment in others(&[]).chain([tiny(&["model.resolution=4"])]) {
+        let train = |plan, stops: &[u64]| {
+            let out = tempfile::tempdir().unwrap();
+            let mut last = None;
+            for &stop in stops {
+                drop(last.take());
+                let stage = experiment.recipe.stage(SchedulePoint::after(0, 1));
+                let mut trainer = start_with_plan(&experiment, out.path(), &stage.name(), plan, &device);
+                trainer.options.last_step = Some(stop);
+                if trainer.progress.step == 0 {
+                    let scale = LossScale { exponent: 21, clean_updates: 0 };
+                    let names = stage.spec().updates.into_iter().map(|own| own.name.to_owned());
+                    trainer.state.loss_scales.extend(names.map(|name| (name, scale)));
+                }
+                trainer.train().unwrap();
+                trainer.save_checkpoint().unwrap();
+                last = Some(trainer);
+            }
+            let state = &last.unwrap().state;
+            let mut skipped = json_lines(&out.path().join("events.jsonl"));
+            skipped.retain(|event| event["event"] == "overflow");
+            let adam_steps = state.moments.values().map(|moments| moments.steps).max().unwrap();
+            assert!((1..STEPS).contains(&adam_steps), "Adam took {adam_steps} steps");
+            let keys = ["step", "update", "loss_scale"];
+            let skipped = Vec::from_iter(skipped.iter().map(|own| keys.map(|key| own[key].clone())));
+            (skipped, state.loss_scales.clone(), bits(state, &device))
+        };
+        let whole = train((3, 0, "nothing"), &[STEPS]);
+        assert!(whole == train((3, 0, "nothing"), &[1, 4, STEPS]));
+        for plan in [(1, 0, "state"), (2, 2, "borders")] {
+            let (skipped, scales, _) = train(plan, &[2, STEPS]);
+            assert_eq!((&skipped, &scales), (&whole.0, &whole.1));
+        }
+    }
+}
+
+#[test]
+fn an_overflow_at_a_scale_of_one_is_divergence() {
+    let experiment = tiny(&["model.resolution=4", "optimizer.learning_rate=1e6"]);
+    let out = tempfile::tempdir().unwrap();
+    let device = Device::for_tests(Precision::Fp16);
+    let error = start(&experiment, options(out.path(), 100), &device).run().1.unwrap_err();
+    assert!(format!("{error:#}").contains("diverged"), "{error:#}");
+    let events = json_lines(&out.path().join("events.jsonl"));
+    assert!(events.iter().any(|event| event["loss_scale"] == 1.0));
+}
