@@ -17,6 +17,17 @@ PRESETS: dict[str, Callable[[torch.device], Trainer]] = {
 }
 
 
+def tune(trainer: Trainer) -> None:
+    """What a user who cares about speed turns on, short of compiling and of half precision."""
+    torch.backends.cuda.matmul.allow_tf32 = True
+    for part in vars(trainer).values():
+        if isinstance(part, torch.nn.Module):
+            part.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
+        elif isinstance(part, torch.optim.Adam):
+            for group in part.param_groups:
+                group["fused"] = True
+
+
 def time_steps(trainer: Trainer, batch: int, steps: int, device: torch.device) -> list[float]:
     on_card = device.type == "cuda"
 
@@ -49,6 +60,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--tuned", action="store_true", help="channels last, fused Adam and TF32")
     options = parser.parse_args()
     if min(options.batch, options.steps, options.threads) < 1:
         parser.error("--batch, --steps and --threads must be at least 1")
@@ -59,7 +71,10 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     torch.backends.cudnn.benchmark = True
     device = torch.device(options.device)
-    seconds = time_steps(PRESETS[options.case](device), options.batch, options.steps, device)
+    trainer = PRESETS[options.case](device)
+    if options.tuned:
+        tune(trainer)
+    seconds = time_steps(trainer, options.batch, options.steps, device)
     report = {"case": options.case, "torch": torch.__version__, "step_seconds": seconds}
     if device.type == "cuda":
         report["peak_reserved_bytes"] = torch.cuda.max_memory_reserved()

@@ -35,6 +35,8 @@ def measure_gantrain(binary: str, run: Run, device: str, threads: int) -> Figure
         command += ["--data", "synthetic", "--steps", str(run.steps), "--device", device]
         for setting in (f"batch_size={run.batch}", "log_every=1", "sample_count=1"):
             command += ["--set", f"train.{setting}"]
+        if run.preset.startswith("ddpm"):
+            command += ["--set", "sample.timesteps=2"]
         if run.auto_fit:
             command.append("--auto-fit")
         if run.budget:
@@ -60,7 +62,14 @@ def measure_gantrain(binary: str, run: Run, device: str, threads: int) -> Figure
 
 
 def measure_pytorch(python: str, run: Run, device: str, threads: int) -> Figures:
-    command = [python, "-m", "baseline", run.preset, "--batch", str(run.batch)]
+    """On a card, the faster of its default and its tuned settings."""
+    choices: list[list[str]] = [[], ["--tuned"]] if device == "cuda" else [[]]
+    all_figures = [measure_baseline(python, run, device, threads, flags) for flags in choices]
+    return min(all_figures, key=lambda figures: figures.seconds)
+
+
+def measure_baseline(python: str, run: Run, device: str, threads: int, flags: list[str]) -> Figures:
+    command = [python, "-m", "baseline", run.preset, "--batch", str(run.batch), *flags]
     command += ["--steps", str(run.steps), "--device", device, "--threads", str(threads)]
     pools = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads))
     finished = execute(command, ROOT / "scripts", pools)

@@ -74,7 +74,9 @@ fn open_for_gpu(setup: &Setup, Size(card): Size) -> Result<(Experiment, Device)>
     };
     let (experiment, cpu) = setup.open_on_cpu_for_gpu()?;
     if cpu.precision() == Precision::F64 {
-        return Err(bad_input!("a GPU cannot train with `train.precision = \"f64\"`; set it to \"f32\""));
+        return Err(bad_input!(
+            "a GPU cannot train with `train.precision = \"f64\"`; set it to \"f32\""
+        ));
     }
     let configured = experiment.config.fit.memory.filter(|&Size(own)| own < bytes);
     let limit = configured.map_or(Limit::on_host(bytes, LimitSource::ForGpu), |Size(own)| {

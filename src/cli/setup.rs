@@ -133,7 +133,8 @@ impl Setup {
     /// Opens the CPU as a GPU's host, to which `fit.memory` does not apply.
     pub fn open_on_cpu_for_gpu(&self) -> Result<(Experiment, Device)> {
         let experiment = self.experiment(&[])?;
-        let device = self.open_device(DeviceChoice::Cpu, &experiment.config.train, &Fit::default())?;
+        let device =
+            self.open_device(DeviceChoice::Cpu, &experiment.config.train, &Fit::default())?;
         Ok((experiment, device))
     }
 
@@ -172,8 +173,7 @@ impl Setup {
     ) -> Result<(Experiment, Device)> {
         let experiment = self.read(config, text, more)?;
         let choice = if on_cpu { DeviceChoice::Cpu } else { self.device };
-        let device =
-            self.open_device(choice, &experiment.config.train, &experiment.config.fit)?;
+        let device = self.open_device(choice, &experiment.config.train, &experiment.config.fit)?;
         Ok((experiment, device))
     }
 }

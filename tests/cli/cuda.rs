@@ -1,6 +1,6 @@
 //! The binary on the stand-in CUDA driver, which `scripts/test-gpu` sets up.
 
-use gantrain_device::gpu::stand_in::{Field, StandIn};
+use gantrain_device::gpu::stand_in::{CudnnMode, Field, StandIn};
 
 use crate::support::{MIB, Project, Ran, TINY};
 
@@ -25,6 +25,7 @@ fn a_card_that_cannot_be_used_gets_one_sentence() {
             "the driver supports CUDA 11.4, and this build needs",
         ),
         ("true", "cuda --set train.precision=f64", "needs --device cpu"),
+        ("export STAND_IN_SM=75", "cuda --set train.precision=bf16", "compute capability 8.0"),
     ] {
         let ran = Ran::of(project.spawn_after(before, &format!("run.toml --device {device}")))
             .exits(2)
@@ -54,7 +55,7 @@ fn a_poisoned_card_exits_1_and_leaves_the_last_checkpoint_intact() {
     // cubecl prints a line for each array that it cannot free.
     assert!(ran.output.lines().last().unwrap().starts_with("error: "), "{}", ran.output);
     ran.exits(1)
-        .says("cuda:0 (stand-in card)")
+        .says("cuda:0 (stand-in card, cuDNN 9.19, TF32)")
         .says("can no longer be used")
         .says("saved in runs/run/checkpoints/step-00000002");
     assert!(project.snapshot("runs/run/checkpoints") == before);
@@ -104,12 +105,94 @@ fn a_plain_bug_is_not_taken_for_a_lack_of_memory() {
 
 #[test]
 #[ignore = "needs the stand-in driver"]
+fn the_stand_in_fails_a_cudnn_that_is_out_of_order_with_burns_stream() {
+    let project = Project::new(TINY);
+    let driver = StandIn::open();
+    driver.set(Field::Capacity, 1024 * MIB);
+    let train = "run.toml --set model.resolution=4 --steps 1";
+    project.run(train).exits(0).says("cuDNN 9.19");
+    assert_eq!(driver.get(Field::Races), 0);
+
+    driver.set(Field::CudnnMode, CudnnMode::IgnoresItsStream as u64);
+    let ran = project.run(&format!("{train} --device cuda --out racing"));
+    let races = driver.get(Field::Races);
+    [Field::CudnnMode, Field::Races, Field::Poisoned]
+        .into_iter()
+        .for_each(|field| driver.set(field, 0));
+    assert!(races > 0, "{}", ran.output);
+    ran.exits(1);
+}
+
+/// The stand-in's other kernels give zeros, so a cuDNN that computes differs from them.
+#[test]
+#[ignore = "needs the stand-in driver"]
+fn a_cudnn_that_is_missing_or_differs_is_named_and_not_used() {
+    let project = Project::new(TINY);
+    let driver = StandIn::open();
+    driver.set(Field::Capacity, 1024 * MIB);
+    // Without TF32, burn's kernels are not tuned, which is quicker.
+    let train = "run.toml --set model.resolution=4 --set train.tf32=false --steps 1";
+    let convolutions = driver.get(Field::Convolutions);
+    Ran::of(project.spawn_after("export GANTRAIN_CUDNN=nowhere", train))
+        .exits(0)
+        .says("WARNING: nowhere/libcudnn.so.9 was not found")
+        .says("pip install nvidia-cudnn-cu12");
+    assert!(!project.fit("runs/run").contains_key("tf32"));
+
+    driver.set(Field::CudnnMode, CudnnMode::Computes as u64);
+    let ran = project.run(&format!("{train} --out differs"));
+    driver.set(Field::CudnnMode, 0);
+    ran.exits(0).says("its results differ").says("cuda:0 (stand-in card)");
+    assert_eq!(driver.get(Field::Convolutions), convolutions + 1);
+}
+
+#[test]
+#[ignore = "needs the stand-in driver"]
+fn a_plan_for_an_absent_card_holds_on_it_and_kernels_stay_on_disk() {
+    let project = Project::new(include_str!("../../configs/ddpm-small.toml"));
+    let driver = StandIn::open();
+    let run = "run.toml --steps 2 --set train.batch_size=256 --set train.precision=fp16 --set sample.timesteps=2";
+    project.run(&format!("plan {run} --for-gpu 1400MiB --out plan")).exits(0).says("chunks of");
+    driver.set(Field::Capacity, (1400 - 1024 + 64) * MIB);
+    driver.set(Field::Peak, 0);
+    // Before Ampere, cuDNN is given packed fp16.
+    let before = "export STAND_IN_SM=75 XDG_CACHE_HOME=$PWD/cache";
+    let arguments = format!("{run} --fit plan/fit.toml --out first");
+    Ran::of(project.spawn_after(before, &arguments)).exits(0);
+    assert!(project.events("first", "out_of_memory").is_empty());
+    let planned = project.peaks("plan").into_values().max().unwrap();
+    assert!((planned * 3 / 4..=planned).contains(&driver.get(Field::Peak)));
+    // Compiling any kernel of this model would now fail, for want of a sound libdevice.
+    project.write("broken/nvvm/libdevice/libdevice.10.bc", "");
+    let arguments = format!("{run} --fit plan/fit.toml --out second");
+    Ran::of(project.spawn_after(&format!("{before} CUDA_PATH=broken"), &arguments)).exits(0);
+}
+
+#[test]
+#[ignore = "needs the stand-in driver"]
+fn the_doctor_finds_that_the_stand_in_computes_nothing() {
+    let project = Project::new(TINY);
+    StandIn::open().set(Field::Capacity, 1024 * MIB);
+    let ran = project.run("doctor --device cuda").exits(1).says("cuda:0: cannot train");
+    ran.says("supports CUDA 12.8")
+        .says("8.6")
+        .says("libdevice.10.bc")
+        .says("cuDNN 9.19 at")
+        .says("are wrong");
+    let hidden =
+        project.spawn_after("export CUDA_VISIBLE_DEVICES= VK_ICD_FILENAMES=none", "doctor");
+    Ran::of(hidden).exits(0).says("the driver sees no card").says("cuDNN 9.19 at");
+}
+
+#[test]
+#[ignore = "needs the stand-in driver"]
 fn slow_a_missing_libdevice_is_named_with_its_fix() {
     StandIn::open().set(Field::Capacity, 1024 * MIB);
     let project = Project::new(TINY);
     let train = "run.toml --set model.resolution=4 --set model.tanh_output=true --steps 1";
-    Ran::of(project.spawn_after("export CUDA_PATH=nowhere", train))
+    Ran::of(project.spawn_after("export CUDA_PATH=nowhere XDG_CACHE_HOME=$PWD/cache", train))
         .exits(1)
+        .says("pip install nvidia-cuda-nvcc-cu12")
         .says("libdevice.10.bc was not found")
         .says("Set CUDA_PATH");
 }

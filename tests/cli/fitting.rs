@@ -278,3 +278,28 @@ fn offloading_is_exact_resumes_in_the_same_budget_and_leaves_no_file() {
     Ran::of(full).exits(1).says("cannot offload to").says("fit.scratch_dir");
     project.run(&format!("{train} --set fit.scratch_dir=/dev/shm")).exits(2).says("tmpfs");
 }
+
+#[test]
+fn a_plan_for_a_card_needs_no_card() {
+    let project = crate::support::preset("ddpm-128");
+    let plan = "plan run.toml --data synthetic --for-gpu";
+    project.run(&format!("{plan} 80GiB --out large")).exits(0).says("a card with");
+    project.run(&format!("{plan} 4GiB --out small")).exits(0).says("chunks of");
+    let peak = |run| project.peaks(run).into_values().max().unwrap();
+    assert!(peak("small") <= 3 << 30 && peak("large") > 8 << 30);
+    project.run(&format!("{plan} 1100MiB")).exits(3).says("a larger card: --for-gpu");
+    project.run(&format!("{plan} 8")).exits(2);
+    project.run(&format!("{plan} 512MiB")).exits(2).says("too small");
+    project.run(&format!("{plan} 8GiB --set train.precision=f64")).exits(2).says("f64");
+}
+
+#[test]
+fn the_doctor_reports_the_cpu_and_its_limits() {
+    let project = Project::new("");
+    let ran =
+        Ran::of(project.spawn_after("ulimit -v 4000000", "doctor --device cpu --json")).exits(0);
+    let report: serde_json::Value = serde_json::from_str(&ran.output).unwrap();
+    assert!(report["can_train"] == true && report["devices"][0]["device"] == "cpu");
+    ran.says("ulimit -v").says("agree with f64");
+    project.run("doctor --device cuda:9").exits(1).says("cuda:9: cannot train").says("fix: ");
+}

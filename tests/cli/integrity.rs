@@ -52,10 +52,11 @@ fn a_stage_that_does_not_fit_leaves_the_checkpoint_of_the_step_before() {
 fn ruined_weights_displace_no_sound_checkpoint() {
     let project = Project::new(TINY);
     let train = "run.toml --set train.checkpoint_every=1 --set train.keep_checkpoints=1";
-    project
-        .run(&format!("{train} --steps 30 --set optimizer.learning_rate={{4=0.001,8=1e6}}"))
-        .exits(1);
-    assert!(project.path("runs/run/checkpoints/step-00000003").exists());
+    for rate in ["1e6", "300"] {
+        let rates = format!("--set optimizer.learning_rate={{4=0.001,8={rate}}}");
+        project.run(&format!("{train} --steps 30 --out {rate} {rates}")).exits(1);
+        assert!(project.path(&format!("{rate}/checkpoints/step-00000003")).exists());
+    }
 
     let ran = project.run("run.toml --steps 1 --out infinite --set optimizer.learning_rate=1e40");
     ran.exits(1).says("diverged");
@@ -99,6 +100,56 @@ fn an_export_folder_never_mixes_two_runs() {
         .exits(2)
         .says("gen_ema");
     assert!(project.snapshot("weights") == before);
+    for _ in 0..5 {
+        let exports = [(); 2].map(|()| project.spawn("export run.toml --out weights"));
+        exports.into_iter().for_each(|export| drop(Ran::of(export).exits(0)));
+        assert!(project.snapshot("weights").keys().eq(before.keys()));
+    }
+}
+
+#[test]
+fn the_same_images_in_other_classes_are_other_data() {
+    let project = crate::support::preset("lofgan-small");
+    let idx = |dims: &[u8], values: &[u8]| {
+        let sides = dims.iter().flat_map(|&side| [0, 0, 0, side]);
+        Vec::from_iter([0, 0, 8, dims.len() as u8].into_iter().chain(sides).chain(values.to_vec()))
+    };
+    let label = |first: usize| {
+        let labels = Vec::from_iter((0..40).map(|index| u8::from(index >= first)));
+        project.write("x-labels-idx1-ubyte", idx(&[40], &labels));
+    };
+    project.write("x-images-idx3-ubyte", idx(&[40, 4, 4], &[7; 640]));
+    let train =
+        "run.toml --data x-images-idx3-ubyte --set model.classes=2 --set train.sample_count=1";
+    label(20);
+    project.run(&format!("{train} --steps 1")).exits(0);
+    label(8);
+    project.run(&format!("{train} --steps 2")).exits(2).says("in other classes");
+}
+
+#[test]
+fn huge_lines_and_lists_and_pipes_with_no_writer_cost_little() {
+    let project = Project::new(TINY);
+    let capped = |arguments| Ran::of(project.spawn_after("ulimit -v 300000", arguments));
+    project.run("run.toml --steps 2").exits(0);
+    for log in ["runs/run/metrics.jsonl", "runs/run/events.jsonl"] {
+        fs::File::options()
+            .write(true)
+            .open(project.path(log))
+            .unwrap()
+            .set_len(320 << 20)
+            .unwrap();
+    }
+    capped("status runs/run").exits(0);
+    capped("run.toml --steps 3").exits(0);
+
+    project.write("list.toml", format!("{TINY}x = [\"\"\"\n#\"\"\", {}]", "{},".repeat(300_000)));
+    capped("list.toml").exits(2).says("over 20000");
+    project.write("w", [&(5u64 << 20).to_le_bytes()[..], b"{}"].concat());
+    capped("sample run.toml --weights w").exits(2).says("over 4");
+
+    Ran::of(project.spawn_after("mkfifo pipe", "run.toml --out a --fit pipe")).exits(2);
+    project.run("sample run.toml --weights pipe").exits(2).says("pipe");
 }
 
 #[test]

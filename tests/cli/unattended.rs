@@ -92,6 +92,22 @@ fn fifty_kills_at_any_moment_change_no_bit_and_leave_no_orphan() {
 }
 
 #[test]
+fn kills_that_come_ever_later_are_not_blamed_on_memory() {
+    let project = Project::new(TINY);
+    let next = std::cell::Cell::new(30);
+    let is_due = |_| {
+        let pulse = fs::read_to_string(project.path("runs/run/pulse.json")).unwrap_or_default();
+        let step = serde_json::from_str::<serde_json::Value>(&pulse).ok();
+        let step = step.and_then(|pulse| pulse["step"].as_u64()).unwrap_or(0);
+        let is_due = step >= next.get();
+        next.set(if is_due { step + 40 } else { next.get() });
+        is_due
+    };
+    let train = "run.toml --auto-fit --set schedule.total_kimg=100";
+    watch(project.spawn(train), "KILL", is_due).exits(1).says("giving up");
+}
+
+#[test]
 fn under_a_watchdog_that_it_was_not_told_of_a_run_finishes_exactly() {
     let project = Project::new(HUNGRY);
     let is_over = |worker| resident(worker) > Some(56 * MIB);

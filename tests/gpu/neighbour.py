@@ -1,8 +1,8 @@
 """Watches a card until it is ended, and then prints the most MiB that other programs took.
 
-    python3 neighbour.py cuda:N [FILE]
+    python3 neighbour.py cuda:N [BYTES]
 
-Once FILE holds a number, it takes that many bytes itself.
+Once they have taken BYTES, it takes the rest of the card itself.
 """
 
 from __future__ import annotations
@@ -11,10 +11,12 @@ import ctypes
 import signal
 import sys
 import time
-from pathlib import Path
+
+# The driver cannot hand out its very last pages.
+LEFT_OVER = 32 << 20
 
 
-def main(device: str, order: Path | None) -> None:
+def main(device: str, trigger: int | None) -> None:
     driver = ctypes.CDLL("libcuda.so.1")
 
     def call(name: str, *arguments: object) -> None:
@@ -37,14 +39,15 @@ def main(device: str, order: Path | None) -> None:
     try:
         while True:
             most = max(most, at_first - held - free_bytes())
-            if order and not held and order.exists():
-                held = int(order.read_text() or 0)
-                if held:
-                    call("cuMemAlloc_v2", ctypes.byref(block), ctypes.c_size_t(held))
+            if trigger and not held and most >= trigger:
+                # It is refused if the other program has just taken more, and then tries again.
+                rest = free_bytes() - LEFT_OVER
+                if not driver.cuMemAlloc_v2(ctypes.byref(block), ctypes.c_size_t(rest)):
+                    held = rest
             time.sleep(0.001)
     finally:
         print(most >> 20)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]) if sys.argv[2:] else None)
+    main(sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else None)

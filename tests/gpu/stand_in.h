@@ -34,3 +34,5 @@ struct Stream;
 int stand_in_enqueue(struct Stream *stream);
 // Whether these bytes lie in one live allocation.
 int stand_in_holds(const char *start, size_t bytes);
+// Notes that the allocation around this address no longer holds zeros.
+void stand_in_writes(const char *start);

@@ -108,6 +108,7 @@ static void compute(struct Convolution own, float *data[3]) {
   const int64_t *in = values(own.tensors[0], 902), *kernel = values(own.tensors[1], 902), *out = values(own.tensors[2], 902);
   int64_t stride = values(own.settings, 103)[0], padding = values(own.settings, 104)[0];
   int result = own.kind == FORWARD ? 2 : own.kind == WEIGHT_GRADIENT;
+  stand_in_writes((char *)data[result]);
   memset(data[result], 0, bytes_of(own.tensors[result]));
   for (int64_t o = 0; o < out[0] * out[1] * out[2] * out[3]; o++)
     for (int64_t k = 0; k < kernel[1] * kernel[2] * kernel[3]; k++) {

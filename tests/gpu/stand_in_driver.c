@@ -25,7 +25,7 @@
 #include "stand_in.h"
 
 enum { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, ILLEGAL_ADDRESS = 700 };
-enum { HEADER = 512, MOST_BLOCKS = 1 << 16 };
+enum { HEADER = 512, MOST_BLOCKS = 1 << 16, MOST_FREED = 4096, LARGEST_KEPT = 16 << 20 };
 enum { GRID_SIDE = 65535, BLOCK_THREADS = 1024, BLOCK_DEPTH = 64, SHARED_BYTES = 101376 };
 
 static struct Control private_control;
@@ -106,8 +106,33 @@ int cuStreamWaitEvent(struct Stream *stream, struct Event *event) {
 
 // Memory
 
-static struct Block { char *start; size_t bytes; } blocks[MOST_BLOCKS];
-static size_t block_count;
+// Freed blocks are kept, as in the driver's pool, so that the stand-in takes little time of its own.
+static struct Block { char *start; size_t bytes; } blocks[MOST_BLOCKS], freed[MOST_FREED];
+static size_t block_count, freed_count;
+struct Header { size_t place, is_written; };
+
+static struct Header *header_of(char *start) { return (struct Header *)(start - HEADER); }
+
+static char *zeroed_block(size_t bytes) {
+  for (struct Block *block = freed + freed_count; block-- > freed;) {
+    if (block->bytes != bytes) continue;
+    char *start = block->start;
+    *block = freed[--freed_count];
+    if (header_of(start)->is_written) memset(start, 0, bytes);
+    return start;
+  }
+  char *fresh = calloc(1, HEADER + bytes);
+  if (!fresh) abort();
+  return fresh + HEADER;
+}
+
+void stand_in_writes(const char *start) {
+  for (struct Block *block = blocks + block_count; block-- > blocks;)
+    if (block->start <= start && start < block->start + block->bytes) {
+      header_of(block->start)->is_written = 1;
+      return;
+    }
+}
 
 int stand_in_holds(const char *start, size_t bytes) {
   for (struct Block *block = blocks; block < blocks + block_count; block++)
@@ -123,26 +148,26 @@ int cuMemAlloc_v2(char **pointer, size_t bytes) {
     return OUT_OF_MEMORY;
   }
   uint64_t started = now();
-  char *block = calloc(1, HEADER + bytes);
-  if (!block || block_count == MOST_BLOCKS) abort();
-  *(size_t *)block = block_count;
-  blocks[block_count++] = (struct Block){block + HEADER, bytes};
+  if (block_count == MOST_BLOCKS) abort();
+  *pointer = zeroed_block(bytes);
+  *header_of(*pointer) = (struct Header){block_count, 0};
+  blocks[block_count++] = (struct Block){*pointer, bytes};
   own += bytes;
   uint64_t used = card->used += bytes;
   if (used > card->peak) card->peak = used;
-  *pointer = block + HEADER;
   card->own_nanoseconds += now() - started;
   return SUCCESS;
 }
 
 int cuMemFree_v2(char *pointer) {
   uint64_t started = now();
-  size_t place = *(size_t *)(pointer - HEADER), bytes = blocks[place].bytes;
+  size_t place = header_of(pointer)->place, bytes = blocks[place].bytes;
   blocks[place] = blocks[--block_count];
-  *(size_t *)(blocks[place].start - HEADER) = place;
+  header_of(blocks[place].start)->place = place;
   own -= bytes;
   card->used -= bytes;
-  free(pointer - HEADER);
+  if (freed_count == MOST_FREED || (header_of(pointer)->is_written && bytes > LARGEST_KEPT)) free(header_of(pointer));
+  else freed[freed_count++] = (struct Block){pointer, bytes};
   card->own_nanoseconds += now() - started;
   return health();
 }
@@ -174,6 +199,7 @@ int cuMemPoolGetAttribute(void *pool, int attribute, uint64_t *reserved) { *rese
 
 static int copy(void *to, const void *from, size_t bytes, struct Stream *stream) {
   uint64_t started = now();
+  stand_in_writes(to);
   if (!stand_in_enqueue(stream)) memcpy(to, from, bytes);
   card->own_nanoseconds += now() - started;
   return health();

@@ -22,7 +22,7 @@ const SIMILAR: f64 = 0.9;
 const REMEMBERED_SECONDS: u64 = 6 * 3600;
 /// A size that kills does so again within a few steps. A run that got further was killed for
 /// another reason.
-const FEW_STEPS: u64 = 20;
+pub(crate) const FEW_STEPS: u64 = 20;
 /// A budget counts all of the program's code, of which this much may not be resident.
 const UNTOUCHED_CODE: u64 = 20 << 20;
 

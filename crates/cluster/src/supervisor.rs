@@ -124,6 +124,7 @@ mod system {
         let mut saved = newest_step();
         let mut limits = Vec::new();
         let mut device = None;
+        let mut last_step = None::<u64>;
         loop {
             let kills = cgroup_kills(Path::new("/"));
             let stale = WorkerStatus::read(run);
@@ -165,6 +166,16 @@ mod system {
                 })
                 .map(|worker_status| worker_status.limit_bytes);
             limits.push(learnt);
+            let step = worker_status.as_ref().map_or(0, |worker_status| worker_status.step);
+            // Memory runs out at the same place each time, and an administrator's kills do not come there.
+            let got_further = last_step
+                .replace(step)
+                .is_some_and(|last| step > last.saturating_add(crate::crash_analysis::FEW_STEPS));
+            let is_for_memory = match exit_kind {
+                ExitKind::Crashed(_) | ExitKind::Poisoned => false,
+                ExitKind::Killed => !got_further,
+                ExitKind::KilledInCgroup | ExitKind::Aborted => true,
+            };
             if limits.iter().filter(|&&limit| limit == learnt).count() >= MOST_DEATHS.0
                 || limits.len() >= MOST_DEATHS.1
             {
@@ -180,10 +191,7 @@ mod system {
                     exit_kind.describe(),
                     Size(peak_resident)
                 );
-                return Ok(Ending::GaveUp(
-                    message,
-                    !matches!(exit_kind, ExitKind::Crashed(_) | ExitKind::Poisoned),
-                ));
+                return Ok(Ending::GaveUp(message, is_for_memory));
             }
             let had_started = worker_status.is_some();
             device = device.or(worker_status.map(|worker_status| worker_status.device));

@@ -17,6 +17,13 @@ use super::Dataset;
 use super::source::Source;
 
 const UNREAD: u32 = 0;
+/// Stands for the checksum of an image whose bytes cannot be had, as from a damaged archive.
+pub const UNREADABLE: u32 = u32::MAX;
+
+/// A disk error may pass, and says nothing about the image.
+pub fn is_transient(error: &io::Error) -> bool {
+    error.raw_os_error().is_some() || error.kind() == io::ErrorKind::Interrupted
+}
 
 /// Images that are read from the disk again and again.
 pub trait OnDisk: Source {
@@ -112,9 +119,13 @@ impl ReadImages {
                 if host.stop_requested() {
                     return Err(DeviceError::Stopped.into());
                 }
-                // Training reports an image that cannot be read, with the cause.
-                if let Ok(checksum) = source.checksum_of(index) {
-                    source.checksums().check(source, index, || checksum)?;
+                match source.checksum_of(index) {
+                    // Training reports that, with the cause.
+                    Err(error) if is_transient(&error) => {}
+                    read => {
+                        let checksum = read.unwrap_or(UNREADABLE);
+                        source.checksums().check(source, index, || checksum)?
+                    }
                 }
             }
         }

@@ -45,6 +45,14 @@ pub struct Fingerprint {
     pub images: usize,
     /// CRC-32 of an IDX file's pixels, or of a folder's file names and sizes.
     pub checksum: u32,
+    /// CRC-32 of the sizes of the classes or lists. The first release did not write it.
+    pub groups: Option<u32>,
+}
+
+impl Fingerprint {
+    pub fn matches(&self, earlier: &Self) -> bool {
+        *self == Self { groups: earlier.groups.or(self.groups), ..earlier.clone() }
+    }
 }
 
 impl Group {
@@ -101,7 +109,12 @@ impl Dataset {
                 crc.update(bytemuck::cast_slice(&group.conditions));
                 crc.sum()
             });
+        let mut sizes = flate2::Crc::new();
+        for group in &self.training {
+            sizes.update(&(group.members.len() as u64).to_le_bytes());
+        }
         Fingerprint {
+            groups: Some(sizes.sum()),
             synthetic: matches!(self.training[0].collection, Collection::Synthetic(_)),
             images: self.epoch_len(false),
             checksum: sources

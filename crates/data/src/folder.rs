@@ -1,6 +1,6 @@
 //! A folder of image files, on disk or in an archive.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use gantrain_host::error::bad_input;
 use gantrain_host::size::{GIB, Size};
 use gantrain_image::{Read, Visitor, Workspace, decode};
 
-use super::checksums::{Checksums, OnDisk};
+use super::checksums::{self, Checksums, OnDisk};
 use super::listing::Listing;
 use super::source::Source;
 
@@ -206,16 +206,16 @@ impl Source for Folder {
         let Some(rest) = allowance.checked_sub(for_file) else { return Ok(Read::Needs(for_file)) };
         let bytes = match self.listing.contents(self.files.start + index) {
             Ok(bytes) => bytes,
-            // A disk error may be transient, and is no reason to skip the file.
-            Err(error)
-                if error.raw_os_error().is_some() || error.kind() == ErrorKind::Interrupted =>
-            {
+            Err(error) if checksums::is_transient(&error) => {
                 return Err(bad_input!(
                     "cannot read the image {}: {error}; restore it, and run again",
                     name()
                 ));
             }
-            Err(error) => return Ok(Read::Damaged(name(), error.to_string())),
+            Err(error) => {
+                self.checksums.check(self, index, || checksums::UNREADABLE)?;
+                return Ok(Read::Damaged(name(), error.to_string()));
+            }
         };
         self.checksums.check(self, index, || {
             let mut crc = flate2::Crc::new();

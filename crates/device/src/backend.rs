@@ -102,7 +102,11 @@ pub trait Kernels {
     fn draw(&self, _dims: Dims, _first_sample: usize, _draw: Draw) -> Option<RawTensor> {
         None
     }
-    fn pixels(&self, dims: Dims, samples: &[&[u8]]) -> RawTensor;
+    /// Puts the samples' bytes end to end, in a tensor of `dims` that only `pixels` can read.
+    fn upload_bytes(&self, _dims: Dims, _samples: &[&[u8]]) -> RawTensor {
+        unreachable!("the CPU reads pixels where they are")
+    }
+    fn pixels(&self, dims: Dims, samples: &[&[u8]], uploaded: Option<&RawTensor>) -> RawTensor;
     fn full(&self, dims: Dims, value: f64) -> RawTensor;
     fn conv(
         &self,

@@ -10,7 +10,9 @@ use gantrain_kernels::{AdamRule, Buffer, ConvShape, Cpu as Slices, half};
 
 use crate::backend::{AdamTensors, Backend, Centered, ConvPass, Kernels, OpCost};
 use crate::tensor::{Element, with_element};
-use crate::{Affine, Axis, Dims, Half, Limit, MatmulArg, Precision, RawTensor, Resampling, UnaryOp};
+use crate::{
+    Affine, Axis, Dims, Half, Limit, MatmulArg, Precision, RawTensor, Resampling, UnaryOp,
+};
 
 pub struct Cpu {
     precision: Precision,
@@ -109,7 +111,7 @@ impl Kernels for Cpu {
         x.host_to_burn()
     }
 
-    fn pixels(&self, dims: Dims, samples: &[&[u8]]) -> RawTensor {
+    fn pixels(&self, dims: Dims, samples: &[&[u8]], _: Option<&RawTensor>) -> RawTensor {
         tensor!(self, dims, T => {
             let shades: [T; 256] = std::array::from_fn(|shade| pixel_value(shade as u8) as T);
             let mut values = Vec::with_capacity(dims.iter().product());

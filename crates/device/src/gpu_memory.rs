@@ -26,6 +26,12 @@ pub fn with_slack(tensors: u64) -> u64 {
     tensors.saturating_add(tensors / SLACK_SHARE + SLACK)
 }
 
+/// The bytes of further tensors that, with their slack, take `room`.
+#[cfg(feature = "gpu")]
+pub fn tensors_in(room: u64) -> u64 {
+    room - room.div_ceil(SLACK_SHARE + 1)
+}
+
 /// The largest workspace that a cuDNN plan may have. What its best plan takes varies with the card
 /// and the version, and can fall as the batch grows.
 pub fn cudnn_workspace(shape: ConvShape) -> u64 {

@@ -1,10 +1,8 @@
 //! Tensors that are made from data or from random numbers.
 
-use gantrain_host::HostMemory;
-
 use super::backend::Kernels;
 use super::tensor::with_element;
-use super::{Device, Dims, Draw, RawTensor, Result, meter};
+use super::{Device, Dims, Draw, RawTensor, Result};
 
 impl Device {
     /// A tensor whose elements are `element(sample, index within the sample)`.
@@ -27,13 +25,21 @@ impl Device {
         })
     }
 
-    /// The values of each sample's 8-bit pixels. A GPU is sent the bytes, and converts them itself.
-    pub fn pixels(&self, dims: Dims, samples: &[&[u8]]) -> Result<RawTensor> {
-        let bytes = u64::from(self.is_on_gpu()) * meter::footprint(dims.iter().product());
-        if self.is_on_gpu() && !self.is_dry_run() {
-            self.reserve_on_host(2 * bytes)?;
+    /// The values of each sample's 8-bit pixels. A GPU is sent the bytes and converts them itself.
+    /// They are left in `uploaded`, for another call with the same samples.
+    pub fn pixels(
+        &self,
+        dims: Dims,
+        samples: &[&[u8]],
+        uploaded: &mut Option<RawTensor>,
+    ) -> Result<RawTensor> {
+        if self.is_on_gpu() && uploaded.is_none() {
+            let words = [1, 1, 1, dims.iter().product::<usize>().div_ceil(4)];
+            self.reserve_staging(words)?;
+            *uploaded =
+                Some(self.produce(words, 0, |backend| backend.upload_bytes(words, samples))?);
         }
-        self.produce(dims, bytes, |backend| backend.pixels(dims, samples))
+        self.produce(dims, 0, |backend| backend.pixels(dims, samples, uploaded.as_ref()))
     }
 
     fn made_on_host(

@@ -37,7 +37,8 @@ pub use custom_op::CustomOp;
 pub use finding::Finding;
 use gantrain_host::scratch::Scratch;
 pub use gantrain_host::{
-    DeviceError, Half, HostLimits, Limit, LimitSource, Memory, Precision, cgroup_kills, meter, process,
+    DeviceError, Half, HostLimits, Limit, LimitSource, Memory, Precision, cgroup_kills, meter,
+    process,
 };
 use gantrain_host::{HostBudget, HostMemory};
 pub use gantrain_kernels::{
@@ -304,11 +305,15 @@ impl Device {
 
     /// The GPU that `GANTRAIN_TEST_DEVICE` names, if it is set.
     pub fn gpu_for_tests() -> Option<Self> {
-        let choice = std::env::var("GANTRAIN_TEST_DEVICE").ok()?.parse().unwrap();
+        let name = std::env::var("GANTRAIN_TEST_DEVICE").ok()?;
+        #[cfg(feature = "wgpu")]
+        if name == "wgpu-direct" {
+            return Some(gpu::testing::wgpu_with_direct_kernels());
+        }
+        let choice = name.parse().unwrap();
         // A test's thread ends, so it must not become a member of the pool.
         let _ = rayon::ThreadPoolBuilder::new().build_global();
-        let request =
-            DeviceRequest { choice, ..DeviceRequest::default() };
+        let request = DeviceRequest { choice, ..DeviceRequest::default() };
         Some(Self::open(request, Arc::default(), &mut drop).unwrap())
     }
 

@@ -3,9 +3,7 @@
 use std::ops::Range;
 
 use burn::tensor::Tensor;
-use gantrain_kernels::{
-    AdamRule, Affine, Axis, ConvConfig, ConvShape, Cpu, Resampling, UnaryOp,
-};
+use gantrain_kernels::{AdamRule, Affine, Axis, ConvConfig, ConvShape, Cpu, Resampling, UnaryOp};
 
 use super::backend::{AdamTensors, Centered, ConvPass, Kernels, MatmulArg, OpCost};
 use super::tensor::with_element;
@@ -182,11 +180,9 @@ impl Device {
         let [samples, channels, rows, depth] = left.dims();
         let [.., columns] = right.dims();
         assert_eq!(right.dims(), [samples, channels, depth, columns]);
-        self.run(
-            [samples, channels, rows, columns],
-            OpCost::Nothing,
-            |backend| backend.matmul(left, right, scale),
-        )
+        self.run([samples, channels, rows, columns], OpCost::Nothing, |backend| {
+            backend.matmul(left, right, scale)
+        })
     }
 
     /// Softmax along the rows or the columns of each feature map.
@@ -262,29 +258,23 @@ impl Device {
     /// Repeats each pixel, times `factor`, as a 2×2 square.
     pub fn upsample2x(&self, x: &RawTensor, factor: f64) -> Result<RawTensor> {
         let [samples, channels, height, width] = x.dims();
-        self.run(
-            [samples, channels, 2 * height, 2 * width],
-            OpCost::Nothing,
-            |backend| backend.upsample2x(x, factor),
-        )
+        self.run([samples, channels, 2 * height, 2 * width], OpCost::Nothing, |backend| {
+            backend.upsample2x(x, factor)
+        })
     }
 
     /// Sums each 2×2 square, times `factor`. It is the adjoint of [`Self::upsample2x`].
     pub fn sum_pool2x(&self, x: &RawTensor, factor: f64) -> Result<RawTensor> {
         let [samples, channels, height, width] = x.dims();
         assert!(height % 2 == 0 && width % 2 == 0, "pooling {height}x{width} pixels");
-        self.run(
-            [samples, channels, height / 2, width / 2],
-            OpCost::Nothing,
-            |backend| backend.sum_pool2x(x, factor),
-        )
+        self.run([samples, channels, height / 2, width / 2], OpCost::Nothing, |backend| {
+            backend.sum_pool2x(x, factor)
+        })
     }
 
     /// Divides each pixel by the root of (its mean square over channels + `epsilon`).
     pub fn pixel_norm(&self, x: &RawTensor, epsilon: f64) -> Result<RawTensor> {
-        self.run(x.dims(), OpCost::Nothing, |backend| {
-            backend.pixel_norm(x, None, epsilon)
-        })
+        self.run(x.dims(), OpCost::Nothing, |backend| backend.pixel_norm(x, None, epsilon))
     }
 
     pub fn pixel_norm_gradient(
@@ -408,8 +398,9 @@ impl Device {
         let mut result = None;
         if !self.is_dry_run() {
             self.launches.set(self.launches.get() + 1);
-            self.backend
-                .guard(&mut || result = compute.take().map(|compute| compute(self.backend.kernels())))?;
+            self.backend.guard(&mut || {
+                result = compute.take().map(|compute| compute(self.backend.kernels()))
+            })?;
         }
         Ok(result)
     }

@@ -128,7 +128,7 @@ impl SavedTensor {
                 let dims = [1, 1, 1, tensor.elements().div_ceil(2)];
                 Rc::new(Offloaded::Packed(
                     device.produce(dims, 0, |backend| backend.pack(&tensor, dims, half))?,
-half,
+                    half,
                 ))
             }
         };

@@ -7,10 +7,10 @@ use burn::backend::Flex;
 use burn::backend::flex::FlexTensor;
 use burn::tensor::{DType, Tensor, TensorData};
 
-use super::{Dims, Half};
 #[cfg(feature = "gpu")]
 use super::gpu::Expr;
 use super::stored::Offloaded;
+use super::{Dims, Half};
 
 /// `f32` or `f64`.
 pub(super) trait Element: burn::tensor::Element + bytemuck::Pod {}

@@ -29,6 +29,8 @@ pub(crate) struct PassOutputs {
     /// New values of buffers.
     pub staged: BTreeMap<String, StateEntry>,
     pub missing_stash: Option<String>,
+    /// On a GPU, the bytes of whole batches of images, by the id of their tensor.
+    pub uploaded: BTreeMap<u64, Option<RawTensor>>,
     pub jitter: Option<RngKey>,
     pub memory_only: bool,
     /// In fp16, what the gradients are multiplied by on their way back.
@@ -182,6 +184,7 @@ impl<'a> Attempt<'a> {
     /// reading it verifies them all.
     pub fn finish(self) -> Result<Outcome> {
         let Self { device, mut outcome, started, .. } = self;
+        outcome.produced.uploaded.clear();
         let unscale = outcome.produced.loss_factor().recip();
         for (name, gradient) in std::mem::take(&mut outcome.gradients) {
             outcome.gradients.insert(name, device.scale(gradient, unscale)?);

@@ -41,7 +41,8 @@ impl LossScale {
 
 #[test]
 fn the_scale_halves_at_an_overflow_and_doubles_after_2000_clean_updates() {
-    let after = |scale, updates| (0..updates).fold(scale, |own, _| LossScale::after_clean_update(own));
+    let after =
+        |scale, updates| (0..updates).fold(scale, |own, _| LossScale::after_clean_update(own));
     let halved = after(LossScale::default(), 1999).after_overflow().unwrap();
     assert_eq!([0, 1999, 2000].map(|n| after(halved, n).factor()), [32768.0, 32768.0, 65536.0]);
     assert_eq!(after(halved, 100_000).factor(), 16_777_216.0);

@@ -1,7 +1,7 @@
 //! Reading people's text files, and writing files so that a crash or a full disk leaves none half done.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufRead, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -30,10 +30,30 @@ pub fn read_small_text(path: &Path) -> Result<String> {
     })
 }
 
+/// Unlike [`File::open`], this does not wait for a pipe to get a writer, which no signal could end.
+#[cfg(unix)]
+pub fn open(path: &Path) -> io::Result<File> {
+    use rustix::fs::{Mode, OFlags};
+    let file = rustix::fs::open(path, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
+    rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
+    Ok(file.into())
+}
+
+#[cfg(not(unix))]
+pub fn open(path: &Path) -> io::Result<File> {
+    File::open(path)
+}
+
+/// Appends the next line with its ending, and says whether there was one. A line of over 1 MiB comes
+/// in pieces.
+pub fn read_line(reader: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
+    reader.take(MIB).read_until(b'\n', line).map(|bytes| bytes > 0)
+}
+
 /// Reads a whole file, or fails with [`io::ErrorKind::FileTooLarge`].
 pub fn read_at_most(path: &Path, most: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(most + 1).read_to_end(&mut bytes)?;
+    open(path)?.take(most + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > most {
         let problem = format!("it is over {}", Size(most));
         return Err(io::Error::new(io::ErrorKind::FileTooLarge, problem));
@@ -43,7 +63,11 @@ pub fn read_at_most(path: &Path, most: u64) -> io::Result<Vec<u8>> {
 
 /// Parsing takes kilobytes for each table, so the size of a file does not bound it enough.
 pub fn check_toml_size(path: &Path, text: &str) -> Result<()> {
-    let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
+    // A line that starts like a comment may end a multi-line string, and go on with values.
+    let is_comment = |line: &&str| {
+        line.trim_start().starts_with('#') && !line.contains("\"\"\"") && !line.contains("'''")
+    };
+    let lines = text.lines().filter(|line| !is_comment(line));
     let marks = lines.flat_map(str::bytes).filter(|byte| b"=.,[{".contains(byte)).count();
     if marks > MOST_TOML_ITEMS {
         return Err(bad_input!(
@@ -56,8 +80,7 @@ pub fn check_toml_size(path: &Path, text: &str) -> Result<()> {
 
 pub fn starts_with(path: &Path, text: &str) -> bool {
     let mut start = vec![0; text.len()];
-    File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
-        && start == text.as_bytes()
+    open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == text.as_bytes()
 }
 
 /// Makes the folder of a file that `--out` names, and checks that it can be written to.

@@ -7,8 +7,8 @@ use crate::planes::{self, Centered};
 use crate::pointwise::{self, map, map_with, sum_by, zip};
 use crate::winograd::with_convolution;
 use crate::{
-    AdamRule, Affine, Axis, Buffer, ConvShape, Dims, Matrices, Real, Resampling, UnaryOp,
-    adam, attention, resample, threads,
+    AdamRule, Affine, Axis, Buffer, ConvShape, Dims, Matrices, Real, Resampling, UnaryOp, adam,
+    attention, resample, threads,
 };
 
 /// The kernels for `f32` or `f64`. Workspaces are counted in elements.

@@ -125,8 +125,7 @@ pub fn zip<T: Real>(a: &[T], b: &[T], combine: impl Fn(T, T) -> T + Sync + Copy)
         let start = index * GRAIN;
         #[expect(clippy::redundant_locals, reason = "a local copy stays in registers")]
         let combine = combine;
-        for ((y, &a), &b) in run.iter_mut().zip(&a[start..]).zip(&b[start..])
-        {
+        for ((y, &a), &b) in run.iter_mut().zip(&a[start..]).zip(&b[start..]) {
             y.write(combine(a, b));
         }
     });

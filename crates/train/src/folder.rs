@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use gantrain_host::error::bad_input;
-use gantrain_host::files::write_text;
+use gantrain_host::files::{starts_with, write_text};
 
 pub const CONFIG: &str = "config.toml";
 pub const FIT: &str = "fit.toml";
@@ -32,9 +32,9 @@ pub struct RunFolder {
 impl RunFolder {
     pub fn check_ours(root: &Path) -> Result<()> {
         let name = root.display();
-        let is_ours = match fs::read(root.join(CONFIG)) {
-            Ok(config) => config.starts_with(CONFIG_HEADING.trim_end().as_bytes()),
-            Err(_) => root.join(LOCK).exists() && root.join(EVENTS).exists(),
+        let is_ours = match root.join(CONFIG).exists() {
+            true => starts_with(&root.join(CONFIG), CONFIG_HEADING.trim_end()),
+            false => root.join(LOCK).exists() && root.join(EVENTS).exists(),
         };
         if let Some(taken) = [CONFIG, FIT, METRICS, EVENTS, CHECKPOINTS, SAMPLES]
             .iter()

@@ -9,13 +9,15 @@ use anyhow::{Result, ensure};
 use gantrain_device::{Device, meter};
 use gantrain_host::HostMemory;
 use gantrain_host::error::bad_input;
-use gantrain_host::size::MIB;
+use gantrain_host::files;
+use gantrain_host::size::{MIB, Size};
 use half::{bf16, f16};
 use pytorch_reader::{DType, PytorchReader};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
-const LARGEST_HEADER: u64 = 16 * MIB;
+/// The list of tensors, without their values. Parsing takes many times its size.
+const LARGEST_HEADER: u64 = 4 * MIB;
 
 pub struct WeightFile {
     pub path: PathBuf,
@@ -67,11 +69,12 @@ impl WeightFile {
     pub fn open(path: &Path) -> Result<Self> {
         let name = path.display();
         let mut start = Vec::new();
-        File::open(path)
+        files::open(path)
             .and_then(|file| file.take(9).read_to_end(&mut start))
             .map_err(|error| bad_input!("cannot read the weights {name}: {error}"))?;
         let opened = match start.split_first_chunk() {
             Some((&header_len, b"{")) => Self::safetensors(path, u64::from_le_bytes(header_len)),
+            None => Err(anyhow::anyhow!("it is empty, or a pipe")),
             _ => Self::pytorch(path),
         };
         opened.map_err(|error| {
@@ -104,6 +107,18 @@ impl WeightFile {
     }
 
     fn pytorch(path: &Path) -> Result<Self> {
+        let mut buffer = vec![0; rawzip::RECOMMENDED_BUFFER_SIZE];
+        if let Ok(zip) = rawzip::ZipArchive::from_file(File::open(path)?, &mut buffer) {
+            let mut entries = zip.entries(&mut buffer);
+            while let Some(entry) = entries.next_entry()? {
+                ensure!(
+                    !entry.file_path().as_bytes().ends_with(b".pkl")
+                        || entry.uncompressed_size_hint() <= LARGEST_HEADER,
+                    "its pickle is over {}, without the tensors' values",
+                    Size(LARGEST_HEADER)
+                );
+            }
+        }
         let tensors = PytorchReader::new(path)?.into_tensors().into_iter().map(|(name, tensor)| {
             let kind = match tensor.dtype() {
                 DType::F16 => Some(Kind::F16),
@@ -125,7 +140,11 @@ impl WeightFile {
     }
 
     fn safetensors(path: &Path, header_len: u64) -> Result<Self> {
-        ensure!(header_len <= LARGEST_HEADER, "its header is damaged");
+        ensure!(
+            header_len <= LARGEST_HEADER,
+            "its header is damaged, or over {}",
+            Size(LARGEST_HEADER)
+        );
         let mut file = File::open(path)?;
         file.seek(SeekFrom::Start(8))?;
         let header: Metadata =

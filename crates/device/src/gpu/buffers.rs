@@ -2,7 +2,7 @@
 //!
 //! cubecl walks every live buffer for each allocation. A step asks for the sizes that the last one
 //! freed, so most allocations end here. The cache only fills the gap between what is in use and
-//! the most that has been, so it never raises the peak.
+//! the most that has been, so it adds nothing to what a plan needs.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -11,9 +11,14 @@ use std::rc::Rc;
 use cubecl::prelude::{BufferArg, Client};
 use cubecl::server::Handle;
 
+use crate::gpu_memory;
+
 /// A tensor of at most so many elements may wait to be computed. What it keeps alive meanwhile is
 /// within the budget's slack.
 pub const SMALL: usize = 1 << 15;
+
+/// So many bytes of the smallest buffers may stay in the cache at the peak, also within the slack.
+const ALWAYS_KEPT: u64 = 4 << 20;
 
 /// Room for `len` 32-bit elements.
 pub struct Buffer {
@@ -69,12 +74,12 @@ impl Cache {
     /// Notes that the next operation may bring the GPU to `occupied`, without the cache.
     pub fn note_reservation(&self, occupied: u64, limit: u64) {
         self.peak.set(self.peak.get().max(occupied).min(limit));
-        self.room.set(self.peak.get().saturating_sub(occupied));
+        self.room.set(gpu_memory::tensors_in(self.peak.get().saturating_sub(occupied)));
     }
 
     /// Frees what the latest reservation has no room for. Large buffers go first, being few.
     pub fn trim(&self) {
-        while self.bytes.get() > self.room.get() {
+        while self.bytes.get() > self.room.get() + ALWAYS_KEPT {
             let largest = self.by_len.borrow().last_key_value().map(|(&len, _)| len);
             self.take(largest.expect("the cache holds something"));
         }

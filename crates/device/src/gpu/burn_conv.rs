@@ -12,7 +12,9 @@ use burn::backend::Cube;
 use burn::tensor::Tensor;
 use burn::tensor::module::conv2d_weight_backward;
 use burn::tensor::ops::{ConvOptions, ConvTransposeOptions};
-use burn_cubecl::kernel::conv::{ConvStrategy, ConvTranspose2dStrategy, conv_forward, conv_transpose2d};
+use burn_cubecl::kernel::conv::{
+    ConvStrategy, ConvTranspose2dStrategy, conv_forward, conv_transpose2d,
+};
 use burn_cubecl::tensor::CubeTensor;
 use gantrain_kernels::{ConvConfig, ConvShape};
 
@@ -66,7 +68,11 @@ fn mirrored(shape: ConvShape) -> Option<ConvShape> {
     })
 }
 
-fn input_gradient(shape: ConvShape, [weight, upstream]: [Tensor<4>; 2], is_direct: bool) -> Tensor<4> {
+fn input_gradient(
+    shape: ConvShape,
+    [weight, upstream]: [Tensor<4>; 2],
+    is_direct: bool,
+) -> Tensor<4> {
     if let Some(mirrored) = mirrored(shape) {
         let weight = weight.flip([2, 3]).swap_dims(0, 1);
         return forward(upstream, weight, options(mirrored.config), is_direct);
@@ -77,7 +83,8 @@ fn input_gradient(shape: ConvShape, [weight, upstream]: [Tensor<4>; 2], is_direc
     let options = ConvTransposeOptions::new([stride; 2], [padding; 2], uncovered, [1; 2], 1);
     let strategy =
         if is_direct { ConvTranspose2dStrategy::Direct } else { ConvTranspose2dStrategy::Autotune };
-    let gradient = conv_transpose2d(primitive(upstream), primitive(weight), None, options, strategy);
+    let gradient =
+        conv_transpose2d(primitive(upstream), primitive(weight), None, options, strategy);
     Tensor::from_primitive::<Cube>(gradient.expect("burn's direct kernel takes any shape"))
 }
 
@@ -148,10 +155,16 @@ impl Gpu {
             + (parts + 3) * footprint(shape.weight)
     }
 
-    fn weight_gradient(&self, shape: ConvShape, [x, upstream]: [Tensor<4>; 2], is_direct: bool) -> Tensor<4> {
+    fn weight_gradient(
+        &self,
+        shape: ConvShape,
+        [x, upstream]: [Tensor<4>; 2],
+        is_direct: bool,
+    ) -> Tensor<4> {
         let [batch, _, height, _] = shape.output();
         let (samples, rows) = self.piece_size(shape);
-        let places = runs(batch, samples).flat_map(|own| runs(height, rows).map(move |rows| (own.clone(), rows)));
+        let places = runs(batch, samples)
+            .flat_map(|own| runs(height, rows).map(move |rows| (own.clone(), rows)));
         let pieces = places.map(|(samples, rows)| {
             let (input_rows, options) = rows_read(shape, &rows);
             let x = part(&x, &samples, &input_rows);

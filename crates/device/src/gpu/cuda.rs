@@ -131,7 +131,8 @@ pub fn libraries() -> [Finding; 2] {
 }
 
 fn cards() -> String {
-    let name = |index| cuda::device::get(index).and_then(cuda::device::get_name).unwrap_or_default();
+    let name =
+        |index| cuda::device::get(index).and_then(cuda::device::get_name).unwrap_or_default();
     let all = 0..cuda::device::get_count().unwrap_or(0);
     Vec::from_iter(all.map(|index| format!("cuda:{index} is {}", name(index)))).join("; ")
 }

@@ -215,7 +215,9 @@ impl Expr {
     pub fn slope(self, op: UnaryOp) -> Self {
         let x = self;
         match op {
-            UnaryOp::Abs => x.if_greater(0.0, 1.0, Self::from(0.0).if_greater(x.clone(), -1.0, 0.0)),
+            UnaryOp::Abs => {
+                x.if_greater(0.0, 1.0, Self::from(0.0).if_greater(x.clone(), -1.0, 0.0))
+            }
             UnaryOp::Sigmoid => x.clone() * x.complement(),
             UnaryOp::Silu => {
                 let share = x.clone().sigmoid();

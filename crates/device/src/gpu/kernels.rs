@@ -102,7 +102,8 @@ impl Gpu {
     }
 
     fn gathered(&self, input: &Buffer, dims: Dims, strides: Dims) -> RawTensor {
-        self.queue.produce(dims, |client, output| copy::gather(client, input, dims, strides, output))
+        self.queue
+            .produce(dims, |client, output| copy::gather(client, input, dims, strides, output))
     }
 }
 
@@ -117,7 +118,8 @@ impl Kernels for Gpu {
         let handle = self.queue.buffer(x).handle.clone();
         self.queue.settle();
         let (client, device) = (self.queue.client.clone(), cube_device(&self.device));
-        let tensor = CubeTensor::new_contiguous(client, device, x.dims().into(), handle, DType::F32);
+        let tensor =
+            CubeTensor::new_contiguous(client, device, x.dims().into(), handle, DType::F32);
         Tensor::from_primitive::<Cube>(tensor)
     }
 
@@ -126,7 +128,8 @@ impl Kernels for Gpu {
         let dims = tensor.dims();
         let tensor = tensor.try_into_primitive::<Cube>().expect("a custom op stays on its device");
         let strides: Dims = std::array::from_fn(|axis| tensor.meta.strides()[axis]);
-        let is_dense = (0..4).all(|axis| dims[axis] == 1 || strides[axis] == dense_strides(dims)[axis]);
+        let is_dense =
+            (0..4).all(|axis| dims[axis] == 1 || strides[axis] == dense_strides(dims)[axis]);
         let is_own = tensor.can_mut() && tensor.handle.size() <= crate::gpu_memory::footprint(dims);
         let len = dims.iter().product();
         let held = tensor.handle.size_in_used() as usize / 4;
@@ -138,25 +141,33 @@ impl Kernels for Gpu {
     }
 
     fn draw(&self, dims: Dims, first_sample: usize, draw: Draw) -> Option<RawTensor> {
-        let launch = |client: &_, output: &_| random::draw(client, draw, first_sample, dims[0], output);
+        let launch =
+            |client: &_, output: &_| random::draw(client, draw, first_sample, dims[0], output);
         self.abilities.draws.then(|| self.queue.produce(dims, launch))
     }
 
-    fn pixels(&self, dims: Dims, samples: &[&[u8]]) -> RawTensor {
+    fn upload_bytes(&self, dims: Dims, samples: &[&[u8]]) -> RawTensor {
         self.queue.settle();
-        let len = dims.iter().product::<usize>().div_ceil(4);
+        let len = dims.iter().product();
         let words = Buffer::adopt(self.queue.client.empty(4 * len), len);
         for start in (0..4 * len).step_by(LARGEST_UPLOAD) {
             let end = (4 * len).min(start + LARGEST_UPLOAD);
             let mut piece = Vec::with_capacity(end - start);
             for (number, sample) in samples.iter().enumerate() {
-                let within = |place: usize| place.saturating_sub(number * sample.len()).min(sample.len());
+                let within =
+                    |place: usize| place.saturating_sub(number * sample.len()).min(sample.len());
                 piece.extend_from_slice(&sample[within(start)..within(end)]);
             }
             piece.resize(end - start, 0);
-            let part = words.handle.clone().offset_start(start as u64).offset_end((4 * len - end) as u64);
+            let part =
+                words.handle.clone().offset_start(start as u64).offset_end((4 * len - end) as u64);
             self.queue.client.write(&part, Bytes::from_bytes_vec(piece));
         }
+        RawTensor::on_gpu(words.into(), dims)
+    }
+
+    fn pixels(&self, dims: Dims, _: &[&[u8]], uploaded: Option<&RawTensor>) -> RawTensor {
+        let words = self.queue.buffer(uploaded.expect("a GPU is sent the bytes first"));
         self.queue.produce(dims, |client, output| copy::pixels(client, &words, output))
     }
 
@@ -219,7 +230,8 @@ impl Kernels for Gpu {
 
     fn sum_of_squares(&self, parts: &[&RawTensor]) -> RawTensor {
         let squares = self.queue.buffers(parts).into_iter();
-        let squares = Vec::from_iter(squares.map(|own| (Expr::from(own.clone()).square(), own.len)));
+        let squares =
+            Vec::from_iter(squares.map(|own| (Expr::from(own.clone()).square(), own.len)));
         let groups = squares.chunks(fused::MOST_JOBS.min(self.queue.bindings - 1));
         groups.fold(self.full([1; 4], 0.0), |sum, group| self.add(sum, &self.total(group), 1.0))
     }
@@ -376,7 +388,8 @@ impl Kernels for Gpu {
         if weight_decay > 0.0 {
             gradient = gradient + weight.clone() * weight_decay;
         }
-        let second = value(&tensors.second) * beta2 + gradient.clone() * (1.0 - beta2) * gradient.clone();
+        let second =
+            value(&tensors.second) * beta2 + gradient.clone() * (1.0 - beta2) * gradient.clone();
         let first = tensors.first.as_ref();
         let first = first.map(|first| value(first) * beta1 + gradient.clone() * (1.0 - beta1));
         let direction = first.clone().unwrap_or(gradient);
@@ -394,7 +407,8 @@ impl Kernels for Gpu {
         if own[axes.clone()] == dims[axes.clone()] {
             return self.queue.define(dims, self.repeated(x, dims[axes.end..].iter().product()));
         }
-        let strides = std::array::from_fn(|axis| dense_strides(own)[axis] * usize::from(own[axis] > 1));
+        let strides =
+            std::array::from_fn(|axis| dense_strides(own)[axis] * usize::from(own[axis] > 1));
         self.gathered(&self.queue.buffer(x), dims, strides)
     }
 

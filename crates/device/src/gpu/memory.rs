@@ -178,7 +178,9 @@ impl Gpu {
     }
 
     fn wait(&self) {
-        if let Some(Err(error)) = error_hook::catching(|| cubecl::future::block_on(self.queue.client.sync())) {
+        if let Some(Err(error)) =
+            error_hook::catching(|| cubecl::future::block_on(self.queue.client.sync()))
+        {
             raise_error(&error);
         }
     }
@@ -301,7 +303,10 @@ impl Backend for Gpu {
             match self.queue.client.read(buffers.iter().map(|own| own.handle.clone()).collect()) {
                 // These bytes are the driver's pinned memory, which our allocator cannot see.
                 Ok(all) => fetched.extend(all.iter().zip(tensors).map(|(bytes, tensor)| {
-                    RawTensor::from_vec(bytemuck::pod_collect_to_vec::<u8, f32>(bytes), tensor.dims())
+                    RawTensor::from_vec(
+                        bytemuck::pod_collect_to_vec::<u8, f32>(bytes),
+                        tensor.dims(),
+                    )
                 })),
                 Err(error) => raise_error(&error),
             }

@@ -10,7 +10,10 @@ fn open(request: DeviceRequest) -> Device {
 }
 
 pub fn gpu_with_budget(bytes: u64) -> Device {
-    open(DeviceRequest { budget: Some(Limit::on_host(bytes, LimitSource::Flag)), ..Default::default() })
+    open(DeviceRequest {
+        budget: Some(Limit::on_host(bytes, LimitSource::Flag)),
+        ..Default::default()
+    })
 }
 
 pub fn gpu_without_tf32() -> Device {
@@ -24,7 +27,12 @@ pub fn gpu_without_tensor_limit() -> (Device, u64) {
     let largest = gpu.forget_largest_tensor();
     let host = crate::HostLimits::of_this_process(None);
     (
-        Device::assemble(crate::Precision::F32, Some(std::rc::Rc::new(gpu)), host, Default::default()),
+        Device::assemble(
+            crate::Precision::F32,
+            Some(std::rc::Rc::new(gpu)),
+            host,
+            Default::default(),
+        ),
         largest,
     )
 }

@@ -134,7 +134,8 @@ fn a_weight_gradient_in_pieces_matches_burn() {
 #[test]
 #[ignore = "needs wgpu; see scripts/test-gpu"]
 fn burns_direct_kernels_match_its_cpu_ones() {
-    let case = Case { device: crate::gpu::testing::wgpu_with_direct_kernels(), key: RngKey::new(1) };
+    let case =
+        Case { device: crate::gpu::testing::wgpu_with_direct_kernels(), key: RngKey::new(1) };
     check_convolution(&case, [2, 8, 10, 12], [16, 8, 4, 4], ConvConfig::zeros(2, 1));
     check_convolution(&case, [3, 2, 9, 7], [5, 2, 3, 3], ConvConfig::reflecting(1, 1));
     check_convolution(&case, [1, 3, 8, 10], [2, 3, 3, 3], ConvConfig::zeros(2, 1));

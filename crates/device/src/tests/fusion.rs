@@ -39,7 +39,9 @@ fn tangle(device: &Device, key: RngKey, inputs: &[RawTensor; 4]) -> Result<RawTe
         };
         large.push(y);
     }
-    let flat = Vec::from_iter(large.iter().chain(&small).map(|x| x.clone().reshape([x.elements(), 1, 1, 1])));
+    let flat = Vec::from_iter(
+        large.iter().chain(&small).map(|x| x.clone().reshape([x.elements(), 1, 1, 1])),
+    );
     device.cat(Axis::Samples, &Vec::from_iter(flat.iter().map(|x| (x, 0..x.elements()))))
 }
 
@@ -87,5 +89,29 @@ fn long_sums_and_lines_match_the_cpus_in_f64() {
         case.compare("sums", [dims], sums, sums);
         let rows = |device: &Device, [x]: &[RawTensor; 1]| device.softmax(x.clone(), Axis::Columns);
         case.compare("softmax", [[1, 2, 3, 700]], rows, rows);
+    }
+}
+
+/// The stand-in computes nothing. `scripts/test-gpu` assembles what this compiles, for each card.
+#[cfg(feature = "cuda")]
+#[test]
+#[ignore = "needs the stand-in driver"]
+fn the_stand_in_compiles_every_kernel() {
+    use crate::{Draw, Function, Half, SavedTensor};
+
+    let gpu = Device::gpu_for_tests().unwrap();
+    assert_eq!(gpu.error_against_f64().unwrap(), 1.0);
+    let mut x = gpu.pixels([1, 2, 160, 120], &[&[0; 38400]], &mut None).unwrap();
+    for function in [Function::Gelu, Function::Softplus, Function::Clamp(0.0, 1.0)] {
+        let op = UnaryOp::Function(function);
+        x = gpu.unary_backward(gpu.unary(x.clone(), op).unwrap(), &x, op).unwrap();
+    }
+    let mask = gpu.draw(x.dims(), 0, Draw::AtLeast(RngKey::new(0), 0.5)).unwrap();
+    x = gpu.transpose(&gpu.cat(Axis::Channels, &[(&x, 0..1), (&mask, 0..1)]).unwrap()).unwrap();
+    x = gpu.pixel_norm_gradient(&x, &gpu.unary(x.clone(), UnaryOp::Tanh).unwrap(), 1.0).unwrap();
+    for half in [Half::Bf16, Half::Fp16] {
+        let saved = SavedTensor::from(gpu.round(x.clone(), Some(half)).unwrap());
+        saved.pack(&gpu).unwrap();
+        assert_eq!(saved.to_vec(&gpu), [0.0; 38400]);
     }
 }

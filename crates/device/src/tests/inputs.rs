@@ -24,9 +24,11 @@ fn draws_match_the_hosts() {
 fn pixels_match_the_hosts() {
     for device in Device::all_for_tests() {
         for width in [5, if device.is_on_gpu() { 1_000_001 } else { 300 }] {
-            let shades = Vec::from_iter((0..9 * width).map(|place| (place % 251 + place % 6) as u8));
+            let shades =
+                Vec::from_iter((0..9 * width).map(|place| (place % 251 + place % 6) as u8));
             let samples = Vec::from_iter(shades.chunks(3 * width));
-            let values = device.to_vec(&device.pixels([3, 3, 1, width], &samples).unwrap());
+            let values =
+                device.to_vec(&device.pixels([3, 3, 1, width], &samples, &mut None).unwrap());
             assert_eq!(values.len(), shades.len());
             let mut pairs = values.into_iter().zip(shades);
             assert!(pairs.all(|(value, shade)| (value - pixel_value(shade)).abs() < 2e-7));
@@ -41,10 +43,14 @@ fn rounding_and_packing_match_the_hosts() {
     let element = |_, index: usize| {
         edges.get(index).copied().unwrap_or_else(|| RngKey::new(1).at(index).normal().powi(9))
     };
-    for device in Device::all_for_tests().into_iter().filter(|own| own.precision() != Precision::F64) {
+    for device in
+        Device::all_for_tests().into_iter().filter(|own| own.precision() != Precision::F64)
+    {
         for (half, len) in [(Half::Bf16, 999), (Half::Fp16, 999), (Half::Fp16, 40_000)] {
             let rounded = |device: &Device| {
-                device.round(device.tensor_from_fn([1, 1, 1, len], element).unwrap(), Some(half)).unwrap()
+                device
+                    .round(device.tensor_from_fn([1, 1, 1, len], element).unwrap(), Some(half))
+                    .unwrap()
             };
             let expected = cpu.to_vec(&rounded(&cpu));
             assert_eq!(expected[..2] == [65504.0, f64::INFINITY], half == Half::Fp16);

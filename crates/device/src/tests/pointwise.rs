@@ -5,7 +5,9 @@ use burn::tensor::module::avg_pool2d;
 use burn::tensor::ops::{AvgPoolOptions, PadMode};
 
 use super::*;
-use crate::{AdamRule, AdamStep, AdamTensors, Affine, Axis, Function, MatmulArg, Resampling, UnaryOp};
+use crate::{
+    AdamRule, AdamStep, AdamTensors, Affine, Axis, Function, MatmulArg, Resampling, UnaryOp,
+};
 
 #[test]
 fn pointwise_operations_and_their_gradients_match_burn() {
@@ -193,10 +195,16 @@ fn pointwise_operations_and_their_gradients_match_burn() {
             |cpu, inputs| cpu.evaluate(&adam, inputs, [3 * dims[0], dims[1], dims[2], dims[3]]),
             |device, [weight, gradient, first, root]| {
                 let second = device.unary(root.clone(), UnaryOp::Square)?;
-                let old = AdamTensors { weight: weight.clone(), first: Some(first.clone()), second };
+                let old =
+                    AdamTensors { weight: weight.clone(), first: Some(first.clone()), second };
                 let step = AdamStep { rate: 0.5, epsilon: 0.0625 };
-                let rule =
-                    AdamRule { gradient_scale: 0.5, weight_decay: 0.125, beta1: 0.5, beta2: 0.75, step };
+                let rule = AdamRule {
+                    gradient_scale: 0.5,
+                    weight_decay: 0.125,
+                    beta1: 0.5,
+                    beta2: 0.75,
+                    step,
+                };
                 let new = device.adam_step(old, gradient, rule)?;
                 let parts = [&new.weight, new.first.as_ref().unwrap(), &new.second];
                 device.cat(Axis::Samples, &parts.map(|part| (part, 0..dims[0])))

@@ -86,7 +86,8 @@ impl Stddev {
         let centered = tape.affine(primal, Affine { center, scale: None, shift: None })?;
         let squares = tape.unary(centered.clone(), UnaryOp::Square)?;
         let variance = tape.mean_to(squares, row)?;
-        let inverse = tape.unary(variance.clone(), UnaryOp::Function(Function::Rsqrt(STDDEV_EPSILON)))?;
+        let inverse =
+            tape.unary(variance.clone(), UnaryOp::Function(Function::Rsqrt(STDDEV_EPSILON)))?;
         let epsilon = tape.full([1; 4], STDDEV_EPSILON)?;
         let shifted = tape.affine(variance, Affine::shift(epsilon))?;
         let stddev = tape.unary(shifted, UnaryOp::Function(Function::Sqrt))?;

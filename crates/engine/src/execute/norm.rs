@@ -33,7 +33,8 @@ pub fn normalize(
         center: Some(center.clone()),
         ..Affine::scale(scale.clone())
     };
-    let mut scale = tape.unary(variance.primal.clone(), UnaryOp::Function(Function::Rsqrt(epsilon)))?;
+    let mut scale =
+        tape.unary(variance.primal.clone(), UnaryOp::Function(Function::Rsqrt(epsilon)))?;
     let mut shift = None;
     if let Some([weight, bias]) = learned {
         scale = tape.affine(scale, Affine::scale(weight))?;

@@ -135,6 +135,8 @@ pub struct Tape<'a> {
     pub(crate) nodes: Vec<Backward<'a>>,
     pub(crate) produced: &'a mut PassOutputs,
     run_mode: RunMode,
+    /// The plan saves no memory in any way.
+    has_room: bool,
     /// The format that the present operation rounds its activations to.
     half: Option<Half>,
     activation_gradients: HashMap<u64, RawTensor>,
@@ -148,13 +150,19 @@ impl<'a> Tape<'a> {
         device: &'a Device,
         state: &'a State,
         run_mode: RunMode,
-        Plan { recompute, offload, .. }: Plan,
+        plan @ Plan { recompute, offload, .. }: Plan,
         batch_size: usize,
         weight_gradients: &'a mut NamedTensors,
         produced: &'a mut PassOutputs,
     ) -> Self {
+        let is_whole = plan.chunk_of(batch_size) == batch_size;
+        let has_room = is_whole && recompute == 0 && offload == Offload::Nothing;
+        if !has_room {
+            produced.uploaded.clear();
+        }
         Self {
             device,
+            has_room,
             mode: Mode {
                 recording: run_mode != RunMode::Sampling,
                 weights_frozen: false,
@@ -232,14 +240,20 @@ impl<'a> Tape<'a> {
         let dims = [samples, channels, height, width];
         let values = self.device.tensor_from_fn(dims, |sample, index| {
             let sample = first_sample + sample;
-            let direction = self.produced.jitter.map(|key| key.at(sample).at(index).uniform() - 0.5);
+            let direction =
+                self.produced.jitter.map(|key| key.at(sample).at(index).uniform() - 0.5);
             element(sample, index) * direction.map_or(1.0, |own| 1.0 + last_digit.copysign(own))
         });
         values.map(Variable::constant)
     }
 
     /// Like [`Self::input`]. The device makes noise and converts pixels itself, unless they jitter.
-    pub(crate) fn input_from(&self, shape: [usize; 3], source: &Input) -> Result<Variable> {
+    pub(crate) fn input_from(
+        &mut self,
+        id: u64,
+        shape: [usize; 3],
+        source: &Input,
+    ) -> Result<Variable> {
         let Mode { first_sample, samples, .. } = self.mode;
         let dims = [samples, shape[0], shape[1], shape[2]];
         let jitters = self.produced.jitter.is_some();
@@ -255,8 +269,14 @@ impl<'a> Tape<'a> {
                 self.device.draw(dims, first_sample, Draw::Normal(key)).map(Variable::constant)
             }
             Input::Pixels(pixels) => {
-                let samples = (first_sample..first_sample + samples).map(|sample| pixels.of(sample));
-                self.device.pixels(dims, &Vec::from_iter(samples)).map(Variable::constant)
+                let bytes = (first_sample..first_sample + samples).map(|sample| pixels.of(sample));
+                // An input is made again for each use. A pass with memory to spare uploads it once.
+                let mut once = None;
+                let uploaded = match self.has_room {
+                    true => self.produced.uploaded.entry(id).or_default(),
+                    false => &mut once,
+                };
+                self.device.pixels(dims, &Vec::from_iter(bytes), uploaded).map(Variable::constant)
             }
         }
     }

@@ -40,8 +40,10 @@ pub fn export(
     let files =
         Vec::from_iter(exports.iter().map(|&(own, is_ema)| folder.join(file_name(own, is_ema))));
     files.iter().try_for_each(|file| check_replaceable(file, experiment))?;
-    check_for_leftovers(folder, &files)?;
     prepare_folder(folder)?;
+    // Two exports at once would take each other's files. Not every file system has locks.
+    let _lock = fs::File::open(folder).inspect(|folder| drop(folder.lock()));
+    check_for_leftovers(folder, &files)?;
 
     let partial = |file: &Path| hidden_sibling(file, "partial");
     let write = |(&(network, is_ema), file): (&(&str, bool), &PathBuf)| {

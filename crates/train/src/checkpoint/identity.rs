@@ -70,14 +70,15 @@ pub fn check_data(run: &Path, before: &Fingerprint, now: &Fingerprint) -> Result
         true => "synthetic images".to_owned(),
         false => format!("{} images with checksum {:08x}", data.images, data.checksum),
     };
-    if before == now {
+    if now.matches(before) {
         return Ok(());
     }
+    let is_regrouped = describe(before) == describe(now);
     Err(bad_input!(
         "{} holds a different experiment: it was trained on {}, but `data.path` now gives {}.\nStart the new one in another folder with --out, restore the data to resume, or go on with it through --allow-changed-data. Nothing was changed.",
         run.display(),
         describe(before),
-        describe(now)
+        if is_regrouped { "the same images in other classes".to_owned() } else { describe(now) }
     ))
 }
 

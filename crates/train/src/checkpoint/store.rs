@@ -24,8 +24,9 @@ pub const READ_IMAGES: &str = "data.crc32";
 const FIRST_MOMENT: &str = "first.";
 const SECOND_MOMENT: &str = "second.";
 const REPLACED: &str = "replaced";
-/// Weights that grow by this factor from one checkpoint to the next have probably diverged.
-const BLOW_UP: f64 = 1000.0;
+/// Weights that grow by this factor from one checkpoint to the next may have diverged. A false
+/// alarm only keeps one more checkpoint.
+const BLOW_UP: f64 = 10.0;
 
 pub struct Restored {
     pub path: PathBuf,

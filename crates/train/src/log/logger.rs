@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use gantrain_device::Limit;
 use gantrain_eval::Scores;
 use gantrain_fit::{self as fit, Listener};
-use gantrain_host::files::write_atomically;
+use gantrain_host::files::{read_line, write_atomically};
 use gantrain_host::size::{MIB, Size};
 use serde::Serialize;
 
@@ -266,7 +266,7 @@ fn for_each_line(
 ) -> io::Result<()> {
     let mut reader = BufReader::new(file);
     let mut line = Vec::new();
-    while reader.read_until(b'\n', &mut line)? > 0 {
+    while read_line(&mut reader, &mut line)? {
         let entry: serde_json::Value = serde_json::from_slice(&line).unwrap_or_default();
         let is_later = entry["step"].as_u64().is_some_and(|step| step > last_step);
         visit(&line, line.ends_with(b"\n") && !is_later)?;

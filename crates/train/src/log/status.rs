@@ -1,7 +1,7 @@
 //! A run's status, read from its folder.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -125,8 +125,10 @@ pub fn is_run(path: &Path) -> bool {
 
 /// Parses a JSON Lines file, skipping damaged lines.
 pub fn json_lines(path: &Path) -> impl Iterator<Item = Value> + use<> {
-    let lines = File::open(path)
-        .into_iter()
-        .flat_map(|file| BufReader::new(file).split(b'\n').map_while(Result::ok));
+    let mut reader = File::open(path).ok().map(BufReader::new);
+    let lines = std::iter::from_fn(move || {
+        let mut line = Vec::new();
+        gantrain_host::files::read_line(reader.as_mut()?, &mut line).ok()?.then_some(line)
+    });
     lines.filter_map(|line| serde_json::from_slice(&line).ok())
 }

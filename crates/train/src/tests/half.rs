@@ -31,7 +31,8 @@ fn half_precision_is_close_to_f32_and_the_same_under_every_plan() {
         // Any 16-bit arithmetic rounds the weights, which by itself flips some ReLUs.
         let mut coarse = trainer.state.clone();
         coarse.weights.values_mut().for_each(|weight| {
-            weight.tensor = full.round(weight.tensor.load(&full).unwrap(), precision.half()).unwrap().into()
+            weight.tensor =
+                full.round(weight.tensor.load(&full).unwrap(), precision.half()).unwrap().into()
         });
         for update in &updates {
             let scale = LossScale { exponent: 6, clean_updates: 0 };
@@ -88,7 +89,8 @@ fn an_overflow_skips_the_same_updates_under_every_plan_and_across_resumes() {
             for &stop in stops {
                 drop(last.take());
                 let stage = experiment.recipe.stage(SchedulePoint::after(0, 1));
-                let mut trainer = start_with_plan(&experiment, out.path(), &stage.name(), plan, &device);
+                let mut trainer =
+                    start_with_plan(&experiment, out.path(), &stage.name(), plan, &device);
                 trainer.options.last_step = Some(stop);
                 if trainer.progress.step == 0 {
                     let scale = LossScale { exponent: 21, clean_updates: 0 };
@@ -105,7 +107,8 @@ fn an_overflow_skips_the_same_updates_under_every_plan_and_across_resumes() {
             let adam_steps = state.moments.values().map(|moments| moments.steps).max().unwrap();
             assert!((1..STEPS).contains(&adam_steps), "Adam took {adam_steps} steps");
             let keys = ["step", "update", "loss_scale"];
-            let skipped = Vec::from_iter(skipped.iter().map(|own| keys.map(|key| own[key].clone())));
+            let skipped =
+                Vec::from_iter(skipped.iter().map(|own| keys.map(|key| own[key].clone())));
             (skipped, state.loss_scales.clone(), bits(state, &device))
         };
         let whole = train((3, 0, "nothing"), &[STEPS]);

@@ -11,7 +11,8 @@ use gantrain_recipe::{Batch, SchedulePoint};
 
 use super::*;
 
-pub(super) const PASSES: [&str; 5] = ["denoiser", "discriminator", "penalty", "generator", "sample"];
+pub(super) const PASSES: [&str; 5] =
+    ["denoiser", "discriminator", "penalty", "generator", "sample"];
 
 /// The chunk, the recomputation and the offloading.
 type Choice = (usize, u8, &'static str);

@@ -65,11 +65,23 @@ pub fn join(client: &Client, parts: &[Columns], at_once: usize, output: &Buffer)
             Some(SourceLaunch::new(matrix.arg(), *row, *first, end - count, end))
         });
         let sources = sources.collect();
-        let address = addressing(parts.iter().flat_map(|part| part.matrix.as_deref()).chain([output]));
+        let address =
+            addressing(parts.iter().flat_map(|part| part.matrix.as_deref()).chain([output]));
         let (count, dim) = grid(client, rows * end, BLOCK);
         // SAFETY: every matrix has these rows and holds its columns, as asserted.
         unsafe {
-            joining::launch_unchecked(client, count, dim, address, sources, output.arg(), rows, row, first, end)
+            joining::launch_unchecked(
+                client,
+                count,
+                dim,
+                address,
+                sources,
+                output.arg(),
+                rows,
+                row,
+                first,
+                end,
+            )
         }
         first += end;
     }
@@ -104,7 +116,17 @@ pub fn gather(client: &Client, input: &Buffer, dims: Dims, strides: Dims, output
     let address = addressing([input, output]);
     // SAFETY: the view's last element is within the input, as asserted.
     unsafe {
-        gathering::launch_unchecked(client, count, dim, address, input.arg(), output.arg(), output.len, sides, strides)
+        gathering::launch_unchecked(
+            client,
+            count,
+            dim,
+            address,
+            input.arg(),
+            output.arg(),
+            output.len,
+            sides,
+            strides,
+        )
     }
 }
 
@@ -122,6 +144,14 @@ pub fn pixels(client: &Client, words: &Buffer, output: &Buffer) {
     let (count, dim) = grid(client, output.len, BLOCK);
     // SAFETY: there is a word for every four values.
     unsafe {
-        converting::launch_unchecked(client, count, dim, addressing([output]), words.arg(), output.arg(), output.len)
+        converting::launch_unchecked(
+            client,
+            count,
+            dim,
+            addressing([output]),
+            words.arg(),
+            output.arg(),
+            output.len,
+        )
     }
 }

@@ -39,7 +39,10 @@ fn operands<N: Size>(job: &Job, width: usize) -> OperandsLaunch<N> {
         job.constants.iter().copied().collect(),
         job.repeats.iter().map(|repeat| repeat.times).collect(),
         job.repeats.iter().map(|repeat| repeat.len).collect(),
-        job.windows.iter().map(|own| WindowLaunch::new(own.row, own.first, own.columns, own.terms)).collect(),
+        job.windows
+            .iter()
+            .map(|own| WindowLaunch::new(own.row, own.first, own.columns, own.terms))
+            .collect(),
         job.len / width,
     )
 }

@@ -68,7 +68,16 @@ pub fn pack(client: &Client, values: &Buffer, words: &Buffer, format: Half) {
     let (address, len) = (addressing([values]), values.len);
     // SAFETY: there is a word for every two values.
     unsafe {
-        packing::launch_unchecked(client, count, dim, address, values.arg(), words.arg(), len, format)
+        packing::launch_unchecked(
+            client,
+            count,
+            dim,
+            address,
+            values.arg(),
+            words.arg(),
+            len,
+            format,
+        )
     }
 }
 
@@ -78,6 +87,15 @@ pub fn unpack(client: &Client, words: &Buffer, values: &Buffer, format: Half) {
     let (address, len) = (addressing([values]), values.len);
     // SAFETY: there is a word for every two values.
     unsafe {
-        unpacking::launch_unchecked(client, count, dim, address, words.arg(), values.arg(), len, format)
+        unpacking::launch_unchecked(
+            client,
+            count,
+            dim,
+            address,
+            words.arg(),
+            values.arg(),
+            len,
+            format,
+        )
     }
 }

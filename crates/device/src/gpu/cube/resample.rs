@@ -141,13 +141,26 @@ pub fn resample(
     let sides = [(input[2], size[0]), (input[3], size[1])];
     let overhangs = sides.iter().any(|(input, output)| (output - 1) * stride + taps > *input);
     let window = Window { stride, taps, reflects: margin > 0 || overhangs };
-    let [rows, columns] = sides
-        .map(|(input, output)| SideLaunch::new(input, output, margin, (2 * input - 2).max(1)));
+    let [rows, columns] =
+        sides.map(|(input, output)| SideLaunch::new(input, output, margin, (2 * input - 2).max(1)));
     let (count, dim) = grid(client, to.len, BLOCK);
-    let launch = if is_adjoint { spreading::launch_unchecked } else { self::resampling::launch_unchecked };
+    let launch =
+        if is_adjoint { spreading::launch_unchecked } else { self::resampling::launch_unchecked };
     let address = addressing([from, to]);
     // SAFETY: the sizes are the buffers', as asserted. A reflected place is within its side.
     unsafe {
-        launch(client, count, dim, address, from.arg(), to.arg(), to.len, rows, columns, factor as f32, window)
+        launch(
+            client,
+            count,
+            dim,
+            address,
+            from.arg(),
+            to.arg(),
+            to.len,
+            rows,
+            columns,
+            factor as f32,
+            window,
+        )
     }
 }

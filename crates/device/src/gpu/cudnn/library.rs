@@ -55,7 +55,8 @@ impl Library {
     /// Looks in [`VARIABLE`], or else in Python's packages and then where the system's loader does.
     pub fn load() -> Result<&'static Self, String> {
         let folder = std::env::var_os(VARIABLE).map(PathBuf::from);
-        let folder = folder.or_else(|| python::folder_with(&["nvidia/cudnn/lib", "torch/lib"], FILE));
+        let folder =
+            folder.or_else(|| python::folder_with(&["nvidia/cudnn/lib", "torch/lib"], FILE));
         let folder = folder.unwrap_or_default();
         let path = folder.join(FILE);
         let cudnn = open(&path).map_err(|_| match path.is_file() {
@@ -67,7 +68,8 @@ impl Library {
             Self {
                 path,
                 version: function::<unsafe extern "C" fn() -> usize>(cudnn, "cudnnGetVersion")?(),
-                cuda: function::<unsafe extern "C" fn() -> usize>(cudnn, "cudnnGetCudartVersion")?(),
+                cuda: function::<unsafe extern "C" fn() -> usize>(cudnn, "cudnnGetCudartVersion")?(
+                ),
                 create: function(cudnn, "cudnnCreate")?,
                 set_stream: function(cudnn, "cudnnSetStream")?,
                 execute: function(cudnn, "cudnnBackendExecute")?,
@@ -80,13 +82,18 @@ impl Library {
             }
         };
         if library.version < OLDEST {
-            return Err(format!("{} is {}, and 9.8 is needed", library.path.display(), library.name()));
+            return Err(format!(
+                "{} is {}, and 9.8 is needed",
+                library.path.display(),
+                library.name()
+            ));
         }
         // cuDNN aborts the process when it finds that cuBLASLt is missing.
         let major = library.cuda / 1000;
         let blas = format!("libcublasLt.so.{major}");
         let packages = ["../../cublas/lib".to_owned(), format!("../../cu{major}/lib")];
-        let places = packages.map(|own| folder.join(own)).into_iter().chain([folder, PathBuf::new()]);
+        let places =
+            packages.map(|own| folder.join(own)).into_iter().chain([folder, PathBuf::new()]);
         match places.into_iter().any(|place| open(&place.join(&blas)).is_ok()) {
             true => Ok(Box::leak(Box::new(library))),
             false => Err(format!("{} needs {blas}, which was not found", library.path.display())),
@@ -132,7 +139,9 @@ impl Library {
                 Value::Text(text) => (CHAR, text.len(), text.as_ptr().cast()),
             };
             // SAFETY: `first` points to `count` values of the type that `kind` names.
-            self.check(unsafe { (self.set_attribute)(descriptor.raw, *name, kind, count as i64, first) })?;
+            self.check(unsafe {
+                (self.set_attribute)(descriptor.raw, *name, kind, count as i64, first)
+            })?;
         }
         // SAFETY: the descriptor is live.
         self.check(unsafe { (self.finalize)(descriptor.raw) }).map(|()| descriptor)
@@ -177,7 +186,9 @@ impl Descriptor {
     unsafe fn read<T>(&self, name: i32, kind: i32, mut values: Vec<T>) -> Result<Vec<T>, Refusal> {
         let (room, first, mut count) = (values.len() as i64, values.as_mut_ptr().cast(), 0);
         // SAFETY: there is room for so many values of that type.
-        let status = unsafe { (self.library.get_attribute)(self.raw, name, kind, room, &raw mut count, first) };
+        let status = unsafe {
+            (self.library.get_attribute)(self.raw, name, kind, room, &raw mut count, first)
+        };
         values.truncate(count as usize);
         self.library.check(status).map(|()| values)
     }

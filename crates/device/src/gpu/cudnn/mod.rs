@@ -83,7 +83,8 @@ impl Cudnn {
             library.check(unsafe { (library.set_stream)(handle, stream as library::Raw) })?;
             Ok(Target::Handle(handle))
         };
-        let target = device.submit_blocking(create).unwrap_or_resume().map_err(|Refusal(why)| why)?;
+        let target =
+            device.submit_blocking(create).unwrap_or_resume().map_err(|Refusal(why)| why)?;
         let (has_tf32, allows_tf32) = (gpu.abilities.has_tf32, gpu.abilities.allows_tf32);
         let planner = Arc::new(Mutex::new(Planner { library, target, has_tf32, allows_tf32 }));
         let cudnn = Self { library, device, planner, plans: RefCell::default() };
@@ -102,14 +103,18 @@ impl Cudnn {
             }
             let [a, b] = operands_and_result(pass, shape).0.map(|dims| {
                 let draw = |index| RngKey::new(dims[0] as u64).at(index).normal() as f32;
-                gpu.upload(RawTensor::from_vec((0..dims.iter().product()).map(draw).collect(), dims))
+                gpu.upload(RawTensor::from_vec(
+                    (0..dims.iter().product()).map(draw).collect(),
+                    dims,
+                ))
             });
             let mut results = Vec::new();
             let mut compute = || {
                 results.push(self.convolve(gpu, pass, shape, [&a, &b]));
                 results.push(gpu.convolve_in_burn(pass, shape, [&a, &b], true));
             };
-            let fetched = gpu.guard(&mut compute).and_then(|()| gpu.download(&[&results[0], &results[1]]));
+            let fetched =
+                gpu.guard(&mut compute).and_then(|()| gpu.download(&[&results[0], &results[1]]));
             let fetched = fetched.map_err(|error| error.to_string())?;
             let [ours, burns] = [0, 1].map(|which| fetched[which].slice::<f32>());
             let error: f32 = ours.iter().zip(burns).map(|(a, b)| (a - b).powi(2)).sum();
@@ -136,10 +141,16 @@ impl Cudnn {
             return;
         }
         let planner = &self.planner;
-        let plan = match self.device.submit_blocking(|_| locked(planner).plan(pass, shape)).unwrap_or_resume() {
+        let plan = match self
+            .device
+            .submit_blocking(|_| locked(planner).plan(pass, shape))
+            .unwrap_or_resume()
+        {
             Ok(plan) => plan.map(Arc::new),
             // Memory may return, so that is no reason to go without cuDNN.
-            Err(refusal) if Failure::from_text(&refusal.0).kind == Kind::GpuMemory => return raise(refusal),
+            Err(refusal) if Failure::from_text(&refusal.0).kind == Kind::GpuMemory => {
+                return raise(refusal);
+            }
             Err(_) => None,
         };
         self.plans.borrow_mut().insert((pass, shape), plan);
@@ -172,7 +183,8 @@ impl Cudnn {
     ) -> RawTensor {
         let operands = gpu.queue.buffers(&operands);
         gpu.queue.produce(dims, |_, result| {
-            let workspace = (plan.workspace > 0).then(|| gpu.queue.allocate(plan.workspace.div_ceil(4) as usize));
+            let workspace = (plan.workspace > 0)
+                .then(|| gpu.queue.allocate(plan.workspace.div_ceil(4) as usize));
             let [a, b] = [&*operands[0], &*operands[1]];
             let tensors = match pass {
                 ConvPass::Forward => [a, b, result],
@@ -189,7 +201,12 @@ impl Cudnn {
     }
 }
 
-fn run(server: &mut Server, planner: &Planner, plan: &Plan, handles: Vec<Handle>) -> Result<(), Refusal> {
+fn run(
+    server: &mut Server,
+    planner: &Planner,
+    plan: &Plan,
+    handles: Vec<Handle>,
+) -> Result<(), Refusal> {
     // This fails for a buffer that was refused, or that holds the result of failed work.
     let resource = |handle: Handle| {
         let stream = handle.stream;

@@ -40,6 +40,7 @@ const IDS: [i64; 3] = [1, 2, 3];
 pub enum Target {
     Handle(Raw),
     /// A card's properties, with no driver.
+    #[cfg_attr(not(any(test, feature = "testing")), expect(dead_code))]
     Described(Descriptor),
 }
 
@@ -62,17 +63,19 @@ pub struct Plan {
 }
 
 impl Planner {
+    #[cfg(any(test, feature = "testing"))]
     pub fn described(library: &'static Library, json: &str) -> Result<Target, Refusal> {
         library.finalized(DEVICE_PROPERTIES, &[(2702, Value::Text(json))]).map(Target::Described)
     }
 
-    /// The card's properties, as [`Self::described`] takes them.
+    /// The card's properties, in the JSON that describes an absent one.
     pub fn description(&self) -> Result<String, Refusal> {
         match &self.target {
             Target::Described(own) => own.text(2702),
-            Target::Handle(handle) => {
-                self.library.finalized(DEVICE_PROPERTIES, &[(2701, Value::Handle(*handle))])?.text(2702)
-            }
+            Target::Handle(handle) => self
+                .library
+                .finalized(DEVICE_PROPERTIES, &[(2701, Value::Handle(*handle))])?
+                .text(2702),
         }
     }
 
@@ -92,7 +95,8 @@ impl Planner {
         let mut made = self.graph(pass, shape, if is_packed { F16 } else { F32 })?;
         for mode in HEURISTIC_MODES {
             let graph = (201, Value::Descriptor(&made[0]));
-            let Ok(heuristic) = self.for_target(HEURISTIC, &[(200, mode), graph], (None, Some(204)))
+            let Ok(heuristic) =
+                self.for_target(HEURISTIC, &[(200, mode), graph], (None, Some(204)))
             else {
                 continue;
             };
@@ -101,7 +105,10 @@ impl Planner {
                 let is_banned = |note: &i32| {
                     BANNED.contains(note) || (*note == TENSOR_CORE && !allows_tensor_cores)
                 };
-                if engine.first().map_or(Ok(true), |own| Ok(own.notes(1303)?.iter().any(is_banned)))? {
+                if engine
+                    .first()
+                    .map_or(Ok(true), |own| Ok(own.notes(1303)?.iter().any(is_banned)))?
+                {
                     continue;
                 }
                 let of_config = [(401, Value::Descriptor(&config))];
@@ -134,8 +141,14 @@ impl Planner {
     }
 
     /// The operation graph, and then its parts.
-    fn graph(&self, pass: ConvPass, shape: ConvShape, element: Value) -> Result<Vec<Descriptor>, Refusal> {
-        let [stride, padding] = [shape.config.stride, shape.config.padding].map(|own| [own as i64; 2]);
+    fn graph(
+        &self,
+        pass: ConvPass,
+        shape: ConvShape,
+        element: Value,
+    ) -> Result<Vec<Descriptor>, Refusal> {
+        let [stride, padding] =
+            [shape.config.stride, shape.config.padding].map(|own| [own as i64; 2]);
         let convolution = [
             (100, F32), // the type of its sums
             (101, CROSS_CORRELATION),
@@ -184,8 +197,15 @@ impl Plan {
     /// # Safety
     /// The addresses must be of the input, the weight and the output, and of the workspace, on the
     /// handle's card. They must stay valid in the stream's order.
-    pub unsafe fn execute(&self, planner: &Planner, tensors: &[u64], workspace: u64) -> Result<(), Refusal> {
-        let Target::Handle(handle) = planner.target else { unreachable!("this card is only described") };
+    pub unsafe fn execute(
+        &self,
+        planner: &Planner,
+        tensors: &[u64],
+        workspace: u64,
+    ) -> Result<(), Refusal> {
+        let Target::Handle(handle) = planner.target else {
+            unreachable!("this card is only described")
+        };
         let library = planner.library;
         let pointers = [
             (1000, Value::Integers(&IDS)),

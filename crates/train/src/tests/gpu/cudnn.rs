@@ -26,7 +26,8 @@ fn convolutions_of(preset: &Path, precision: Precision) -> BTreeSet<(ConvPass, C
     let found = Rc::new(RefCell::new(BTreeSet::new()));
     for bytes in [80 * GIB, 5 * GIB] {
         let found = found.clone();
-        let device = Device::for_tests(precision).absent_gpu(Limit::on_host(bytes, LimitSource::Flag));
+        let device =
+            Device::for_tests(precision).absent_gpu(Limit::on_host(bytes, LimitSource::Flag));
         let device = device.on_conv(move |pass, shape| {
             let plain = shape.without_reflection().map_or(shape, |(_, plain)| plain);
             found.borrow_mut().insert((pass, plain));
@@ -47,15 +48,19 @@ fn deviceless_cudnn_has_a_plan_for_every_convolution_of_every_preset() {
     let presets = fs::read_dir(root.join("configs")).unwrap().map(|entry| entry.unwrap().path());
     let presets = Vec::from_iter(presets.filter(|path| path.to_string_lossy().contains(&only)));
     let mut missing = Vec::new();
-    for (precision, allows_tf32) in [(Precision::F32, true), (Precision::F32, false), (Precision::Fp16, true)] {
-        let all = BTreeSet::from_iter(presets.iter().flat_map(|own| convolutions_of(own, precision)));
+    for (precision, allows_tf32) in
+        [(Precision::F32, true), (Precision::F32, false), (Precision::Fp16, true)]
+    {
+        let all =
+            BTreeSet::from_iter(presets.iter().flat_map(|own| convolutions_of(own, precision)));
         assert!(all.len() > 20);
         for (capability, multiprocessors, shared) in CARDS {
             card["deviceVer"] = capability.into();
             card["multiProcessorCount"] = multiprocessors.into();
             card["maxSharedMemoryPerBlockOptin"] = shared.into();
             let cudnn = Deviceless::new(&card.to_string(), capability >= 800, allows_tf32);
-            let case = format!("sm_{} in {precision:?}, TF32 allowed: {allows_tf32}", capability / 10);
+            let case =
+                format!("sm_{} in {precision:?}, TF32 allowed: {allows_tf32}", capability / 10);
             let mut most: f64 = 0.0;
             for &(pass, shape) in &all {
                 match cudnn.share_of_workspace(pass, shape) {
@@ -126,5 +131,7 @@ fn stand_in_cudnn_leaves_a_shape_that_it_has_no_plan_for_to_burn() {
     driver.set(Field::CudnnMode, CudnnMode::HasNoPlans as u64);
     let before = [Field::Convolutions, Field::Launches].map(|field| driver.get(field));
     three_passes(&gpu).unwrap();
-    assert!(driver.get(Field::Convolutions) == before[0] && driver.get(Field::Launches) > before[1]);
+    assert!(
+        driver.get(Field::Convolutions) == before[0] && driver.get(Field::Launches) > before[1]
+    );
 }

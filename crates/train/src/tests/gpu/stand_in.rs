@@ -38,8 +38,8 @@ fn refusing_any_allocation_of_a_step_is_noticed_and_leaks_nothing() {
     let (driver, gpu) = fresh_gpu(1024 * MIB);
     let mut trainer = start(&experiment, options(out.path(), u64::MAX), &gpu);
     let mut counted = |nth: Option<u64>| {
-        let before =
-            [Field::Allocations, Field::Refused, Field::Convolutions].map(|field| driver.get(field));
+        let before = [Field::Allocations, Field::Refused, Field::Convolutions]
+            .map(|field| driver.get(field));
         nth.into_iter().for_each(|nth| driver.refuse(nth));
         step_and_preview(&mut trainer);
         driver.set(Field::RefuseUntil, 0);
