@@ -190,6 +190,12 @@ impl<'a> Attempt<'a> {
             outcome.gradients.insert(name, device.scale(gradient, unscale)?);
         }
         let squares = device.sum_of_squares(&Vec::from_iter(outcome.gradients.values()))?;
+        // A GPU may have put these off, and a commit could not compute them again.
+        let staged = outcome.produced.staged.values().filter_map(|own| own.tensor.on_device());
+        let staged = Vec::from_iter(staged);
+        if !staged.is_empty() {
+            device.verify(&Vec::from_iter(&staged))?;
+        }
         let losses = std::mem::take(&mut outcome.produced.losses);
         let fetched =
             device.fetch(&Vec::from_iter([&squares].into_iter().chain(losses.values())))?;

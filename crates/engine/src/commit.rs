@@ -6,7 +6,7 @@ use std::rc::Rc;
 use gantrain_device::{AdamRule, AdamStep, AdamTensors, Device, RawTensor, Result, SavedTensor};
 use gantrain_graph::{Adam, Ema, EpsilonPlacement, SINGULAR_VECTORS, Update};
 
-use super::state::ema_name;
+use super::state::{STASH_PREFIX, ema_name};
 use super::{AdamState, LossScale, Outcome, State, StateEntry};
 
 /// The epsilon of PyTorch's `clip_grad_norm_`.
@@ -75,8 +75,12 @@ impl Commit {
                 })
             },
         );
-        let buffers =
-            outcome.produced.staged.into_iter().map(|(name, value)| Change::Replace(name, value));
+        // An overflow in the forward pass would stay in running statistics and image pools for good.
+        let is_sound = lowered.is_none() || outcome.losses.values().all(|loss| loss.is_finite());
+        let staged = outcome.produced.staged.into_iter();
+        let buffers = staged
+            .filter(|(name, _)| is_sound || name.starts_with(STASH_PREFIX))
+            .map(|(name, value)| Change::Replace(name, value));
         Self {
             update,
             gradient_scale: update

@@ -60,7 +60,7 @@ pub fn open(index: usize, request: DeviceRequest) -> Result<Gpu, String> {
             Finding::sound("cards", cards()),
             libdevice,
         ];
-        let finding = cudnn(version, |library| {
+        let finding = cudnn(version, (major, minor) < (7, 5), |library| {
             let started = Cudnn::start(library, &gpu)?;
             Ok(gpu.cudnn.insert(started).card_description())
         });
@@ -102,6 +102,7 @@ fn libdevice() -> Finding {
 /// Loads cuDNN and hands it to `start`, which may give details. `driver` is its version of CUDA.
 fn cudnn(
     driver: i32,
+    is_before_turing: bool,
     start: impl FnOnce(&'static Library) -> Result<Option<String>, String>,
 ) -> Finding {
     if std::env::var_os(cudnn::VARIABLE).is_some_and(|value| value == "off") {
@@ -116,9 +117,13 @@ fn cudnn(
         Ok(Finding { details, ..Finding::sound("cuDNN", about) })
     });
     started.unwrap_or_else(|why| {
+        let package = match is_before_turing {
+            // Later releases dropped those cards.
+            true => "'nvidia-cudnn-cu12<9.11'".to_owned(),
+            false => format!("nvidia-cudnn-cu{}", (driver / 1000).min(NEWEST_CUDNN_BUILD)),
+        };
         let fix = format!(
-            "Run `pip install nvidia-cudnn-cu{}`, or set {} to the folder that holds libcudnn.so.9",
-            (driver / 1000).min(NEWEST_CUDNN_BUILD),
+            "Run `pip install {package}`, or set {} to the folder that holds libcudnn.so.9",
             cudnn::VARIABLE
         );
         Finding::faulty("cuDNN", &format!("{why}, so convolutions use burn's slower kernels"), &fix)
@@ -127,7 +132,7 @@ fn cudnn(
 
 /// What can be said with no card, as on a login node.
 pub fn libraries() -> [Finding; 2] {
-    [libdevice(), cudnn(i32::MAX, |_| Ok(None))]
+    [libdevice(), cudnn(i32::MAX, false, |_| Ok(None))]
 }
 
 fn cards() -> String {

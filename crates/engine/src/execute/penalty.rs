@@ -70,7 +70,8 @@ pub fn run<'a>(
             context.held.borrow_mut().retain(|id, _| !is_spent(id));
         }
         for ((sweeps, points), gradient) in all_sweeps.iter().zip(all_points).zip(gradients) {
-            let directions = take_gradients(pass, gradient)?;
+            let kept = tangent_scale(pass);
+            let directions = take_gradients(pass, gradient, kept)?;
             sweeps.second(pass, context, points, directions)?;
         }
         Ok(())
@@ -96,7 +97,7 @@ impl Sweeps<'_> {
         run_program(pass, context, &self.frozen, vec![leaves.clone()], &mut |tape, _, scores| {
             tape.seed(&scores.primal, 1.0)
         })?;
-        let gradient = take_gradients(pass, leaves)?;
+        let gradient = take_gradients(pass, leaves, 1.0)?;
         if pass.tape.produced.observed.is_some() {
             for (range, chunk) in pass.ranges.clone().iter().zip(&gradient.chunks) {
                 pass.tape.enter(range);
@@ -116,8 +117,9 @@ impl Sweeps<'_> {
         for (point, direction) in points.chunks.iter_mut().zip(directions.chunks) {
             point.tangent = Some(direction.primal);
         }
+        let weight = tangent_scale(pass).recip();
         run_program(pass, context, &self.with_tangent, vec![points], &mut |tape, _, scores| {
-            tape.seed(&scores.tangent.expect("the scores depend on the points"), 1.0)
+            tape.seed(&scores.tangent.expect("the scores depend on the points"), weight)
         })
     }
 }
@@ -127,8 +129,13 @@ fn as_leaves(pass: &mut Pass, mut tensor: ChunkedTensor) -> ChunkedTensor {
     tensor
 }
 
-/// Each sweep is seeded with the loss scale, so what it hands to the next is unscaled.
-fn take_gradients(pass: &mut Pass, leaves: ChunkedTensor) -> Result<ChunkedTensor> {
+/// In fp16 a large image's tangents would underflow, so they take half of the loss scale's exponent.
+fn tangent_scale(pass: &Pass) -> f64 {
+    pass.tape.produced.loss_scale.map_or(1.0, |scale| 2f64.powi((scale.exponent / 2).into()))
+}
+
+/// Each sweep is seeded with the loss scale. What it hands to the next is scaled by `kept` instead.
+fn take_gradients(pass: &mut Pass, leaves: ChunkedTensor, kept: f64) -> Result<ChunkedTensor> {
     let tape = &mut pass.tape;
     let gradient_of = |leaf: SavedDual| {
         let found = leaf.primal.slot.as_ref().and_then(|slot| tape.take_saved_gradient(slot));
@@ -136,7 +143,7 @@ fn take_gradients(pass: &mut Pass, leaves: ChunkedTensor) -> Result<ChunkedTenso
         let mut gradient: SavedTensor = found.map_or_else(zeros, Ok)?;
         if let Some(scale) = tape.produced.loss_scale {
             let loaded = { gradient }.load(tape.device)?;
-            gradient = tape.device.scale(loaded, scale.factor().recip())?.into();
+            gradient = tape.device.scale(loaded, kept / scale.factor())?.into();
         }
         let gradient = SavedDual::of(gradient);
         tape.shrink(&gradient).map(|()| gradient)

@@ -75,9 +75,9 @@ impl<'s> Trainer<'s> {
         if let Some(restored) = &restored {
             let as_before = || {
                 Dataset::by_extension(&config.data, &device)
-                    .filter(|set| set.fingerprint() == restored.info.data)
+                    .filter(|set| set.fingerprint().matches(&restored.info.data))
             };
-            if let Some(same) = (data != restored.info.data
+            if let Some(same) = (!data.matches(&restored.info.data)
                 && recipe.dataset_kind() == DatasetKind::Single)
                 .then(as_before)
                 .flatten()

@@ -130,3 +130,21 @@ fn an_overflow_at_a_scale_of_one_is_divergence() {
     let events = json_lines(&out.path().join("events.jsonl"));
     assert!(events.iter().any(|event| event["loss_scale"] == 1.0));
 }
+
+#[test]
+fn an_overflow_in_the_forward_pass_leaves_running_statistics_and_pools_finite() {
+    let device = Device::for_tests(Precision::Fp16);
+    for experiment in others(&[]) {
+        let out = tempfile::tempdir().unwrap();
+        let mut trainer = start(&experiment, options(out.path(), 1), &device);
+        for weight in trainer.state.weights.values_mut() {
+            weight.tensor = device.scale(weight.tensor.load(&device).unwrap(), 1e7).unwrap().into();
+        }
+        trainer.take_step().unwrap();
+        assert!(trainer.progress.grad_norm.is_empty(), "every update is skipped");
+        for (name, weight) in &trainer.state.weights {
+            let values = device.to_vec(&weight.tensor.load(&device).unwrap());
+            assert!(values.iter().all(|value| value.is_finite()), "{name}");
+        }
+    }
+}

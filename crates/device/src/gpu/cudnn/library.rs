@@ -15,6 +15,11 @@ const FILE: &str = "libcudnn.so.9";
 /// 9.8 is the first whose plans need no handle.
 const OLDEST: usize = 90800;
 const DEVICE_ALLOCATION_FAILED: i32 = 4004;
+/// Internal errors and failed executions. cuDNN and cuBLAS load kernels on first use, and answer
+/// with one of these if the card has no room for them.
+const MAY_BE_MEMORY: [i32; 6] = [4000, 4003, 5000, 5001, 5002, 5003];
+const NEARLY_FULL: usize = 256 << 20;
+const SHORTAGE: &str = ": out of device memory";
 
 pub type Raw = *mut c_void;
 
@@ -110,7 +115,9 @@ impl Library {
         }
         // SAFETY: cuDNN returns a static string for any status.
         let name = unsafe { CStr::from_ptr((self.error_string)(status)) }.to_string_lossy();
-        let cause = if status == DEVICE_ALLOCATION_FAILED { ": out of device memory" } else { "" };
+        let is_short = status == DEVICE_ALLOCATION_FAILED
+            || (MAY_BE_MEMORY.contains(&status) && card_is_nearly_full());
+        let cause = if is_short { SHORTAGE } else { "" };
         Err(Refusal(format!("cuDNN answered {name}{cause}")))
     }
 
@@ -225,4 +232,16 @@ impl Drop for Descriptor {
         // SAFETY: the descriptor is live, and is not used again.
         unsafe { (self.library.destroy_descriptor)(self.raw) };
     }
+}
+
+impl Refusal {
+    pub fn is_shortage(&self) -> bool {
+        self.0.ends_with(SHORTAGE)
+    }
+}
+
+fn card_is_nearly_full() -> bool {
+    // SAFETY: this only tries to load the driver, whose initialisers are sound.
+    let has_driver = unsafe { cudarc::driver::sys::is_culib_present() };
+    has_driver && cudarc::driver::result::mem_get_info().is_ok_and(|(free, _)| free < NEARLY_FULL)
 }

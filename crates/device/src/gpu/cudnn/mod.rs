@@ -20,7 +20,7 @@ use library::Refusal;
 pub use library::{Library, VARIABLE};
 use plan::{Plan, Planner, Target, packed_dims};
 
-use super::error_hook::{self, Failure, Kind};
+use super::error_hook::{self, Failure};
 use super::memory::Gpu;
 use crate::backend::{Backend, ConvPass, Kernels};
 use crate::{ConvConfig, Dims, Half, RawTensor};
@@ -148,9 +148,7 @@ impl Cudnn {
         {
             Ok(plan) => plan.map(Arc::new),
             // Memory may return, so that is no reason to go without cuDNN.
-            Err(refusal) if Failure::from_text(&refusal.0).kind == Kind::GpuMemory => {
-                return raise(refusal);
-            }
+            Err(refusal) if refusal.is_shortage() => return raise(refusal),
             Err(_) => None,
         };
         self.plans.borrow_mut().insert((pass, shape), plan);

@@ -95,11 +95,8 @@ impl Planner {
         let mut made = self.graph(pass, shape, if is_packed { F16 } else { F32 })?;
         for mode in HEURISTIC_MODES {
             let graph = (201, Value::Descriptor(&made[0]));
-            let Ok(heuristic) =
-                self.for_target(HEURISTIC, &[(200, mode), graph], (None, Some(204)))
-            else {
-                continue;
-            };
+            let heuristic = self.for_target(HEURISTIC, &[(200, mode), graph], (None, Some(204)));
+            let Some(heuristic) = if_supported(heuristic)? else { continue };
             for config in heuristic.children(202, ENGINE_CONFIG, MOST_ENGINES)? {
                 let engine = config.children(300, ENGINE, 1)?;
                 let is_banned = |note: &i32| {
@@ -112,10 +109,8 @@ impl Planner {
                     continue;
                 }
                 let of_config = [(401, Value::Descriptor(&config))];
-                let Ok(plan) = self.for_target(EXECUTION_PLAN, &of_config, (Some(400), Some(407)))
-                else {
-                    continue;
-                };
+                let plan = self.for_target(EXECUTION_PLAN, &of_config, (Some(400), Some(407)));
+                let Some(plan) = if_supported(plan)? else { continue };
                 let workspace = plan.integer(402)? as u64;
                 if workspace <= most {
                     made.splice(..0, [plan, config, heuristic].into_iter().chain(engine));
@@ -184,6 +179,14 @@ impl Planner {
         let of_operation = [(801, Value::Descriptor(&operation))];
         let graph = self.for_target(OPERATION_GRAPH, &of_operation, (Some(800), None))?;
         Ok([graph, operation].into_iter().chain(parts).collect())
+    }
+}
+
+/// A passing shortage must not leave a worse engine in the cache.
+fn if_supported(built: Result<Descriptor, Refusal>) -> Result<Option<Descriptor>, Refusal> {
+    match built {
+        Err(refusal) if refusal.is_shortage() => Err(refusal),
+        built => Ok(built.ok()),
     }
 }
 
