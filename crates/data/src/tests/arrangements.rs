@@ -84,7 +84,7 @@ fn each_preprocessing_mode_gives_its_size() {
             [3, 1].map(|channels| [channels, expected[0], expected[1]]),
             "{resize:?}"
         );
-        assert_eq!(images.pixels(), vec![9; 4 * expected[0] * expected[1]]);
+        assert_eq!(images.all_pixels(), vec![9; 4 * expected[0] * expected[1]]);
     }
 }
 
@@ -226,8 +226,8 @@ fn lists_give_each_batch_one_attribute_with_its_conditions_and_go_through_their_
         let request = BatchRequest { images_seen: 2 * turn, ..first };
         let images = loader.load(request, &device()).unwrap();
         assert_eq!(
-            images.pixels(),
-            load(root, lists(2, ["a.txt", "my photos/b"]), request).unwrap().pixels()
+            images.all_pixels(),
+            load(root, lists(2, ["a.txt", "my photos/b"]), request).unwrap().all_pixels()
         );
         for (sample, [shade, ..]) in corners(&images, 0).into_iter().enumerate() {
             assert_eq!(

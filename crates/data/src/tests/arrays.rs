@@ -33,7 +33,7 @@ fn read(bytes: &[u8], count: usize) -> anyhow::Result<Vec<u8>> {
     let request =
         BatchRequest { order: Sampler::KeepingLast { shuffled: false }, ..request(count, 3, 5, 5) };
     fs::write(&path, bytes).unwrap();
-    Ok(arranged(&path, DatasetKind::Single, request)?.load(request, &device())?.pixels())
+    Ok(arranged(&path, DatasetKind::Single, request)?.load(request, &device())?.all_pixels())
 }
 
 #[test]

@@ -41,7 +41,7 @@ fn loader(path: &Path, request: BatchRequest) -> Loader {
 }
 
 impl ImageBatch {
-    fn pixels(&self) -> Vec<u8> {
+    fn all_pixels(&self) -> Vec<u8> {
         self.samples
             .iter()
             .flat_map(|sample| &sample.parts)
@@ -137,7 +137,7 @@ fn idx_files_load_plain_or_gzipped_and_lower_resolutions_are_averages() {
     for path in [folder.path().join("plain"), folder.path().into()] {
         let request = request(1, 3, 2, 4);
         assert_eq!(
-            loader(&path, request).load(request, &device()).unwrap().pixels(),
+            loader(&path, request).load(request, &device()).unwrap().all_pixels(),
             [25, 45, 105, 125].repeat(3)
         );
     }
@@ -174,7 +174,7 @@ fn a_wide_image_is_cropped_to_its_center_and_laid_out_as_chw() {
         let request = request(1, channels, 4, 8);
         let expected: Vec<u8> = expected.into_iter().flat_map(|value| [value; 16]).collect();
         assert_eq!(
-            loader(folder.path(), request).load(request, &device()).unwrap().pixels(),
+            loader(folder.path(), request).load(request, &device()).unwrap().all_pixels(),
             expected
         );
     }
@@ -191,7 +191,7 @@ fn an_image_beyond_the_readers_allowance_is_read_only_if_the_budget_allows() {
     }
     let request = request(40, 1, 4, 4);
     let images = loader(folder.path(), request).load(request, &device()).unwrap();
-    assert_eq!(BTreeSet::from_iter(images.pixels()), (1..=40).collect());
+    assert_eq!(BTreeSet::from_iter(images.all_pixels()), (1..=40).collect());
 
     let limit = device().limit();
     let tight = device().on_reserve(move |needed| {
@@ -222,8 +222,8 @@ fn prefetching_never_changes_a_batch() {
     let mut running = open();
     for request in [first, first.next(10), grown, first] {
         assert_eq!(
-            running.load(request, &device()).unwrap().pixels(),
-            open().load(request, &device()).unwrap().pixels()
+            running.load(request, &device()).unwrap().all_pixels(),
+            open().load(request, &device()).unwrap().all_pixels()
         );
     }
 }
@@ -238,8 +238,10 @@ fn resizing_is_within_one_level_of_pillows() {
         ("lanczos", [16, 16], Resize::Pyramid { full_side: 16 }),
     ] {
         let request = BatchRequest::new(1, Shape { channels: 3, size, resize }, Sampler::Epochs);
-        let ours =
-            loader(&folder.join("original"), request).load(request, &device()).unwrap().pixels();
+        let ours = loader(&folder.join("original"), request)
+            .load(request, &device())
+            .unwrap()
+            .all_pixels();
         let theirs = image::open(folder.join(name).with_extension("png")).unwrap().into_rgb8();
         let planes = (0..3).flat_map(|channel| theirs.pixels().map(move |pixel| pixel[channel]));
         let worst = planes.zip(ours).map(|(theirs, ours)| theirs.abs_diff(ours)).max();
@@ -258,8 +260,8 @@ fn a_small_copy_is_kept_and_changes_no_batch() {
     let first = BatchRequest { mirror: true, ..request(4, 3, 4, 8) };
     let later = BatchRequest { images_seen: 40, ..first };
     let mut warm = loader(folder.path(), first);
-    let expected = loader(folder.path(), later).load(later, &device()).unwrap().pixels();
+    let expected = loader(folder.path(), later).load(later, &device()).unwrap().all_pixels();
     warm.load(first, &device()).unwrap();
     folder.close().unwrap();
-    assert_eq!(warm.load(later, &device()).unwrap().pixels(), expected);
+    assert_eq!(warm.load(later, &device()).unwrap().all_pixels(), expected);
 }
