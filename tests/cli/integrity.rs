@@ -146,10 +146,10 @@ fn huge_lines_and_lists_and_pipes_with_no_writer_cost_little() {
     project.write("list.toml", format!("{TINY}x = [\"\"\"\n#\"\"\", {}]", "{},".repeat(300_000)));
     capped("list.toml").exits(2).says("over 20000");
     project.write("w", [&(5u64 << 20).to_le_bytes()[..], b"{}"].concat());
-    capped("sample run.toml --weights w").exits(2).says("over 4");
+    capped("import ddpm-128 --weights w").exits(2).says("over 4");
 
     Ran::of(project.spawn_after("mkfifo pipe", "run.toml --out a --fit pipe")).exits(2);
-    project.run("sample run.toml --weights pipe").exits(2).says("pipe");
+    project.run("import ddpm-128 --weights pipe").exits(2).says("pipe");
 }
 
 #[test]

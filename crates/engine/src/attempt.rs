@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use gantrain_device::{Device, Precision, RawTensor, Result, SavedTensor};
+use gantrain_host::HostMemory;
 use gantrain_host::random::RngKey;
 
 use crate::schedule::Selection;
@@ -183,7 +184,7 @@ impl<'a> Attempt<'a> {
     /// Checks that the work really succeeded, in one wait. The norm depends on every gradient, so
     /// reading it verifies them all.
     pub fn finish(self) -> Result<Outcome> {
-        let Self { device, mut outcome, started, .. } = self;
+        let Self { device, state, mut outcome, started, .. } = self;
         outcome.produced.uploaded.clear();
         let unscale = outcome.produced.loss_factor().recip();
         for (name, gradient) in std::mem::take(&mut outcome.gradients) {
@@ -199,6 +200,7 @@ impl<'a> Attempt<'a> {
         let losses = std::mem::take(&mut outcome.produced.losses);
         let fetched =
             device.fetch(&Vec::from_iter([&squares].into_iter().chain(losses.values())))?;
+        device.reserve_on_host(commit::list_bytes(state))?;
         outcome.duration = started.elapsed();
         outcome.gradient_norm = fetched[0].sum().sqrt();
         outcome.losses =

@@ -19,6 +19,11 @@ pub(crate) fn room_for(device: &Device, largest_weight: u64, offloaded: bool) ->
     largest_weight * if offloaded && device.is_on_gpu() { 5 } else { 3 }
 }
 
+/// A bound on a commit's list of changes while it grows, with their names.
+pub(crate) fn list_bytes(state: &State) -> u64 {
+    (state.weights.len() * (3 * size_of::<Change>() + 64)) as u64
+}
+
 fn adam_for(update: &Update, weight: &str) -> Adam {
     let mut adam = update.adam;
     if let Some((_, rate)) = update.own_rate.filter(|(prefix, _)| weight.starts_with(prefix)) {

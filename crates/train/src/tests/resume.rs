@@ -51,7 +51,7 @@ fn ten_steps_and_ten_more_equal_twenty() {
 #[test]
 fn a_signal_at_any_moment_loses_no_bit() {
     for (experiment, patience) in
-        variants().into_iter().zip([1500; 3]).chain(others(&[]).zip([8000; 5]))
+        variants().into_iter().zip([1100; 3]).chain(others(&[]).zip([6100; 5]))
     {
         let whole = tempfile::tempdir().unwrap();
         let interrupted = tempfile::tempdir().unwrap();
