@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use gantrain_config::DataPath;
 use gantrain_data::{
-    BatchRequest, DataReport, Dataset, DatasetKind, Loader, Resize, Sampler, Shape,
+    BatchRequest, DataOptions, DataReport, Dataset, DatasetKind, Loader, Resize, Sampler, Shape,
+    SideReport,
 };
 use gantrain_device::Device;
 use gantrain_host::error::bad_input;
 use gantrain_host::random::RngKey;
-use gantrain_recipe::SchedulePoint;
+use gantrain_recipe::{Experiment, SchedulePoint};
 use gantrain_train::Grid;
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -46,24 +47,12 @@ pub struct Arguments {
 
 pub fn run(Arguments { setup, dump, preview }: Arguments) -> Result<()> {
     let given = setup.config();
-    let (path, dataset_kind, request, seed, device) =
-        if given.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
-            let (experiment, device) = setup.open_on_cpu()?;
-            let recipe = &experiment.recipe;
-            let config = experiment.config;
-            let request = recipe
-                .stage(SchedulePoint::after(recipe.stage_starts(1).pop().unwrap_or(0), 1))
-                .request();
-            (config.data, recipe.dataset_kind(), request, config.train.seed, device)
-        } else {
-            (
-                DataPath::named(&given),
-                DatasetKind::Single,
-                BatchRequest::new(PREVIEWED, PLAIN_SHAPE, Sampler::KeepingLast { shuffled: true }),
-                0,
-                setup.plain_cpu()?,
-            )
-        };
+    let is_config = given.extension().is_some_and(|own| own.eq_ignore_ascii_case("toml"));
+    let (experiment, device) = match is_config {
+        true => setup.open_on_cpu().map(|(experiment, device)| (Some(experiment), device))?,
+        false => (None, setup.plain_cpu()?),
+    };
+    let path = experiment.as_ref().map_or(DataPath::named(&given), |own| own.config.data.clone());
     if let (DataPath::Path(root), Some(dump)) = (&path, &dump)
         && is_inside(dump, root)
     {
@@ -73,7 +62,10 @@ pub fn run(Arguments { setup, dump, preview }: Arguments) -> Result<()> {
         ));
     }
 
-    let dataset = Dataset::open(&path, dataset_kind, &device)?;
+    let dataset = match &experiment {
+        Some(experiment) => experiment.dataset(&device)?,
+        None => Dataset::open(&path, &DataOptions::default(), DatasetKind::Single, &device)?,
+    };
     let bar = ProgressBar::new(0)
         .with_style(ProgressStyle::with_template("{bar:30} {pos} of {len} images, {eta} left")?);
     let report = dataset.report(dump.as_deref(), &device, &|done, all| {
@@ -87,7 +79,11 @@ pub fn run(Arguments { setup, dump, preview }: Arguments) -> Result<()> {
     report.skipped.iter().for_each(|(name, cause)| {
         say(&format!("WARNING: skipping {name}, which cannot be decoded: {cause}"))
     });
+    let (sides, warnings) = dataset.assess(&report);
+    warnings.iter().for_each(|warning| say(warning));
     let mut rows = describe(&report, data.images);
+    rows.extend(dataset.pairing().map(|pairing| vec!["sides".to_owned(), pairing]));
+    rows.extend(describe_values(&sides));
     if report.skipped.len() > most_damaged || (report.accepted == 0 && !data.synthetic) {
         print(&table(&rows));
         return Err(bad_input!(
@@ -96,6 +92,16 @@ pub fn run(Arguments { setup, dump, preview }: Arguments) -> Result<()> {
         ));
     }
 
+    let (request, seed) = match &experiment {
+        Some(Experiment { recipe, config, .. }) => {
+            let last = SchedulePoint::after(recipe.stage_starts(1).pop().unwrap_or(0), 1);
+            (recipe.stage(last).request(), config.train.seed)
+        }
+        None => {
+            let shape = Shape { channels: report.unusual_bands.unwrap_or(3), ..PLAIN_SHAPE };
+            (BatchRequest::new(PREVIEWED, shape, Sampler::KeepingLast { shuffled: true }), 0)
+        }
+    };
     let mut loader =
         Loader::start(dataset, RngKey::new(seed).named("data"), request.shape, &device)?;
     // Sizes that differ can spoil a pair or a batch, which only putting them together shows.
@@ -119,7 +125,15 @@ pub fn run(Arguments { setup, dump, preview }: Arguments) -> Result<()> {
     draw(&mut loader, request, &path, &device)?;
     rows.push(vec!["preview".to_owned(), path.display().to_string()]);
     rows.extend(dump.map(|folder| vec!["dumped to".to_owned(), folder.display().to_string()]));
-    print(&format!("{}\nThe data set is usable.", table(&rows)));
+    print(&table(&rows));
+    let proposals = Vec::from_iter(sides.iter().filter_map(|side| side.proposal.as_deref()));
+    if !proposals.is_empty() {
+        print(&format!("For these values, add under [data]:\n  {}", proposals.join("\n  ")));
+    }
+    print(match warnings.is_empty() {
+        true => "The data set is usable.",
+        false => "The data set is usable, but see the warnings above.",
+    });
     Ok(())
 }
 
@@ -154,21 +168,40 @@ fn describe(report: &DataReport, epoch: usize) -> Vec<Vec<String>> {
     }
     let formats =
         Vec::from_iter(report.formats.iter().map(|(format, count)| format!("{format} ({count})")));
+    let bands =
+        Vec::from_iter(report.bands.iter().map(|(bands, count)| format!("{bands} ({count})")));
     let rows = [
         ("images", report.accepted.to_string()),
         ("skipped", report.skipped.len().to_string()),
         ("sizes", listed.join(", ")),
         ("formats", formats.join(", ")),
+        ("bands", bands.join(", ")),
         ("epoch", format!("{epoch} samples")),
     ];
     rows.map(|(label, text)| vec![label.to_owned(), text]).into()
+}
+
+fn describe_values(sides: &[SideReport]) -> impl Iterator<Item = Vec<String>> {
+    let labels = if sides.len() == 1 { ["values"; 2] } else { ["input values", "target values"] };
+    sides.iter().zip(labels).filter_map(|(SideReport { survey, range, .. }, label)| {
+        let [least, most] = survey.extremes?;
+        let share = |count: u64| 100.0 * count as f64 / (survey.values + survey.missing) as f64;
+        let parts = [
+            Some(format!("{}, from {least} to {most}", survey.deepest())),
+            range.map(|range| format!("read in the range {range}")),
+            (survey.outside > 0).then(|| format!("{:.2}% outside it", share(survey.outside))),
+            (survey.missing > 0).then(|| format!("{:.2}% no data", share(survey.missing))),
+        ];
+        Some(vec![label.to_owned(), Vec::from_iter(parts.into_iter().flatten()).join("; ")])
+    })
 }
 
 fn draw(loader: &mut Loader, request: BatchRequest, path: &Path, device: &Device) -> Result<()> {
     let images = loader.load_preview(BatchRequest { batch_size: PREVIEWED, ..request }, device)?;
     let [_, height, width] = images.dims(0);
     let strip = Vec::from_iter((0..images.parts()).map(|part| images.dims(part)[0]));
-    let mut grid = Grid::new(images.len(), [height, width], &strip, device)?;
+    let mut grid =
+        Grid::new(images.len(), [height, width], &strip, device)?.showing(loader.options());
     for (sample, (part, channels)) in (0..images.len())
         .flat_map(|sample| strip.iter().enumerate().map(move |part| (sample, part)))
     {

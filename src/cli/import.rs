@@ -16,12 +16,13 @@ Examples:
   gantrain import configs/celeba-hq.yaml --weights gen_00200000.pt dis_00200000.pt
   gantrain import -- python train.py --dataroot ./datasets/facades --model pix2pix --direction BtoA
   gantrain import scripts/train_cyclegan.sh --out maps.toml
+  gantrain import train.py                 Unet(...), GaussianDiffusion(...), Trainer(...)
   gantrain import ddpm-128 --weights model-100.pt --out mine.toml";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// A LoFGAN or HiSD YAML file, a pix2pix or CycleGAN script or quoted command, or a preset's name
+    /// A LoFGAN or HiSD YAML file, a DDPM train.py, a shell script or quoted command, or a preset's name
     #[arg(required_unless_present = "command", conflicts_with = "command")]
     source: Option<PathBuf>,
 
@@ -33,7 +34,7 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
 
-    /// A pix2pix or CycleGAN command line
+    /// A training command
     #[arg(last = true)]
     command: Vec<String>,
 }
@@ -50,12 +51,13 @@ pub fn run(Arguments { source, weights, out, command }: Arguments) -> Result<()>
     {
         draft.anchor_data()?;
     }
+    // A misspelt key is often why the config is not valid.
+    let (_, first) = draft.finish(&path).inspect_err(|_| show(&draft.remarks, true))?;
+    draft.adopt(&first)?;
     let (text, experiment) = draft.finish(&path)?;
     let networks = InitialWeights::open(&experiment)?.describe();
     let is_file = write_new(&path, &text, "choose another file with --out")?;
-    for Remark { text, is_warning } in &draft.remarks {
-        say(&format!("{}: {text}", if *is_warning { "WARNING" } else { "note" }));
-    }
+    show(&draft.remarks, false);
     networks.iter().for_each(|line| say(line));
     if is_file {
         let shown = path.to_string_lossy();
@@ -70,12 +72,24 @@ pub fn run(Arguments { source, weights, out, command }: Arguments) -> Result<()>
     Ok(())
 }
 
+fn show(remarks: &[Remark], only_warnings: bool) {
+    for Remark { text, is_warning } in remarks.iter().filter(|own| own.is_warning || !only_warnings)
+    {
+        say(&format!("{}: {text}", if *is_warning { "WARNING" } else { "note" }));
+    }
+}
+
 fn read(source: &Path) -> Result<Draft> {
     let text = source.to_string_lossy();
     match preset_text(&text) {
         _ if source.is_file() => import::file(source),
         Some(preset) => Draft::of_preset(&text, preset),
-        None if text.contains("--") => import::script(&text),
+        None if text.contains("--")
+            || text.contains(".py ")
+            || (text.ends_with(".py") && text.contains(' ')) =>
+        {
+            import::script(&text)
+        }
         None if source.exists() => import::file(source),
         None => Err(bad_input!(
             "{text} is not a file, a preset or a command line; see `gantrain import --help`"

@@ -1,5 +1,6 @@
 //! The command line and its exit codes.
 
+mod adopt;
 mod completions;
 mod data;
 mod doctor;

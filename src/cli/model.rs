@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use gantrain_config::Override;
-use gantrain_data::Loader;
+use gantrain_data::{Loader, Ranges};
 use gantrain_device::Device;
 use gantrain_eval::pipeline::Pipeline;
 use gantrain_fit::{DoesNotFit, Executor};
@@ -89,8 +89,15 @@ impl Model {
         run.as_deref().unwrap_or(Path::new("")).join(folder).join(name)
     }
 
+    pub fn ranges(&self) -> Ranges {
+        self.trained.ranges(&self.experiment)
+    }
+
     pub fn loader(&self) -> Result<Loader> {
-        let dataset = self.experiment.dataset(&self.device)?;
+        let mut dataset = self.experiment.dataset(&self.device)?;
+        if self.trained.is_checkpoint() {
+            dataset.use_ranges(self.ranges());
+        }
         if dataset.fingerprint().synthetic {
             say("WARNING: the data is synthetic, so the real images are only noise");
         }
@@ -119,6 +126,7 @@ impl Model {
             options,
             generator,
             pass,
+            keeps_floats: false,
             memory_only: false,
         });
         result.map_err(|mut error| {
@@ -132,4 +140,5 @@ pub fn warn_of_damage(loader: &mut Loader) {
     for (path, cause) in loader.take_newly_damaged() {
         say(&format!("WARNING: skipped {path}, which cannot be decoded: {cause}"));
     }
+    loader.take_warnings().iter().for_each(|warning| say(warning));
 }

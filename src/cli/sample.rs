@@ -1,12 +1,13 @@
 //! `gantrain sample`: images from a trained generator.
 
+use std::cell::LazyCell;
 use std::io::{IsTerminal, stdin, stdout};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use gantrain_cluster::exit_on_signals;
 use gantrain_config::{MOST_IMAGES, expand_home};
-use gantrain_data::Files;
+use gantrain_data::{DataPath, Files, InputRule, Rendering};
 use gantrain_fit::SAMPLE;
 use gantrain_host::error::bad_input;
 use gantrain_recipe::{GeneratorInfo, Inputs, SampleOptions};
@@ -14,7 +15,9 @@ use gantrain_train::Display;
 
 use super::model::{Model, ModelFlags, TaskFlags, pair, warn_of_damage};
 use super::terminal::{Terminal, say};
-use crate::sample::{FrameSize, Output, SampleJob, SampleSource, SeedRange, Seeds, stream};
+use crate::sample::{
+    Encoding, Format, FrameSize, Output, SampleJob, SampleSource, SeedRange, Seeds, stream,
+};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -22,6 +25,7 @@ Examples:
   gantrain sample runs/faces --count 5000 --out fakes/       a file for each seed
   gantrain sample runs/faces --seeds 3,8 --interpolate 15 --out walk.png
   gantrain sample runs/zebra --input horses/ --out zebras/   each at its own size
+  gantrain sample runs/heights --input scenes/ --format tiff32   floats in the data's units
   gantrain sample runs/hisd --input me.jpg --tag Bangs=with --reference Eyeglasses=her.jpg
   gantrain sample runs/flowers --input a.jpg b.jpg c.jpg --count 8
   ffmpeg -i in.mp4 -s 320x240 -f rawvideo -pix_fmt rgb24 - |
@@ -35,9 +39,13 @@ fn how_many() -> clap::builder::RangedU64ValueParser<usize> {
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// A .png file for one grid, or a folder for a file per image [default: in RUN/generated]
+    /// A .png file for one grid, a .tif file for one image, or a folder for a file per image [default: in RUN/generated]
     #[arg(long, value_name = "PATH")]
     out: Option<PathBuf>,
+
+    /// The format of single images; all but png are in the data's units [default: one that holds the data]
+    #[arg(long, value_enum)]
+    format: Option<Format>,
 
     /// How many images to generate, in all or for each input [default: the recipe's]
     #[arg(long, value_name = "N", value_parser = how_many())]
@@ -63,6 +71,10 @@ pub struct Arguments {
     #[arg(long, requires = "input")]
     resize: bool,
 
+    /// pix2pix: each input holds a pair side by side. That goes without saying inside the run's data
+    #[arg(long, requires = "input")]
+    pairs: bool,
+
     /// Without --input, start from N samples of the run's data [default: 4]
     #[arg(long, value_name = "N", value_parser = how_many(), conflicts_with = "input")]
     examples: Option<usize>,
@@ -75,7 +87,7 @@ pub struct Arguments {
     reference: Vec<(String, String)>,
 
     /// Translate raw rgb24 frames of this size from standard input to standard output
-    #[arg(long, value_name = "WxH", conflicts_with_all = ["out", "count", "seeds", "interpolate", "input", "examples"])]
+    #[arg(long, value_name = "WxH", conflicts_with_all = ["out", "format", "count", "seeds", "interpolate", "input", "examples"])]
     stream: Option<FrameSize>,
 
     #[command(flatten)]
@@ -101,18 +113,23 @@ pub fn run(arguments: Arguments) -> Result<()> {
     }
 
     let default = model.default_place("generated", &options.describe());
-    let is_grid = arguments.input.is_empty() || generator.inputs == Inputs::Episode;
+    let is_grid = (arguments.input.is_empty() || generator.inputs == Inputs::Episode)
+        && arguments.format.is_none_or(|format| format == Format::Png);
+    let files = arguments.files(&model)?;
     let out =
         arguments.out.unwrap_or(if is_grid { default.with_extension("png") } else { default });
-    let files = Files::open(&arguments.input, &model.device)?;
+    let mut loader = (generator.inputs != Inputs::None && arguments.input.is_empty())
+        .then(|| model.loader())
+        .transpose()?;
+    let ranges = loader.as_ref().map_or_else(|| model.ranges(), |loader| loader.ranges());
+    let range = ranges.of_part(generator.real_part);
     let mut output = Output::new(
         out.clone(),
         &arguments.input,
         files.iter().map(|file| file.path()).chain(references),
+        &|extension| Encoding::choose(arguments.format, extension, range, generator.channels),
+        &model.experiment.config.data_options,
     )?;
-    let mut loader = (generator.inputs != Inputs::None && arguments.input.is_empty())
-        .then(|| model.loader())
-        .transpose()?;
     let origin = match &mut loader {
         Some(loader) => SampleSource::Data(loader, arguments.examples.unwrap_or(4)),
         None if arguments.input.is_empty() => SampleSource::Noise,
@@ -123,6 +140,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         SampleJob {
             origin,
             seeds: &seeds,
+            ranges,
+            is_paired: InputRule::side_by_side(&model.experiment.recipe.dataset_kind()).is_some(),
             on_progress: &terminal.on_progress("sampling".to_owned()),
             warn: &say,
         }
@@ -134,6 +153,24 @@ pub fn run(arguments: Arguments) -> Result<()> {
 }
 
 impl Arguments {
+    /// Inputs inside the run's own data are laid out as that is.
+    fn files(&self, Model { experiment, device, .. }: &Model) -> Result<Files> {
+        let joined = InputRule::side_by_side(&experiment.recipe.dataset_kind());
+        if self.pairs && joined.is_none() {
+            return Err(bad_input!("only pix2pix trains on pairs; leave out --pairs"));
+        }
+        let is_own = |path: &Path| match (&experiment.config.data, path.canonicalize()) {
+            (DataPath::Path(data), Ok(path)) => joined.is_some() && path.starts_with(data),
+            _ => false,
+        };
+        let own = LazyCell::new(|| InputRule::of(&experiment.dataset(device).ok()?));
+        let rule_for = |path: &Path| match self.pairs {
+            true => joined.clone(),
+            false => is_own(path).then(|| own.clone()).flatten(),
+        };
+        Files::open(&self.input, &rule_for, device)
+    }
+
     fn options(
         &self,
         Model { trained, experiment, device }: &Model,
@@ -141,13 +178,14 @@ impl Arguments {
     ) -> Result<SampleOptions> {
         let mut options = SampleOptions::from(self.task.clone());
         let stage = trained.stage(experiment);
-        let shape = stage.example().shape;
+        let range = trained.ranges(experiment).of_part(0);
+        let rendering = Rendering { shape: stage.example().shape, range };
         for ((tag, _), path) in self.reference.iter().zip(references) {
-            let files = Files::open(std::slice::from_ref(path), device)?;
+            let files = Files::open(std::slice::from_ref(path), &|_| None, device)?;
             let [file] = Vec::from_iter(files.iter().take(2))[..] else {
                 return Err(bad_input!("--reference {tag}={} must name one image", path.display()));
             };
-            options.references.push((tag.clone(), file.read_required(shape, device)?));
+            options.references.push((tag.clone(), file.read_required(rendering, device)?));
         }
         Ok(options)
     }

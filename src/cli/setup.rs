@@ -12,6 +12,7 @@ use gantrain_host::{HostMemory, process};
 use gantrain_recipe::Experiment;
 use gantrain_train::{CONFIG, is_run};
 
+use super::adopt;
 use super::terminal::say;
 
 #[derive(clap::Args)]
@@ -39,6 +40,10 @@ pub struct Setup {
     /// Set any config key, such as train.batch_size=8; repeatable
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<Override>,
+
+    /// The folder that is to be trained in.
+    #[arg(skip)]
+    pub run: Option<PathBuf>,
 }
 
 impl Setup {
@@ -91,8 +96,8 @@ impl Setup {
             .collect()
     }
 
-    pub fn experiment(&self, more: &[Override]) -> Result<Experiment> {
-        self.read(&self.config_file(), None, more)
+    pub fn experiment(&self, run: Option<&Path>, more: &[Override]) -> Result<Experiment> {
+        self.read(&self.config_file(), None, run, more)
     }
 
     /// Whether the flags may have changed what a run's config says.
@@ -106,15 +111,29 @@ impl Setup {
     }
 
     /// `text` is what the config holds, if it has been read already.
-    fn read(&self, config: &Path, text: Option<&str>, more: &[Override]) -> Result<Experiment> {
+    fn read(
+        &self,
+        config: &Path,
+        text: Option<&str>,
+        run: Option<&Path>,
+        more: &[Override],
+    ) -> Result<Experiment> {
         let data = self.data.iter().map(|path| Override::from_flag("--data", "data.path", path));
         let overrides =
             Vec::from_iter(self.set.iter().cloned().chain(data).chain(more.iter().cloned()));
-        let document = match text {
-            Some(text) => Document::parse(config, text, &overrides)?,
-            None => Document::open(config, &overrides)?,
+        let read = |adopted: &[Override]| {
+            let overrides = [&overrides, adopted].concat();
+            let document = match text {
+                Some(text) => Document::parse(config, text, &overrides)?,
+                None => Document::open(config, &overrides)?,
+            };
+            Experiment::read(crate::registry(), document)
         };
-        Experiment::read(crate::registry(), document)
+        let experiment = read(&[])?;
+        // A checkpoint's or a run's own config states every key.
+        let is_settled = text.is_some() || self.named_run().is_some();
+        let adopted = if is_settled { Vec::new() } else { adopt::settings(&experiment, run) };
+        if adopted.is_empty() { Ok(experiment) } else { read(&adopted) }
     }
 
     /// Reads the config and opens the device, whose computations a signal then stops.
@@ -132,7 +151,7 @@ impl Setup {
 
     /// Opens the CPU as a GPU's host, to which `fit.memory` does not apply.
     pub fn open_on_cpu_for_gpu(&self) -> Result<(Experiment, Device)> {
-        let experiment = self.experiment(&[])?;
+        let experiment = self.experiment(None, &[])?;
         let device =
             self.open_device(DeviceChoice::Cpu, &experiment.config.train, &Fit::default())?;
         Ok((experiment, device))
@@ -171,7 +190,7 @@ impl Setup {
         more: &[Override],
         on_cpu: bool,
     ) -> Result<(Experiment, Device)> {
-        let experiment = self.read(config, text, more)?;
+        let experiment = self.read(config, text, self.run.as_deref(), more)?;
         let choice = if on_cpu { DeviceChoice::Cpu } else { self.device };
         let device = self.open_device(choice, &experiment.config.train, &experiment.config.fit)?;
         Ok((experiment, device))

@@ -9,6 +9,7 @@ use gantrain_config::{DataPath, Override, Sweep};
 use gantrain_fit::FitFile;
 use gantrain_host::error::bad_input;
 use gantrain_host::files::{prepare_folder, write_text};
+use gantrain_host::size::MIB;
 use gantrain_recipe::Experiment;
 use gantrain_train::check_folder;
 
@@ -74,19 +75,24 @@ struct Resources {
     /// The time limit of one job, as sbatch takes it: 90, 12:00:00 or 2-00
     #[arg(long)]
     time: Option<String>,
-    /// Host memory, such as 16G
+    /// Host memory, such as 16G, or 16000 for mebibytes
     #[arg(long, value_name = "SIZE")]
     mem: Option<String>,
     #[arg(long, value_name = "N", visible_alias = "cpus-per-task")]
     cpus: Option<usize>,
-    /// A count, or a type and a count: a100:1
-    #[arg(long, value_name = "[TYPE:]N")]
+    /// A count, or a type and a count: a100:1, or gpu:a100:1 as for --gres
+    #[arg(long, value_name = "[TYPE:]N", alias = "gres", alias = "gpus-per-node")]
     gpus: Option<String>,
 }
 
 impl Resources {
     fn overrides(&self) -> Vec<Override> {
         let Self { partition, account, qos, time, mem, cpus, gpus } = self;
+        // Slurm takes a bare number as mebibytes. One that is too large for that has always been bytes.
+        let mem = &mem.clone().map(|own| match own.parse::<u64>() {
+            Ok(..MIB) => format!("{own}M"),
+            _ => own,
+        });
         let flags = [
             ("partition", "partition", partition),
             ("account", "account", account),
@@ -204,8 +210,9 @@ fn runs(arguments: &Arguments, out: &Path) -> Result<Vec<(PathBuf, Experiment)>>
     let combinations = Sweep::combine(&arguments.sweep, MOST_RUNS)?;
     let run = |(name, changes): (String, Vec<Override>)| {
         let run = if name.is_empty() { out.to_owned() } else { out.join(name) };
-        let experiment =
-            arguments.setup.experiment(&[arguments.resources.overrides(), changes].concat())?;
+        let experiment = arguments
+            .setup
+            .experiment(Some(&run), &[arguments.resources.overrides(), changes].concat())?;
         // Set-up lines may copy the data to the node first.
         if let DataPath::Path(data) = &experiment.config.data
             && !data.exists()

@@ -163,6 +163,7 @@ fn train(mut arguments: Arguments, out: PathBuf, worker_exit: Option<WorkerExit>
         arguments.setup.continue_run(&out, device);
         arguments.fit = arguments.fit.map(|_| out.join(GIVEN_FIT));
     }
+    arguments.setup.run = Some(out.clone());
     // After a restart, what the user gave is known to be sound.
     let (experiment, device) = arguments
         .setup

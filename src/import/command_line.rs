@@ -1,7 +1,5 @@
 //! A command line that trains pix2pix or CycleGAN.
 
-use std::path::Path;
-
 use anyhow::Result;
 use gantrain_host::error::bad_input;
 use toml_edit::Value;
@@ -15,44 +13,8 @@ const IMAGES_BETWEEN_PREVIEWS: u64 = 400;
 /// The options and their values, in order and under their full names.
 struct Options(Vec<(String, String)>);
 
-/// Imports shell text that has one training command in it.
-pub fn script(text: &str) -> Result<Draft> {
-    let text = text.replace("\\\n", " ");
-    let mut commands = Vec::new();
-    for line in text
-        .lines()
-        .filter(|line| !line.trim_start().starts_with('#') && line.contains("--dataroot"))
-    {
-        let line = shlex::split(&line.replace(';', " ; "))
-            .ok_or_else(|| bad_input!("the command has a quote that is not closed"))?;
-        let trains = |words: &&[String]| {
-            words.iter().any(|word| word.starts_with("--dataroot")) && !tests_only(words)
-        };
-        commands.extend(
-            line.split(|word| ["&&", "||", ";"].contains(&word.as_str()))
-                .filter(trains)
-                .map(<[_]>::to_vec),
-        );
-    }
-    match &commands[..] {
-        [command] => words(command),
-        [] => Err(bad_input!(
-            "there is no training command with --dataroot in it; give one such as `python train.py --dataroot ./datasets/maps`"
-        )),
-        _ => Err(bad_input!("it has several training commands; import one at a time")),
-    }
-}
-
-fn tests_only(words: &[String]) -> bool {
-    words.iter().any(|word| Path::new(word).ends_with("test.py"))
-}
-
-pub fn words(words: &[String]) -> Result<Draft> {
-    if tests_only(words) {
-        return Err(bad_input!(
-            "test.py has none of the training settings; give the train.py command, and the checkpoint with --weights"
-        ));
-    }
+/// `words` follow the script. Each of the `processes` loads a batch of its own.
+pub fn import(words: &[String], processes: u64) -> Result<Draft> {
     let options = Options::parse(words)?;
     let (recipe, dataset_mode) = match options.get("--model").unwrap_or("cycle_gan") {
         "cycle_gan" => ("cyclegan", "unaligned"),
@@ -64,7 +26,16 @@ pub fn words(words: &[String]) -> Result<Draft> {
         }
     };
     if options.get("--dataroot").is_none() {
-        return Err(bad_input!("the command has no --dataroot; add it"));
+        let unknown = options.0.iter().map(|(name, _)| name.as_str());
+        let unknown =
+            Vec::from_iter(unknown.filter(|name| KEY_USES.iter().all(|own| own.0 != *name)));
+        return Err(match unknown.is_empty() {
+            true => bad_input!("the command has no --dataroot; add it"),
+            false => bad_input!(
+                "the command has no --dataroot, and pix2pix and CycleGAN have no {}. Correct that; for another model, start from `gantrain init`",
+                unknown.join(", ")
+            ),
+        });
     }
     let mut draft = Draft::new(recipe);
     let is_pix2pix = recipe == "pix2pix";
@@ -76,6 +47,7 @@ pub fn words(words: &[String]) -> Result<Draft> {
         in_steps(IMAGES_BETWEEN_PREVIEWS),
         "the default of --display_freq, in steps",
     );
+    let has_old_weight = is_pix2pix && options.get("--lambda_A").is_some();
     for (name, text) in &options.0 {
         let name = name.as_str();
         let text = text.as_str();
@@ -84,20 +56,45 @@ pub fn words(words: &[String]) -> Result<Draft> {
             "--phase" if text != "train" => draft.warn(format!("--phase {text} is left out: training reads the train folders, so rename those that you mean")),
             "--epoch_count" if text != "1" => draft.warn(format!("--epoch_count {text} is left out: the schedule starts from its first epoch")),
             "--pool_size" if is_pix2pix => draft.remark(format!("{name} is not needed: pix2pix keeps no pool")),
+            "--no_lsgan" => draft.map("loss.gan_mode", "vanilla", "--no_lsgan"),
+            "--use_dropout" => draft.map("model.dropout", true, "--use_dropout"),
+            "--lr_policy" if text == "lambda" => draft.follow(KEY_USES, name, "linear".into()),
+            "--norm" if text == "syncbatch" => draft.map("model.norm", "batch", "--norm syncbatch, since statistics always cover the whole batch"),
+            "--lambda_A" if is_pix2pix && options.get("--lambda_L1").is_none() => draft.map("loss.l1_weight", typed(text), "--lambda_A, its name until 2018"),
             "--lambda_A" | "--lambda_B" | "--lambda_identity" if is_pix2pix => draft.warn(format!("{name} is left out: it belongs to CycleGAN, and pix2pix has --lambda_L1")),
             "--lambda_L1" if !is_pix2pix => draft.warn(format!("{name} is left out: it belongs to --model pix2pix")),
             "--n_layers_D" if options.get("--netD") != Some("n_layers") => draft.remark(format!("{name} is not needed: only --netD n_layers reads it")),
             "--max_dataset_size" if text == "inf" => draft.remark(format!("{name} is not needed: every image is used")),
-            "--dataroot" => draft.follow(KEY_USES, name, text.into()),
+            "--dataroot" => {
+                let path = draft.portable_path(text);
+                draft.follow(KEY_USES, name, path.into())
+            }
             _ if SWITCHES.contains(&name) => draft.follow(KEY_USES, name, false.into()),
             _ if FREQUENCIES.contains(&name) => draft.follow(KEY_USES, name, text.parse().map_or(text.into(), |images| in_steps(images).into())),
             _ => draft.follow(KEY_USES, name, typed(text)),
         }
     }
+    if has_old_weight
+        && ["--lambda_L1", "--no_lsgan", "--gan_mode"].iter().all(|own| options.get(own).is_none())
+    {
+        draft.set("loss.gan_mode", "lsgan", "the default when the L1 weight was --lambda_A");
+    }
+    if processes > 1 {
+        let whole = batch_size.saturating_mul(processes).min(i64::MAX as u64) as i64;
+        draft.set(
+            "train.batch_size",
+            whole,
+            &format!("--batch_size in each of {processes} processes"),
+        );
+        if options.get("--norm").map_or(is_pix2pix, |norm| norm == "batch") {
+            draft.warn("with batch norm, each process had statistics of its own; here they cover the whole batch, as with --norm syncbatch".to_owned());
+        }
+    }
     if is_pix2pix && options.get("--gan_mode") == Some("wgangp") {
         draft.set("loss.penalty_weight", 0.0, "the reference never adds the penalty");
     }
-    if let Some(name) = options.get("--name").filter(|name| !name.is_empty() && !name.contains('$'))
+    if let Some(name) =
+        options.get("--name").filter(|name| !name.is_empty() && !name.contains(['$', '%']))
     {
         draft.name = name.replace(['/', '\\'], "-");
     }
@@ -112,17 +109,8 @@ fn typed(text: &str) -> Value {
 }
 
 impl Options {
-    /// Ignores what comes before the script, and everything from a pipe or a redirection on.
     fn parse(words: &[String]) -> Result<Self> {
-        let first_option =
-            || words.iter().position(|word| word.starts_with("--")).unwrap_or(words.len());
-        let start = words
-            .iter()
-            .position(|word| word.ends_with(".py"))
-            .map_or_else(first_option, |script| script + 1);
-        let is_shells =
-            |word: &str| word.trim_start_matches(['1', '2']).starts_with(['|', '>', '<', '&', ';']);
-        let mut words = words[start..].iter().take_while(|word| !is_shells(word)).peekable();
+        let mut words = words.iter().peekable();
         let mut options = Vec::new();
         while let Some(word) = words.next() {
             if !word.starts_with("--") {
@@ -143,7 +131,7 @@ impl Options {
                     .to_owned(),
                 _ => std::iter::from_fn(&mut next).collect(),
             };
-            if value.contains('$')
+            if (value.contains('$') || value.matches('%').count() > 1)
                 && KEY_USES.iter().any(|(known, key_use)| {
                     *known == name && matches!(key_use, super::KeyUse::ConfigKey(_))
                 })

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use gantrain_config::Document;
 use gantrain_host::error::{bad_input, closest};
-use gantrain_recipe::Experiment;
+use gantrain_recipe::{Experiment, Implied};
+use gantrain_weights::InitialWeights;
 use toml_edit::{Array, DocumentMut, Item, Table, Value};
 
 use super::KeyUse;
@@ -112,6 +113,30 @@ impl Draft {
 
     pub(super) fn warn(&mut self, text: String) {
         self.remarks.push(Remark { text, is_warning: true });
+    }
+
+    /// A path with forward slashes, which every system takes.
+    pub(super) fn portable_path(&mut self, path: &str) -> String {
+        let has_drive = path.get(1..2) == Some(":") && path.starts_with(char::is_alphabetic);
+        if has_drive && !cfg!(windows) {
+            self.warn(format!(
+                "{path} is on a Windows drive; pass --data with its place on this machine"
+            ));
+        }
+        path.replace('\\', "/")
+    }
+
+    /// Writes in what the initial weights were trained with. A preset gives way to all of that, and
+    /// a user's own settings to none.
+    pub fn adopt(&mut self, experiment: &Experiment) -> Result<()> {
+        for Implied { key, value, .. } in InitialWeights::implied(experiment)? {
+            let may_change = self.mapped == 0 || !experiment.states(&key);
+            if may_change && value.as_str() != Some(Implied::UNKNOWN) {
+                self.set(&key, value.to_string().parse::<Value>()?, "as in the weights");
+                self.remark(format!("{key} = {value}, as in the weights"));
+            }
+        }
+        Ok(())
     }
 
     pub fn start_from(&mut self, weights: &[PathBuf]) -> Result<()> {

@@ -60,9 +60,9 @@ fn import_tags(draft: &mut Draft, tags: &Value) -> Result<()> {
     for tag in items(draft, Some(tags), "tags", &["name", CONDITIONS, "attributes"])? {
         let attributes =
             items(draft, tag.get("attributes"), "tags.attributes", &["name", "filename"])?;
-        let lists = attributes
-            .into_iter()
-            .map(|attribute| Ok((text(attribute, "name")?, text(attribute, "filename")?)));
+        let lists = attributes.into_iter().map(|attribute| {
+            Ok((text(attribute, "name")?, draft.portable_path(&text(attribute, "filename")?)))
+        });
         read.push((text(tag, "name")?, tag.get(CONDITIONS), lists.collect::<Result<Vec<_>>>()?));
     }
     let files = || read.iter().flat_map(|(.., lists)| lists).map(|(_, file)| Path::new(file));

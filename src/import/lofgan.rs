@@ -52,7 +52,9 @@ pub fn import(keys: Keys) -> Result<Draft> {
                 "`model` is {value}, and gantrain has only LoFGAN; if the networks are the same, write `model: LoFGAN`"
             ));
         }
-        draft.follow(KEY_USES, &key, value);
+        let path =
+            value.as_str().filter(|_| key == "data_root").map(|own| draft.portable_path(own));
+        draft.follow(KEY_USES, &key, path.map_or(value, Into::into));
     }
     Ok(draft)
 }

@@ -1,18 +1,22 @@
 //! Turns the settings of a paper's repository into a config. Every key is mapped or reported.
 
 mod command_line;
+mod diffusion;
 mod draft;
 mod hisd;
 mod lofgan;
 mod options;
+mod python;
+mod shell;
 mod yaml;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
 pub use draft::{Draft, Remark};
 use gantrain_host::error::bad_input;
+use shell::Launch;
 
 /// What becomes of one of the source's keys.
 #[derive(Clone, Copy)]
@@ -24,21 +28,91 @@ enum KeyUse {
 
 const OWN_READERS: KeyUse = KeyUse::Unused("gantrain chooses how many threads read the data");
 
-/// A YAML file of LoFGAN or HiSD, or a script that runs pix2pix or CycleGAN.
+/// A YAML file of LoFGAN or HiSD, a Python script for DDPM, or a script that runs any of them.
 pub fn file(path: &Path) -> Result<Draft> {
     let name = path.display();
-    let text = gantrain_host::files::read_small_text(path)?;
-    if path.extension().is_some_and(|extension| extension == "toml") {
+    let text = read(path)?;
+    let is = |wanted: &[&str]| {
+        path.extension().is_some_and(|own| wanted.iter().any(|end| own.eq_ignore_ascii_case(end)))
+    };
+    if is(&["toml"]) {
         return Err(bad_input!(
             "{name} needs no importing. To start it from a checkpoint, set `train.initial_weights` in it"
         ));
     }
-    let is_yaml = path.extension().is_some_and(|extension| {
-        extension.eq_ignore_ascii_case("yaml") || extension.eq_ignore_ascii_case("yml")
-    });
-    if !is_yaml && text.contains("--dataroot") {
-        return script(&text).map_err(|error| error.context(name.to_string()));
+    let is_batch = is(&["bat", "cmd", "ps1"]);
+    let has_command =
+        is_batch || is(&["sh"]) || text.contains("--dataroot") || text.contains(".py ");
+    if is(&["py"]) {
+        python_file(path, 1)
+    } else if has_command && !is(&["yaml", "yml"]) {
+        let command = shell::command(&text, is_batch);
+        command.and_then(|own| words(&own)).map_err(|error| error.context(name.to_string()))
+    } else {
+        yaml_file(path)
     }
+}
+
+pub fn script(text: &str) -> Result<Draft> {
+    words(&shell::command(&shell::plain_text(text), false)?)
+}
+
+/// A training command, as a shell has split it.
+pub fn words(given: &[String]) -> Result<Draft> {
+    // A shell does not split at a non-breaking space.
+    let words = Vec::from_iter(given.iter().flat_map(|word| {
+        let pieces = word.split(|letter: char| letter.is_whitespace() && !letter.is_ascii());
+        pieces.filter(|piece| !piece.is_empty() || word.is_empty()).map(shell::plain_text)
+    }));
+    if shell::tests_only(&words) {
+        return Err(bad_input!(
+            "test.py has none of the training settings; give the train.py command, and the checkpoint with --weights"
+        ));
+    }
+    let launch = Launch::of(&words);
+    options::check_program(launch.arguments)?;
+    let processes = launch.processes();
+    let path_of = |text: &str| PathBuf::from(text.replace('\\', "/"));
+    let settings =
+        ["--conf", "--config"].iter().find_map(|name| shell::value_of(launch.arguments, name));
+    let has_data = launch.arguments.iter().any(|word| word.starts_with("--datar"));
+    let is_diffusion =
+        |path: &PathBuf| read(path).is_ok_and(|text| text.contains("GaussianDiffusion"));
+    let mut draft = match (settings, launch.script.map(path_of).filter(is_diffusion)) {
+        (Some(settings), _) if !has_data => {
+            let mut draft = yaml_file(&path_of(settings))?;
+            draft.remark(format!("the settings are those of {settings}; the command's other options choose only the cards and folders"));
+            draft
+        }
+        (_, Some(script)) if !has_data => {
+            let mut draft = python_file(&script, processes.unwrap_or(1))?;
+            if !launch.arguments.is_empty() {
+                draft.warn(format!(
+                    "the script's own options are left out: {}",
+                    launch.arguments.join(" ")
+                ));
+            }
+            draft
+        }
+        _ => command_line::import(launch.arguments, processes.unwrap_or(1))?,
+    };
+    if processes.is_none() {
+        draft.warn("the command does not say how many processes it starts. If each loads a batch of its own, multiply `train.batch_size` by their number".to_owned());
+    }
+    Ok(draft)
+}
+
+fn read(path: &Path) -> Result<String> {
+    gantrain_host::files::read_small_text(path).map(|text| shell::plain_text(&text))
+}
+
+fn python_file(path: &Path, processes: u64) -> Result<Draft> {
+    let draft = diffusion::import(&read(path)?, processes);
+    draft.map_err(|error| error.context(path.display().to_string()))
+}
+
+fn yaml_file(path: &Path) -> Result<Draft> {
+    let (name, text) = (path.display(), read(path)?);
     let keys = yaml::flatten(&text)
         .map_err(|problem| bad_input!("{name} is not a YAML file of settings: {problem}"))?;
     let has = |wanted: &str| keys.iter().any(|(key, _)| key == wanted);
@@ -51,5 +125,3 @@ pub fn file(path: &Path) -> Result<Draft> {
     draft.name = path.file_stem().map_or(draft.name, |stem| stem.to_string_lossy().into_owned());
     Ok(draft)
 }
-
-pub use command_line::{script, words};

@@ -1,5 +1,8 @@
 //! The options of `train.py` in pytorch-CycleGAN-and-pix2pix.
 
+use anyhow::Result;
+use gantrain_host::error::bad_input;
+
 use super::KeyUse::{self, ConfigKey, Unused};
 use super::OWN_READERS;
 
@@ -29,6 +32,8 @@ pub const KEY_USES: &[(&str, KeyUse)] = &[
     ("--init_type", ConfigKey("model.init")),
     ("--init_gain", ConfigKey("model.init_gain")),
     ("--gan_mode", ConfigKey("loss.gan_mode")),
+    ("--no_lsgan", ConfigKey("loss.gan_mode")),
+    ("--use_dropout", ConfigKey("model.dropout")),
     ("--lambda_L1", ConfigKey("loss.l1_weight")),
     ("--lambda_A", ConfigKey("loss.cycle_weight_a")),
     ("--lambda_B", ConfigKey("loss.cycle_weight_b")),
@@ -47,6 +52,8 @@ pub const KEY_USES: &[(&str, KeyUse)] = &[
     ("--model", Unused("it is the recipe")),
     ("--name", Unused("it names the config, and so the run")),
     ("--dataset_mode", Unused("the recipe implies it")),
+    ("--align_data", Unused("the recipe implies it")),
+    ("--local_rank", Unused("the launcher sets it")),
     ("--phase", Unused("training reads the train folders")),
     ("--gpu_ids", Unused("--device chooses the card")),
     ("--num_threads", OWN_READERS),
@@ -71,8 +78,11 @@ pub const KEY_USES: &[(&str, KeyUse)] = &[
     ("--display_winsize", DISPLAY),
 ];
 
-/// Options that take no value. Those that map to a config key turn it off.
-pub const SWITCHES: [&str; 8] = [
+/// Options that take no value. Most of those that map to a config key turn it off.
+pub const SWITCHES: [&str; 11] = [
+    "--no_lsgan",
+    "--use_dropout",
+    "--align_data",
     "--no_flip",
     "--serial_batches",
     "--no_dropout",
@@ -87,7 +97,10 @@ pub const SWITCHES: [&str; 8] = [
 pub const FREQUENCIES: [&str; 3] = ["--print_freq", "--display_freq", "--save_latest_freq"];
 
 /// Option names in releases before 2020, and their current names.
-pub const OLD_NAMES: [(&str, &str); 10] = [
+pub const OLD_NAMES: [(&str, &str); 13] = [
+    ("--identity", "--lambda_identity"),
+    ("--which_epoch", "--epoch"),
+    ("--display_single_pane_ncols", "--display_ncols"),
     ("--niter", "--n_epochs"),
     ("--niter_decay", "--n_epochs_decay"),
     ("--batchSize", "--batch_size"),
@@ -99,3 +112,35 @@ pub const OLD_NAMES: [(&str, &str); 10] = [
     ("--resize_or_crop", "--preprocess"),
     ("--nThreads", "--num_threads"),
 ];
+
+/// Programs whose commands look alike, each with options that give it away.
+const OTHER_PROGRAMS: [(&str, &[&str]); 6] = [
+    ("SPADE", &["--label_dir", "--image_dir", "--use_vae", "--contain_dontcare_label"]),
+    (
+        "pix2pixHD",
+        &[
+            "--label_nc",
+            "--no_instance",
+            "--instance_feat",
+            "--no_ganFeat_loss",
+            "--no_vgg_loss",
+            "--niter_fix_global",
+            "--n_local_enhancers",
+        ],
+    ),
+    ("CUT", &["--CUT_mode", "--lambda_NCE", "--nce_idt", "--nce_layers"]),
+    ("BicycleGAN", &["--nz", "--lambda_kl", "--where_add"]),
+    ("StyleGAN", &["--outdir", "--kimg", "--cfg"]),
+    ("StarGAN", &["--c_dim", "--num_domains", "--selected_attrs"]),
+];
+
+/// Refuses the command of a model that gantrain does not have.
+pub fn check_program(words: &[String]) -> Result<()> {
+    let has = |option: &&&str| words.iter().any(|word| word.split('=').next() == Some(option));
+    match OTHER_PROGRAMS.iter().find_map(|(program, own)| Some((program, own.iter().find(has)?))) {
+        Some((program, option)) => Err(bad_input!(
+            "{option} is an option of {program}, which gantrain does not import. `gantrain init` lists the models that it has"
+        )),
+        None => Ok(()),
+    }
+}

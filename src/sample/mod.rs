@@ -1,19 +1,22 @@
 //! Generates the images that `gantrain sample` is asked for.
 
+mod format;
 mod output;
 mod seeds;
 mod stream;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use gantrain_data::{ChwImage, Files, Loader, Resize, ResizeTo, Shape};
+use gantrain_data::{ChwImage, Files, Loader, Ranges, Rendering, Resize, ResizeTo, Shape};
 use gantrain_eval::EvalSamples;
 use gantrain_eval::pipeline::Pipeline;
 use gantrain_fit::DoesNotFit;
 use gantrain_host::error::bad_input;
 use gantrain_recipe::Inputs;
 
+pub use format::{Encoding, Format};
 pub use output::Output;
 pub use seeds::{SeedRange, Seeds};
 pub use stream::{FrameSize, stream};
@@ -36,6 +39,9 @@ struct Subject {
 pub struct SampleJob<'o> {
     pub origin: SampleSource<'o>,
     pub seeds: &'o Seeds,
+    pub ranges: Ranges,
+    /// Whether the generator was trained on pairs, which an input might be.
+    pub is_paired: bool,
     pub on_progress: &'o dyn Fn(f64),
     pub warn: &'o dyn Fn(&str),
 }
@@ -64,7 +70,8 @@ impl SampleJob<'_> {
             SampleSource::Data(_, count) => *count,
             _ => 1,
         };
-        output.expect(subjects, seeds);
+        output.expect(subjects, seeds)?;
+        pipeline.keeps_floats = output.needs_floats();
         self.for_each_subject(pipeline, &mut |pipeline, subject| {
             output.begin(pipeline, &subject)?;
             let on_progress =
@@ -101,6 +108,8 @@ impl SampleJob<'_> {
         pipeline: &mut Pipeline,
         visit: &mut dyn FnMut(&mut Pipeline, Subject) -> Result<()>,
     ) -> Result<()> {
+        let range = self.ranges.of_part(pipeline.generator.input_parts.start);
+        let mut warned = BTreeSet::new();
         match &mut self.origin {
             SampleSource::Noise => {
                 visit(pipeline, Subject { name: PathBuf::new(), inputs: Vec::new() })
@@ -117,9 +126,9 @@ impl SampleJob<'_> {
                 })
             }
             SampleSource::Files(files, _) if pipeline.generator.inputs == Inputs::Episode => {
-                let shape = shape_for(pipeline, true);
+                let rendering = Rendering { shape: shape_for(pipeline, true), range };
                 let inputs: Vec<_> = pipeline.retry("holding the input images", |device| {
-                    files.iter().map(|file| file.read_required(shape, device)).collect()
+                    files.iter().map(|file| file.read_required(rendering, device)).collect()
                 })?;
                 if inputs.len() < 2 {
                     return Err(bad_input!(
@@ -130,12 +139,19 @@ impl SampleJob<'_> {
                 visit(pipeline, Subject { name: PathBuf::new(), inputs })
             }
             &mut SampleSource::Files(files, resizes) => files.iter().try_for_each(|file| {
-                let shape = shape_for(pipeline, resizes);
+                let rendering = Rendering { shape: shape_for(pipeline, resizes), range };
                 match pipeline
-                    .retry("decoding an input image", |device| file.read(shape, device))?
+                    .retry("decoding an input image", |device| file.read(rendering, device))?
                 {
-                    Ok(image) => {
-                        visit(pipeline, Subject { name: file.relative(), inputs: vec![image] })
+                    Ok(input) => {
+                        let name = file.path().display().to_string();
+                        if let Some(remark) = input.remark.filter(|&own| warned.insert(Some(own))) {
+                            (self.warn)(&remark.warning(&name));
+                        }
+                        if self.is_paired && input.looks_like_a_pair && warned.insert(None) {
+                            (self.warn)(&format!("WARNING: {name} is twice as wide as high. If it holds a pair side by side, add --pairs"));
+                        }
+                        visit(pipeline, Subject { name: file.relative(), inputs: vec![input.image] })
                     }
                     Err(problem) => {
                         (self.warn)(&format!("WARNING: skipping an image: {problem}"));

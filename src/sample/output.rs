@@ -5,21 +5,23 @@ use std::fs;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::Result;
-use gantrain_data::ChwImage;
+use gantrain_data::{ChwImage, DataOptions};
 use gantrain_eval::pipeline::Pipeline;
 use gantrain_host::error::bad_input;
 use gantrain_train::Grid;
 
-use super::{Seeds, Subject};
+use super::{Encoding, Format, Seeds, Subject, format};
 
-const OTHER_FORMATS: [&str; 10] =
-    ["jpg", "jpeg", "gif", "webp", "bmp", "tif", "tiff", "mp4", "pdf", "zip"];
+const OTHER_FORMATS: [&str; 8] = ["jpg", "jpeg", "gif", "webp", "bmp", "mp4", "pdf", "zip"];
 
 pub struct Output {
     path: PathBuf,
     /// The canonical paths of the inputs that lie under `path`.
     inputs: BTreeSet<PathBuf>,
+    /// Whether `path` is one file.
     is_grid: bool,
+    encoding: Encoding,
+    options: DataOptions,
     subjects: usize,
     /// The number of images for each subject.
     pictures: usize,
@@ -37,15 +39,17 @@ impl Output {
         path: PathBuf,
         named: &[PathBuf],
         inputs: impl Iterator<Item = PathBuf>,
+        encoding_for: &dyn Fn(Option<&str>) -> Result<Encoding>,
+        options: &DataOptions,
     ) -> Result<Self> {
         let name = path.display();
         let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-        let is_grid = extension == "png" && !path.is_dir();
+        let is_grid = ["png", "tif", "tiff"].contains(&extension.as_str()) && !path.is_dir();
         if !is_grid
             && !path.is_dir()
             && (path.exists() || path == *"-" || OTHER_FORMATS.contains(&extension.as_str()))
         {
-            return Err(bad_input!("--out {name} must be a .png file or a folder"));
+            return Err(bad_input!("--out {name} must be a .png or .tif file, or a folder"));
         }
         let target = real_path(&path);
         if let Some(input) =
@@ -64,6 +68,8 @@ impl Output {
             path,
             inputs,
             is_grid,
+            encoding: encoding_for(is_grid.then_some(&extension))?,
+            options: options.clone(),
             subjects: 1,
             pictures: 1,
             grid: None,
@@ -77,8 +83,18 @@ impl Output {
         Ok(output)
     }
 
-    pub(super) fn expect(&mut self, subjects: usize, seeds: &Seeds) {
+    pub(super) fn expect(&mut self, subjects: usize, seeds: &Seeds) -> Result<()> {
         (self.subjects, self.pictures) = (subjects, seeds.len());
+        if self.has_grid() && self.needs_floats() {
+            return Err(bad_input!(
+                "a grid of several pictures is an 8-bit PNG; for another format, give --out a folder"
+            ));
+        }
+        Ok(())
+    }
+
+    pub(super) fn needs_floats(&self) -> bool {
+        self.encoding.format != Format::Png
     }
 
     /// A single image is written as it is, without a grid.
@@ -109,7 +125,7 @@ impl Output {
             Some(grid) => grid,
             None => pipeline.retry(
                 "holding one grid of all the pictures (--out FOLDER needs none)",
-                |device| Ok(Grid::new(samples, size, &strip, device)?),
+                |device| Ok(Grid::new(samples, size, &strip, device)?.showing(&self.options)),
             )?,
         };
         let grid = self.grid.insert(grid);
@@ -135,7 +151,12 @@ impl Output {
             self.next_place = self.next_place.map(|place| place + 1);
             return Ok(());
         }
-        self.write(pipeline, &Grid::of(image), &self.file_for(seed))
+        let path = self.file_for(seed);
+        if !self.needs_floats() {
+            return self.write(pipeline, &Grid::of(image).showing(&self.options), &path);
+        }
+        self.check_replaceable(&path)?;
+        pipeline.retry("writing a picture", |device| self.encoding.write(&image, &path, device))
     }
 
     /// Removes frames left by a longer interpolation, which would be taken for the rest of this
@@ -155,11 +176,12 @@ impl Output {
 
     fn file_for(&self, seed: &str) -> PathBuf {
         let mut name = self.stem.clone().into_os_string();
+        let extension = self.encoding.format.extension();
         name.push(match self.pictures {
             _ if self.is_grid => return self.path.clone(),
-            _ if name.is_empty() => format!("{seed}.png"),
-            1 => ".png".to_owned(),
-            _ => format!("-{seed}.png"),
+            _ if name.is_empty() => format!("{seed}.{extension}"),
+            1 => format!(".{extension}"),
+            _ => format!("-{seed}.{extension}"),
         });
         self.path.join(name)
     }
@@ -167,7 +189,9 @@ impl Output {
     fn check_replaceable(&self, path: &Path) -> Result<()> {
         let problem = match path.canonicalize() {
             Ok(real) if self.inputs.contains(&real) => "is among the inputs",
-            Ok(real) if !Grid::wrote(&real) => "is not a picture of gantrain's",
+            Ok(real) if !Grid::wrote(&real) && !format::wrote_tiff(&real) => {
+                "is not a picture of gantrain's"
+            }
             _ => return Ok(()),
         };
         Err(bad_input!(

@@ -4,10 +4,12 @@ mod config;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod data;
+mod deep_data;
 mod eval;
 mod fitting;
 mod import;
 mod integrity;
+mod pasted;
 mod recipes;
 mod releases;
 mod report;
@@ -16,3 +18,4 @@ mod sample;
 mod slurm;
 mod support;
 mod unattended;
+mod weights;

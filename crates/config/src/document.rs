@@ -134,7 +134,8 @@ impl Document {
     /// Whether `data.path` is synthetic, in which case image quality does not matter.
     #[doc(hidden)]
     pub fn has_synthetic_data(&self) -> bool {
-        self.table.get("data").and_then(|data| data.get("path")?.as_str()) == Some(super::SYNTHETIC)
+        self.table.get("data").and_then(|data| data.get("path")?.as_str())
+            == Some(super::DataPath::SYNTHETIC)
     }
 
     /// Sets what the resolved config says for a key.
@@ -215,10 +216,10 @@ impl Document {
         Ok(paths)
     }
 
-    /// Every key that was read, defaults included.
+    /// The keys that were given, and every key that was read, defaults included.
     #[doc(hidden)]
-    pub fn into_resolved(self) -> Table {
-        self.resolved
+    pub fn into_tables(self) -> (Table, Table) {
+        (self.table, self.resolved)
     }
 
     fn flag_for(&self, key: &str) -> Option<&str> {

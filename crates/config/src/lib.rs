@@ -2,6 +2,7 @@
 //! reads its own from the same [`Document`].
 
 mod cluster;
+mod data;
 mod document;
 mod eval;
 mod overrides;
@@ -10,7 +11,7 @@ mod sweep;
 mod wording;
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -22,18 +23,17 @@ pub use overrides::Override;
 pub use per_resolution::PerResolution;
 pub use sweep::Sweep;
 
-pub use gantrain_data::{DataPath, expand_home};
+pub use gantrain_data::{DataOptions, DataPath, expand_home};
 use gantrain_host::Precision;
 use gantrain_host::size::Size;
 
 const FORMAT: u32 = 1;
-const SYNTHETIC: &str = DataPath::SYNTHETIC;
-const BUILTIN: &str = DataPath::BUILTIN;
 const MOST_SAMPLES: usize = 4096;
 
 pub struct Config {
     pub train: Train,
     pub data: DataPath,
+    pub data_options: DataOptions,
     pub fit: Fit,
     pub cluster: Cluster,
     pub eval: Eval,
@@ -77,11 +77,6 @@ impl Default for Train {
             initial_weights: Vec::new(),
         }
     }
-}
-
-#[derive(Default, Serialize, Deserialize)]
-struct Data {
-    path: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -139,7 +134,6 @@ impl Config {
 
     /// `sample_count` is the recipe's default.
     pub fn read(document: &mut Document, sample_count: usize) -> Result<Self> {
-        let path = document.section("data", Data::default())?.path;
         let mut fit: Fit = document.section("fit", Fit::default())?;
         fit.scratch_dir = fit
             .scratch_dir
@@ -151,7 +145,8 @@ impl Config {
         Ok(Self {
             train,
             eval: Eval::read(document)?,
-            data: path.map_or(Ok(DataPath::Missing), |path| resolve_data(document, &path))?,
+            data: data::read_path(document)?,
+            data_options: document.section("data", DataOptions::default())?,
             fit,
             cluster: document.section("cluster", Cluster::default())?,
         })
@@ -160,6 +155,7 @@ impl Config {
     pub fn validate(&self, document: &Document) -> Result<()> {
         let Self { train, data, eval, .. } = self;
         eval.validate(document)?;
+        data::validate(&self.data_options, document)?;
         document.require(
             "data.path",
             *data != DataPath::Missing,
@@ -178,7 +174,7 @@ impl Config {
     }
 
     /// Whether a key can change between a stop and a resume without changing what is trained.
-    /// The data is compared by content instead of by path.
+    /// The data is compared by content instead of by path and layout.
     pub fn is_incidental(key: &str) -> bool {
         let in_train = [
             "tf32",
@@ -189,23 +185,9 @@ impl Config {
             "checkpoint_minutes",
             "keep_checkpoints",
         ];
-        key == "data.path"
+        ["data.path", "data.layout", "data.sides", "data.preview_bands"].contains(&key)
             || ["sample.", "cluster.", "eval."].iter().any(|table| key.starts_with(table))
             || key.starts_with("fit.")
             || key.strip_prefix("train.").is_some_and(|key| in_train.contains(&key))
     }
-}
-
-fn resolve_data(document: &mut Document, text: &str) -> Result<DataPath> {
-    match text {
-        SYNTHETIC => return Ok(DataPath::Synthetic),
-        BUILTIN => return Ok(DataPath::Builtin),
-        "" => return Ok(DataPath::Missing),
-        _ => document.require(
-            "data.path",
-            !text.starts_with("builtin:"),
-            format!("\"{BUILTIN}\" to use the built-in images"),
-        )?,
-    }
-    document.resolve_path("data.path", Path::new(text)).map(DataPath::Path)
 }

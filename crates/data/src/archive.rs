@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use flate2::read::DeflateDecoder;
+use flate2::read::{DeflateDecoder, GzDecoder};
 use gantrain_host::error::bad_input;
 use rawzip::{
     CompressionMethod, FileReader, RECOMMENDED_BUFFER_SIZE, ZipArchive, ZipArchiveEntryWayfinder,
@@ -29,6 +29,25 @@ pub fn is_zip(path: &Path) -> bool {
     File::open(path)
         .and_then(|mut file| file.read_exact(&mut magic))
         .is_ok_and(|()| magic == *b"PK")
+}
+
+/// Whether a file is a tar archive, gzipped or not, or is named like one.
+pub fn is_tar(path: &Path) -> bool {
+    let is_marked = |file: &mut dyn Read| {
+        let mut header = [0; 262];
+        file.read_exact(&mut header).is_ok() && header.ends_with(b"ustar")
+    };
+    let is_named =
+        Path::new(path.file_stem().unwrap_or_default()).extension() == Some("tar".as_ref());
+    (is_named && path.exists())
+        || File::open(path).is_ok_and(|mut file| is_marked(&mut file))
+        || File::open(path).is_ok_and(|file| is_marked(&mut GzDecoder::new(file)))
+}
+
+pub fn is_other(path: &Path) -> bool {
+    let mut magic = [0; 4];
+    File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
+        && [b"Rar!", b"7z\xbc\xaf"].contains(&&magic)
 }
 
 impl Archive {

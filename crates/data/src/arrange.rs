@@ -19,14 +19,14 @@ use super::listing::Listing;
 use super::lists::{self, ListSchedule, TagLists};
 use super::npy::{self, Npy};
 use super::outline::Outlines;
+use super::pairs::{self, Pairing, Sides, TwoSided};
 use super::source::{Selection, Source};
-use crate::DataPath;
+use crate::{DataOptions, DataPath, Ranges};
 
 const SYNTHETIC_IMAGES: usize = 1 << 20;
 /// Small enough that schedules which count epochs stay near their real length.
 const SYNTHETIC_PAIRS: usize = 1000;
 const SYNTHETIC_PER_CLASS: usize = 40;
-const HELD_OUT: [&str; 2] = ["val", "test"];
 
 /// What a recipe's samples are.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -77,17 +77,24 @@ enum Found<'p> {
     Synthetic,
     Idx(Idx),
     Npy(Npy),
-    Folder(&'p Path),
+    Folder(&'p Path, &'p DataOptions),
 }
 
 impl Dataset {
-    pub fn open(path: &DataPath, dataset_kind: DatasetKind, host: &dyn HostMemory) -> Result<Self> {
-        let found = find(path, host)?;
+    pub fn open(
+        path: &DataPath,
+        options: &DataOptions,
+        dataset_kind: DatasetKind,
+        host: &dyn HostMemory,
+    ) -> Result<Self> {
+        let found = find(path, options, host)?;
+        let mut pairing = None;
         let (training, held_out) = match dataset_kind {
             DatasetKind::Single => (vec![found.single(host)?], Vec::new()),
             DatasetKind::Paired { swapped, most } | DatasetKind::Unpaired { swapped, most } => {
                 let paired = matches!(dataset_kind, DatasetKind::Paired { .. });
-                let (mut training, held_out) = found.two_sided(paired, swapped, host)?;
+                let (mut training, held_out);
+                (training, held_out, pairing) = found.two_sided(paired, swapped, options, host)?;
                 training.iter_mut().for_each(|group| {
                     group.members.end =
                         group.members.start + group.members.len().min(most.unwrap_or(usize::MAX))
@@ -98,44 +105,71 @@ impl Dataset {
             DatasetKind::Classes { training, shots } => found.classes(training, shots, host)?,
             DatasetKind::Lists(ref tags) => (found.lists(tags, host)?, Vec::new()),
         };
-        Ok(Self { dataset_kind, training, held_out, list_schedule: ListSchedule::default() })
+        let mut dataset = Self { held_out, pairing, ..Self::of(dataset_kind, training, options) };
+        dataset.choose_ranges(host).map(|()| dataset)
+    }
+
+    fn of(dataset_kind: DatasetKind, training: Vec<Group>, options: &DataOptions) -> Self {
+        Self {
+            dataset_kind,
+            training,
+            held_out: Vec::new(),
+            list_schedule: ListSchedule::default(),
+            options: options.clone(),
+            pairing: None,
+            ranges: Ranges::default(),
+            range_warnings: Vec::new(),
+        }
     }
 
     /// Opens a folder with only the files that have an image extension, as the first release read
     /// it.
-    pub fn by_extension(path: &DataPath, host: &dyn HostMemory) -> Option<Self> {
+    pub fn by_extension(
+        path: &DataPath,
+        options: &DataOptions,
+        host: &dyn HostMemory,
+    ) -> Option<Self> {
         let DataPath::Path(root) = path else { return None };
-        let mut listing = Listing::scan(root, host).ok()?;
+        let mut listing = Listing::scan(root, true, host).ok()?;
         let mut kept = Vec::from_iter(
             (0..listing.files.len()).map(|index| has_decodable_extension(listing.relative(index))),
         )
         .into_iter();
         listing.files.retain(|_| kept.next() == Some(true));
         let training = vec![whole(Collection::Single(Arc::new(Folder::from(listing))))];
-        Some(Self {
-            dataset_kind: DatasetKind::Single,
-            training,
-            held_out: Vec::new(),
-            list_schedule: ListSchedule::default(),
-        })
+        Some(Self::of(DatasetKind::Single, training, options))
     }
 }
 
-fn find<'p>(path: &'p DataPath, host: &dyn HostMemory) -> Result<Found<'p>> {
+fn find<'p>(
+    path: &'p DataPath,
+    options: &'p DataOptions,
+    host: &dyn HostMemory,
+) -> Result<Found<'p>> {
     match path {
         DataPath::Synthetic => Ok(Found::Synthetic),
         DataPath::Builtin => Idx::built_in(host).map(Found::Idx),
         DataPath::Path(path) if path.is_dir() => match idx::find_in(path) {
             Some(file) => Idx::open(&file, host).map(Found::Idx),
-            None => Ok(Found::Folder(path)),
+            None => Ok(Found::Folder(path, options)),
         },
         // Opening a pipe would wait for its writer, and no signal ends that wait.
         DataPath::Path(path) if path.exists() && !path.is_file() => Err(bad_input!(
             "{} is a pipe or a device, and data is read many times; save it to a file first",
             path.display()
         )),
-        DataPath::Path(path) if archive::is_zip(path) => Ok(Found::Folder(path)),
-        DataPath::Path(path) if npy::is_npy(path) => Npy::open(path, host).map(Found::Npy),
+        DataPath::Path(path) if archive::is_zip(path) => Ok(Found::Folder(path, options)),
+        DataPath::Path(path) if npy::is_npy(path) => {
+            Npy::open(path, options.channels[0], host).map(Found::Npy)
+        }
+        DataPath::Path(path) if archive::is_tar(path) => Err(bad_input!(
+            "{0} is a tar archive, whose files cannot be read out of order. Unpack it with `tar xf {0}` and give the folder, or pack it as a zip",
+            path.display()
+        )),
+        DataPath::Path(path) if archive::is_other(path) => Err(bad_input!(
+            "{} is an archive of a kind that is not read in place; unpack it, and give the folder",
+            path.display()
+        )),
         DataPath::Path(path) if path.exists() => Idx::open(path, host).map(Found::Idx),
         DataPath::Path(path) => Err(bad_input!(
             "there is no data at {}; set `data.path` or --data to an image folder, a zip, IDX or .npy file, or `synthetic`",
@@ -151,7 +185,7 @@ impl Found<'_> {
             Self::Synthetic => return Ok(synthetic(1, 0..SYNTHETIC_IMAGES)),
             Self::Idx(idx) => Arc::new(idx),
             Self::Npy(npy) => Arc::new(npy),
-            Self::Folder(root) => Arc::new(Folder::scan(root, host)?),
+            Self::Folder(root, options) => Arc::new(Folder::scan(root, options.as_released, host)?),
         })))
     }
 
@@ -159,53 +193,41 @@ impl Found<'_> {
         self,
         paired: bool,
         swapped: bool,
+        options: &DataOptions,
         host: &dyn HostMemory,
-    ) -> Result<(Vec<Group>, Vec<Group>)> {
-        let groups = |mut sides: [Arc<dyn Source>; 2]| {
-            sides.rotate_left(swapped.into());
-            if paired {
-                vec![whole(Collection::Aligned(sides))]
-            } else {
-                sides.map(|side| whole(Collection::Single(side))).into()
+    ) -> Result<(Vec<Group>, Vec<Group>, Option<Pairing>)> {
+        let groups = |sides| match sides {
+            Sides::Joined(source) => vec![whole(Collection::SideBySide { source, swapped })],
+            Sides::Apart(mut sides) => {
+                sides.rotate_left(swapped.into());
+                match paired {
+                    true => vec![whole(Collection::Aligned(sides))],
+                    false => sides.map(|side| whole(Collection::Single(side))).into(),
+                }
             }
         };
-        let side_by_side = |source| vec![whole(Collection::SideBySide { source, swapped })];
-        let root = match self {
-            Self::Folder(root) => Folder::scan(root, host)?,
-            Self::Synthetic if paired => {
-                return Ok((vec![synthetic(2, 0..SYNTHETIC_PAIRS)], Vec::new()));
+        let training = match self {
+            Self::Folder(root, _) => {
+                let root = Folder::scan(root, options.as_released, host)?;
+                let TwoSided { pairing, training, held_out } =
+                    pairs::find(&root, paired, options, host)?;
+                return Ok((groups(training), held_out.map_or(Vec::new(), groups), Some(pairing)));
             }
-            Self::Synthetic => {
-                return Ok((
-                    [0, SYNTHETIC_PAIRS]
-                        .map(|start| synthetic(1, start..start + SYNTHETIC_PAIRS))
-                        .into(),
-                    Vec::new(),
-                ));
+            Self::Synthetic if paired => vec![synthetic(2, 0..SYNTHETIC_PAIRS)],
+            Self::Synthetic => [0, SYNTHETIC_PAIRS]
+                .map(|start| synthetic(1, start..start + SYNTHETIC_PAIRS))
+                .into(),
+            Self::Npy(npy) if paired => {
+                pairs::check_side_by_side(&npy, false, options, host)?;
+                groups(Sides::Joined(Arc::new(npy)))
             }
-            Self::Npy(npy) if paired => return Ok((side_by_side(Arc::new(npy)), Vec::new())),
-            Self::Npy(npy) => return Err(no_domains(npy.path())),
+            Self::Npy(npy) => return Err(pairs::no_domains(npy.path())),
             Self::Idx(idx) => {
                 let photos = Arc::new(idx);
-                return Ok((groups([Arc::new(Outlines(photos.clone())), photos]), Vec::new()));
+                groups(Sides::Apart([Arc::new(Outlines(photos.clone())), photos]))
             }
         };
-        let phase = |phase: &str| -> Result<Option<Vec<Group>>> {
-            let Some([a, b]) = two_folders(&root, phase) else {
-                return Ok(root
-                    .within(phase.as_ref())
-                    .filter(|_| paired)
-                    .map(|folder| side_by_side(Arc::new(folder))));
-            };
-            let a = Arc::new(a);
-            let b = Arc::new(b);
-            Ok(Some(groups(if paired { match_names([a, b])? } else { [a, b] })))
-        };
-        let Some(training) = phase("train")? else {
-            return Ok((phase("")?.ok_or_else(|| no_domains(&root.root()))?, Vec::new()));
-        };
-        let held_out = HELD_OUT.into_iter().find_map(|name| phase(name).transpose()).transpose()?;
-        Ok((training, held_out.unwrap_or_default()))
+        Ok((training, Vec::new(), None))
     }
 
     fn classes(
@@ -226,7 +248,9 @@ impl Found<'_> {
             }
             Self::Idx(idx) => (idx.path().to_owned(), by_label(&idx.labels()?, Arc::new(idx))),
             Self::Npy(npy) => (npy.path().to_owned(), by_first_axis(npy)?),
-            Self::Folder(root) => (root.to_owned(), by_subfolder(Folder::scan(root, host)?)),
+            Self::Folder(root, options) => {
+                (root.to_owned(), by_subfolder(Folder::scan(root, options.as_released, host)?))
+            }
         };
         let path = path.display();
         if classes.len() < training {
@@ -255,10 +279,11 @@ impl Found<'_> {
     fn lists(self, tags: &[TagLists], host: &dyn HostMemory) -> Result<Vec<Group>> {
         let names = tags.iter().flat_map(|tag| &tag.lists);
         let (path, (source, classes)): (PathBuf, Classes) = match self {
-            Self::Folder(root) if root.is_dir() => return lists::read_all(root, tags, host),
-            Self::Folder(archive) => {
-                (archive.to_owned(), by_subfolder(Folder::scan(archive, host)?))
-            }
+            Self::Folder(root, _) if root.is_dir() => return lists::read_all(root, tags, host),
+            Self::Folder(archive, options) => (
+                archive.to_owned(),
+                by_subfolder(Folder::scan(archive, options.as_released, host)?),
+            ),
             Self::Synthetic => {
                 return Ok((0..names.count())
                     .map(|list| synthetic(1, list * SYNTHETIC_PAIRS..(list + 1) * SYNTHETIC_PAIRS))
@@ -287,48 +312,6 @@ fn whole(collection: Collection) -> Group {
 
 fn synthetic(parts: usize, members: Range<usize>) -> Group {
     Group::new(Collection::Synthetic(parts), members)
-}
-
-/// Finds `trainA`, `train_A`, `train/A` or `A/train`, and the same for B.
-fn two_folders(root: &Folder, phase: &str) -> Option<[Folder; 2]> {
-    let namings = ["A", "B"].map(|side| {
-        [
-            format!("{phase}{side}").into(),
-            format!("{phase}_{side}").into(),
-            Path::new(phase).join(side),
-            Path::new(side).join(phase),
-        ]
-    });
-    let [a, b]: [[PathBuf; 4]; 2] = namings;
-    a.iter().zip(&b).find_map(|(a, b)| Some([root.within(a)?, root.within(b)?]))
-}
-
-fn no_domains(path: &Path) -> anyhow::Error {
-    bad_input!("{} needs the folders trainA and trainB, one for each domain", path.display())
-}
-
-/// Pairs files by their names without the extension.
-fn match_names(sides: [Arc<Folder>; 2]) -> Result<[Arc<dyn Source>; 2]> {
-    let orders = sides.each_ref().map(|side| side.ordered_by_stem());
-    for place in 0..orders[0].len().max(orders[1].len()) {
-        let stems = [0, 1]
-            .map(|side| orders[side].get(place).map(|&index| sides[side].stem(index as usize)));
-        if stems[0] != stems[1] {
-            let lone =
-                usize::from(stems[0].is_none() || (stems[1].is_some() && stems[1] < stems[0]));
-            return Err(bad_input!(
-                "{} has no other half of that name in {}; add it, or remove this one",
-                sides[lone].name(orders[lone][place] as usize),
-                sides[1 - lone].root().display()
-            ));
-        }
-    }
-    let [a, b] = sides;
-    let [first, second] = orders;
-    Ok([
-        Arc::new(Selection { source: a, indices: first }),
-        Arc::new(Selection { source: b, indices: second }),
-    ])
 }
 
 fn by_subfolder(folder: Folder) -> Classes {

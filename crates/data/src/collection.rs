@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use gantrain_host::error::bad_input;
+use gantrain_host::pixel_value;
 use gantrain_host::random::RngKey;
-use gantrain_image::{Augmentation, Part, Read};
+use gantrain_image::{Augmentation, Part, Read, Rendering};
 
-use super::Shape;
 use super::source::Source;
 
 #[derive(Clone)]
@@ -43,32 +43,34 @@ impl Collection {
         self.sources().first().map_or_else(String::new, |source| source.name(index))
     }
 
-    pub fn usual_need(&self, shape: Shape, most: u64) -> u64 {
-        let needs =
-            self.sources().iter().map(|source| source.usual_need(&self.workspace(shape), most));
+    pub fn usual_need(&self, renderings: [Rendering; 2], most: u64) -> u64 {
+        let needs = self
+            .sources()
+            .iter()
+            .map(|source| source.usual_need(&self.workspace(renderings), most));
         needs.max().unwrap_or(0)
     }
 
-    /// Fills each of `parts` in its own shape, unless that takes more memory than `allowance`.
+    /// Fills each of `parts` as its rendering says, unless that takes more memory than `allowance`.
     pub fn read(
         &self,
         index: usize,
-        shapes: [Shape; 2],
+        renderings: [Rendering; 2],
         augmentation: Augmentation,
         allowance: u64,
         parts: &mut [Part],
     ) -> Result<Read> {
-        let workspace = self.workspace(shapes[0]);
-        let whole = |source: &Arc<dyn Source>, shape: Shape, part: &mut Part| {
+        let workspace = self.workspace(renderings);
+        let whole = |source: &Arc<dyn Source>, rendering: Rendering, part: &mut Part| {
             source.read(index, &workspace, allowance, &mut |image| {
-                shape.render(image, 0..image.width, augmentation, part)
+                rendering.render(&|| source.name(index), image, 0..image.width, augmentation, part)
             })
         };
         match self {
             Self::Synthetic(count) => in_turn(parts, |place, part| {
-                Ok(noise(index * count + place, shapes[place], augmentation, part))
+                Ok(noise(index * count + place, renderings[place], augmentation, part))
             }),
-            Self::Single(source) => whole(source, shapes[0], &mut parts[0]),
+            Self::Single(source) => whole(source, renderings[0], &mut parts[0]),
             Self::SideBySide { source, swapped } => {
                 source.read(index, &workspace, allowance, &mut |image| {
                     let half = image.width / 2;
@@ -81,10 +83,15 @@ impl Collection {
                     // An odd column would put the halves out of line, unless both are stretched.
                     let halves = [
                         0..half,
-                        half..if shapes[0].follows_size() { 2 * half } else { image.width },
+                        half..if renderings[0].shape.follows_size() {
+                            2 * half
+                        } else {
+                            image.width
+                        },
                     ];
                     in_turn(parts, |place, part| {
-                        shapes[place].render(
+                        renderings[place].render(
+                            &|| source.name(index),
                             image,
                             halves[place ^ usize::from(*swapped)].clone(),
                             augmentation,
@@ -94,7 +101,8 @@ impl Collection {
                 })
             }
             Self::Aligned(sources) => {
-                match in_turn(parts, |place, part| whole(&sources[place], shapes[place], part))? {
+                match in_turn(parts, |place, part| whole(&sources[place], renderings[place], part))?
+                {
                     Read::Done if parts[0].resized_size != parts[1].resized_size => {
                         Err(bad_input!(
                             "{} and {} are a pair, but their sizes differ. Make them equal, or set `data.preprocess = \"resize_and_crop\"`",
@@ -108,9 +116,13 @@ impl Collection {
         }
     }
 
-    fn workspace(&self, shape: Shape) -> impl Fn(u32, u32) -> u64 + use<> {
+    fn workspace(&self, renderings: [Rendering; 2]) -> impl Fn(u32, u32) -> u64 + use<> {
         let images = if let Self::SideBySide { .. } = self { 2 } else { 1 };
-        move |width: u32, height| shape.workspace(width.div_ceil(images), height)
+        let used = [renderings[0], renderings[self.parts() - 1]];
+        move |width: u32, height| {
+            let [first, second] = used.map(|own| own.workspace(width.div_ceil(images), height));
+            first.max(second)
+        }
     }
 }
 
@@ -123,16 +135,18 @@ fn in_turn(
     reads.find(|read| !matches!(read, Ok(Read::Done))).unwrap_or(Ok(Read::Done))
 }
 
-fn noise(index: usize, shape: Shape, augmentation: Augmentation, part: &mut Part) -> Read {
-    part.size = shape.size;
-    if let Some(bytes) = part.make_room(shape.channels) {
+fn noise(index: usize, rendering: Rendering, augmentation: Augmentation, part: &mut Part) -> Read {
+    if let Some(bytes) = rendering.make_room(part, rendering.shape.size) {
         return Read::Outgrows(bytes);
     }
     let key = RngKey::new(0).named("synthetic").at(index);
-    part.pixels
-        .iter_mut()
-        .enumerate()
-        .for_each(|(index, value)| *value = key.at(index).below(256) as u8);
+    let shades = (0..).map(|index| key.at(index).below(256) as u8);
+    if part.is_float {
+        let values = part.pixels.as_chunks_mut().0.iter_mut().zip(shades);
+        values.for_each(|(value, shade)| *value = (pixel_value(shade) as f32).to_ne_bytes());
+    } else {
+        part.pixels.iter_mut().zip(shades).for_each(|(value, shade)| *value = shade);
+    }
     part.flip_if(augmentation.flipped);
     Read::Done
 }

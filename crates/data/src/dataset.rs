@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use gantrain_host::random::RngKey;
-use gantrain_image::{Augmentation, Part, Read};
+use gantrain_image::{Augmentation, Part, Read, Rendering};
 use serde::{Deserialize, Serialize};
 
 use super::cache::Cache;
 use super::collection::Collection;
 use super::lists::ListSchedule;
-use super::{BatchRequest, DatasetKind, Sampler, Shape};
+use super::pairs::Pairing;
+use super::{BatchRequest, DataOptions, DatasetKind, Ranges, Sampler, Shape};
 
 pub struct Dataset {
     pub(super) dataset_kind: DatasetKind,
@@ -20,6 +21,10 @@ pub struct Dataset {
     /// The same groups for evaluation, or empty.
     pub(super) held_out: Vec<Group>,
     pub(super) list_schedule: ListSchedule,
+    pub(super) options: DataOptions,
+    pub(super) pairing: Option<Pairing>,
+    pub(super) ranges: Ranges,
+    pub(super) range_warnings: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -38,7 +43,7 @@ pub(super) struct Item<'d> {
 }
 
 /// Recognises a data set wherever it has been moved.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fingerprint {
     pub synthetic: bool,
     /// The samples in an epoch.
@@ -47,11 +52,15 @@ pub struct Fingerprint {
     pub checksum: u32,
     /// CRC-32 of the sizes of the classes or lists. The first release did not write it.
     pub groups: Option<u32>,
+    /// How the run reads the values. That is no part of recognising them.
+    #[serde(default, skip_serializing_if = "Ranges::is_empty")]
+    pub ranges: Ranges,
 }
 
 impl Fingerprint {
     pub fn matches(&self, earlier: &Self) -> bool {
-        *self == Self { groups: earlier.groups.or(self.groups), ..earlier.clone() }
+        let groups = earlier.groups.or(self.groups);
+        *self == Self { groups, ranges: self.ranges, ..earlier.clone() }
     }
 }
 
@@ -66,18 +75,18 @@ impl Item<'_> {
     pub fn read(
         &self,
         cache: Option<&Cache>,
-        shapes: [Shape; 2],
+        renderings: [Rendering; 2],
         allowance: u64,
         parts: &mut [Part],
     ) -> Result<Read> {
         let collection = &self.group.collection;
         let Some(cache) = cache else {
-            return collection.read(self.index, shapes, self.augmentation, allowance, parts);
+            return collection.read(self.index, renderings, self.augmentation, allowance, parts);
         };
         if !cache.get(self.index, &mut parts[0]) {
             match collection.read(
                 self.index,
-                shapes,
+                renderings,
                 Augmentation { flipped: false, ..self.augmentation },
                 allowance,
                 parts,
@@ -115,6 +124,7 @@ impl Dataset {
         }
         Fingerprint {
             groups: Some(sizes.sum()),
+            ranges: self.ranges,
             synthetic: matches!(self.training[0].collection, Collection::Synthetic(_)),
             images: self.epoch_len(false),
             checksum: sources
@@ -167,12 +177,29 @@ impl Dataset {
     }
 
     pub(super) fn usual_need(&self, shape: Shape, most: u64) -> u64 {
-        self.training
-            .iter()
-            .take(2)
-            .map(|group| group.collection.usual_need(shape, most))
-            .max()
-            .unwrap_or(0)
+        let renderings = [0, 1].map(|part| {
+            let channels = Some(self.options.channels[part]).filter(|&own| own > 0);
+            let shape = Shape { channels: channels.unwrap_or(shape.channels), ..shape };
+            Rendering { shape, range: self.ranges.of_part(part) }
+        });
+        let groups = self.training.iter().zip([renderings, [renderings[1]; 2]]);
+        groups.map(|(group, own)| group.collection.usual_need(own, most)).max().unwrap_or(0)
+    }
+
+    /// How the two sides were told apart, in words.
+    pub fn pairing(&self) -> Option<String> {
+        self.pairing.as_ref().map(Pairing::to_string)
+    }
+
+    /// What a person should know of how the data is read.
+    pub fn describe(&self) -> Vec<String> {
+        let pairing = self.pairing().into_iter().map(|pairing| format!("sides: {pairing}"));
+        let ranges = (0..self.dataset_kind.sides()).filter_map(|side| {
+            let range = self.ranges.of_part(side)?;
+            let key = self.dataset_kind.range_key(side);
+            Some(format!("{} values, with data.{key} = {range}", range.stored_as))
+        });
+        pairing.chain(ranges).chain(self.range_warnings.clone()).collect()
     }
 
     /// A sample's label and items.

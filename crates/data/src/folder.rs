@@ -1,19 +1,22 @@
 //! A folder of image files, on disk or in an archive.
 
-use std::io;
+use std::io::{self, Read as _};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
 use gantrain_host::HostMemory;
 use gantrain_host::error::bad_input;
 use gantrain_host::size::{GIB, Size};
-use gantrain_image::{Read, Visitor, Workspace, decode};
+use gantrain_image::decode::{self, Encoded};
+use gantrain_image::{Read, Visitor, Workspace, tiff};
 
 use super::checksums::{self, Checksums, OnDisk};
 use super::listing::Listing;
+use super::npy;
 use super::source::Source;
+use super::stacks::Page;
 
 /// How many files are sampled to choose the loader's memory allowance.
 const SAMPLED: usize = 32;
@@ -42,11 +45,11 @@ impl From<Listing> for Folder {
 }
 
 impl Folder {
-    pub fn scan(root: &Path, host: &dyn HostMemory) -> Result<Self> {
-        let folder = Self::from(Listing::scan(root, host)?);
+    pub fn scan(root: &Path, as_released: bool, host: &dyn HostMemory) -> Result<Self> {
+        let folder = Self::from(Listing::scan(root, as_released, host)?);
         if folder.files.is_empty() {
             return Err(bad_input!(
-                "{} holds no images; gantrain reads PNG, JPEG, WebP, BMP, TIFF, GIF and PNM files, and a .npy file by its own path",
+                "{} holds no images; gantrain reads PNG, JPEG, WebP, BMP, TIFF, GIF, PNM and .npy files",
                 root.display()
             ));
         }
@@ -77,15 +80,11 @@ impl Folder {
         Some(Self { listing: self.listing.clone(), inner, files, checksums: Arc::default() })
     }
 
-    /// The path inside the folder, without its extension.
-    pub fn stem(&self, index: usize) -> PathBuf {
-        self.local(index).with_extension("")
-    }
-
-    pub fn ordered_by_stem(&self) -> Vec<u32> {
-        let mut order = Vec::from_iter(0..self.len() as u32);
-        order.sort_by_key(|&index| self.stem(index as usize));
-        order
+    /// Adds the image's page number to a name, if it is in a stack.
+    pub fn with_page(&self, index: usize, name: PathBuf) -> PathBuf {
+        let mut name = name.into_os_string();
+        name.push(self.page(index).map_or(String::new(), |page| format!("-{:05}", page.number)));
+        name.into()
     }
 
     /// The folders directly inside, each with its files.
@@ -105,7 +104,8 @@ impl Folder {
         self.listing.root.join(self.listing.relative(self.files.start + index))
     }
 
-    fn local(&self, index: usize) -> &Path {
+    /// The path inside the folder.
+    pub fn local(&self, index: usize) -> &Path {
         let path = self.listing.relative(self.files.start + index);
         if self.inner.as_os_str().is_empty() {
             path
@@ -117,6 +117,18 @@ impl Folder {
     fn file_len(&self, index: usize) -> u64 {
         self.listing.files[self.files.start + index].len
     }
+
+    /// The memory that reading takes before the image's header is known.
+    fn file_need(&self, index: usize) -> u64 {
+        match self.page(index) {
+            Some(_) => self.listing.seeking_need(self.files.start + index),
+            None => decode::file_need(self.file_len(index)),
+        }
+    }
+
+    fn page(&self, index: usize) -> Option<Page> {
+        self.listing.page(self.files.start + index)
+    }
 }
 
 impl OnDisk for Folder {
@@ -125,6 +137,10 @@ impl OnDisk for Folder {
     }
 
     fn checksum_of(&self, index: usize) -> io::Result<u32> {
+        if let Some(page) = self.page(index) {
+            let mut file = self.listing.open_seekable(self.files.start + index)?;
+            return tiff::page_checksum(&mut *file, page.offset);
+        }
         let mut file = flate2::CrcReader::new(self.listing.open(self.files.start + index)?);
         io::copy(&mut file, &mut io::sink()).map(|_| file.crc().sum())
     }
@@ -152,15 +168,24 @@ impl Source for Folder {
     }
 
     fn name(&self, index: usize) -> String {
-        self.path(index).display().to_string()
+        let page = self.page(index).map(|page| format!(", page {}", page.number));
+        format!("{}{}", self.path(index).display(), page.unwrap_or_default())
     }
 
     fn relative(&self, index: usize) -> PathBuf {
-        self.listing
-            .relative(self.files.start + index)
-            .components()
-            .filter(|part| matches!(part, std::path::Component::Normal(_)))
-            .collect()
+        let parts = self.listing.relative(self.files.start + index).components();
+        let path = PathBuf::from_iter(parts.filter(|own| matches!(own, Component::Normal(_))));
+        match self.page(index).and(path.extension()) {
+            Some(end) => self.with_page(index, path.with_extension("")).with_added_extension(end),
+            None => path,
+        }
+    }
+
+    fn may_be_deep(&self, index: usize) -> bool {
+        let mut start = Vec::new();
+        let file = self.listing.open(self.files.start + index);
+        file.and_then(|file| file.take(32).read_to_end(&mut start)).is_ok()
+            && (decode::may_be_deep(&start) || start.starts_with(npy::MAGIC))
     }
 
     fn on_disk(&self) -> Option<&dyn OnDisk> {
@@ -173,15 +198,13 @@ impl Source for Folder {
 
     fn usual_need(&self, workspace: Workspace, most: u64) -> u64 {
         // With only enough for the file itself, reading stops at its header.
-        let need = |index| match self.read(
-            index,
-            workspace,
-            decode::file_need(self.file_len(index)).min(most),
-            &mut |_| Ok(Read::Done),
-        ) {
-            Ok(Read::Needs(need)) => Some(need).filter(|&need| need <= most),
-            _ => None,
-        };
+        let need =
+            |index| match self
+                .read(index, workspace, self.file_need(index).min(most), &mut |_| Ok(Read::Done))
+            {
+                Ok(Read::Needs(need)) => Some(need).filter(|&need| need <= most),
+                _ => None,
+            };
         let sampled = (0..self.len()).step_by(self.len().div_ceil(SAMPLED));
         let mut needs = Vec::from_iter(sampled.filter_map(need));
         needs.sort_unstable();
@@ -197,34 +220,43 @@ impl Source for Folder {
         allowance: u64,
         visit: Visitor,
     ) -> Result<Read> {
-        let len = self.file_len(index);
         let name = || self.name(index);
-        if len > LARGEST_FILE {
+        let page = self.page(index);
+        if self.file_len(index) > LARGEST_FILE && (page.is_none() || self.listing.is_archive()) {
             return Ok(Read::Damaged(name(), format!("it is over {}", Size(LARGEST_FILE))));
         }
-        let for_file = decode::file_need(len);
+        let for_file = self.file_need(index);
         let Some(rest) = allowance.checked_sub(for_file) else { return Ok(Read::Needs(for_file)) };
-        let bytes = match self.listing.contents(self.files.start + index) {
-            Ok(bytes) => bytes,
-            Err(error) if checksums::is_transient(&error) => {
-                return Err(bad_input!(
-                    "cannot read the image {}: {error}; restore it, and run again",
-                    name()
-                ));
+        let mut read = || -> io::Result<Result<Read>> {
+            if let Some(Page { offset, .. }) = page {
+                let file = &mut *self.listing.open_seekable(self.files.start + index)?;
+                let checksum = tiff::page_checksum(file, offset)?;
+                return Ok(self.checksums.check(self, index, || checksum).and_then(|()| {
+                    decode::read(&name, Encoded::Page(file, offset), workspace, rest, visit)
+                }));
             }
+            let bytes = self.listing.contents(self.files.start + index)?;
+            let checked = self.checksums.check(self, index, || {
+                let mut crc = flate2::Crc::new();
+                crc.update(&bytes);
+                crc.sum()
+            });
+            Ok(checked.and_then(|()| match bytes.starts_with(npy::MAGIC) {
+                true => npy::read_one(&name, &bytes, workspace, rest, visit),
+                false => decode::read(&name, Encoded::Whole(&bytes), workspace, rest, visit),
+            }))
+        };
+        match read() {
+            Ok(Ok(Read::Needs(need))) => Ok(Read::Needs(for_file.saturating_add(need))),
+            Ok(read) => read,
+            Err(error) if checksums::is_transient(&error) => Err(bad_input!(
+                "cannot read the image {}: {error}; restore it, and run again",
+                name()
+            )),
             Err(error) => {
                 self.checksums.check(self, index, || checksums::UNREADABLE)?;
-                return Ok(Read::Damaged(name(), error.to_string()));
+                Ok(Read::Damaged(name(), error.to_string()))
             }
-        };
-        self.checksums.check(self, index, || {
-            let mut crc = flate2::Crc::new();
-            crc.update(&bytes);
-            crc.sum()
-        })?;
-        Ok(match decode::read(&name, &bytes, workspace, rest, visit)? {
-            Read::Needs(need) => Read::Needs(for_file.saturating_add(need)),
-            read => read,
-        })
+        }
     }
 }

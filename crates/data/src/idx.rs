@@ -9,7 +9,7 @@ use flate2::bufread::MultiGzDecoder;
 use gantrain_host::HostMemory;
 use gantrain_host::error::bad_input;
 use gantrain_host::size::{GIB, Size};
-use gantrain_image::{DecodedImage, MOST_PIXELS, Read, Visitor, Workspace};
+use gantrain_image::{DecodedImage, MOST_PIXELS, Read, Values, Visitor, Workspace};
 
 use super::source::Source;
 
@@ -191,13 +191,8 @@ impl Source for Idx {
         let piece = index / self.images_per_piece();
         let place = index % self.images_per_piece();
         let values = &self.pieces[piece][place * self.image_bytes()..][..self.image_bytes()];
-        visit(DecodedImage {
-            width: self.width,
-            height: self.height,
-            channels: self.channels,
-            values,
-            format: "IDX",
-        })
+        let size = [self.width, self.height];
+        visit(DecodedImage::new(size, self.channels, Values::Bytes(values), "IDX"))
     }
 }
 

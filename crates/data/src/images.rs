@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use gantrain_host::{DeviceError, HostMemory};
-use gantrain_image::Part;
+use gantrain_image::{Part, value_at};
 
 use super::cache::Cache;
 use super::{BatchRequest, ChwImage, Dataset};
@@ -51,7 +51,12 @@ impl ImageBatch {
         [self.request.shape_of(part).channels, height, width]
     }
 
-    /// One image's shades, in CHW order.
+    /// Whether a part has floats, and not 8-bit shades.
+    pub fn is_float(&self, part: usize) -> bool {
+        self.samples[0].parts[part].is_float
+    }
+
+    /// One image's bytes, in CHW order.
     pub fn pixels(&self, sample: usize, part: usize) -> &[u8] {
         &self.samples[sample].parts[part].pixels
     }
@@ -59,7 +64,8 @@ impl ImageBatch {
     /// One pixel value in [−1, 1]. `index` is in CHW order.
     #[inline]
     pub fn value(&self, sample: usize, part: usize, index: usize) -> f64 {
-        ChwImage::value_of(self.samples[sample].parts[part].pixels[index])
+        let part = &self.samples[sample].parts[part];
+        value_at(&part.pixels, part.is_float, index)
     }
 
     pub fn image(
@@ -68,7 +74,7 @@ impl ImageBatch {
         part: usize,
         host: &dyn HostMemory,
     ) -> Result<ChwImage, DeviceError> {
-        let mut image = ChwImage::blank(self.dims(part), host)?;
+        let mut image = ChwImage::blank(self.dims(part), self.is_float(part), host)?;
         image.pixels.copy_from_slice(&self.samples[sample].parts[part].pixels);
         Ok(image)
     }

@@ -16,23 +16,32 @@ mod listing;
 mod lists;
 mod loader;
 mod npy;
+mod options;
 mod order;
 mod outline;
+mod pairs;
 mod path;
+mod ranges;
 mod report;
 mod single_images;
 mod source;
+mod stacks;
 #[cfg(test)]
 mod tests;
 
 pub use arrange::DatasetKind;
 pub use checksums::ReadImages;
 pub use dataset::{Dataset, Fingerprint};
-pub use gantrain_image::{MOST_PIXELS, Resize, ResizeTo, Shape};
+pub use gantrain_image::{
+    MOST_BANDS, MOST_PIXELS, Remark, Rendering, Resize, ResizeTo, SampleType, Shape, Survey,
+    ValueRange,
+};
 pub use images::ImageBatch;
 pub use lists::TagLists;
 pub use loader::Loader;
+pub use options::{DataOptions, Layout};
 pub use order::{BatchRequest, Sampler};
 pub use path::{DataPath, expand_home};
-pub use report::DataReport;
-pub use single_images::{ChwImage, Files};
+pub use ranges::Ranges;
+pub use report::{DataReport, SideReport};
+pub use single_images::{ChwImage, Files, InputRule};

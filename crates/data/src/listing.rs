@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, BufReader, Cursor, Read};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -10,19 +10,24 @@ use anyhow::Result;
 use gantrain_host::HostMemory;
 use gantrain_host::error::bad_input;
 use gantrain_host::size::KIB;
-use gantrain_image::decode::{has_image_extension, starts_like_an_image};
+use gantrain_image::decode::{file_need, has_image_extension, starts_like_an_image};
+use gantrain_image::tiff::Seekable;
 use walkdir::{DirEntry, WalkDir};
 
 use super::archive::{Archive, Member};
+use super::stacks::Page;
 
 pub struct Listing {
     pub root: PathBuf,
     /// The relative paths, end to end.
     names: Vec<u8>,
     pub files: Vec<Listed>,
+    /// The page that each of `files` is. It is empty if there are no stacks.
+    pub pages: Vec<Option<Page>>,
     archive: Option<(Archive, Vec<Member>)>,
 }
 
+#[derive(Clone)]
 pub struct Listed {
     name: Range<u32>,
     /// The file's index in the order in which the files were found.
@@ -32,11 +37,12 @@ pub struct Listed {
 
 impl Listing {
     pub fn new(root: &Path) -> Self {
-        Self { root: root.to_owned(), names: Vec::new(), files: Vec::new(), archive: None }
+        let (names, files, pages) = Default::default();
+        Self { root: root.to_owned(), names, files, pages, archive: None }
     }
 
     /// Lists the images, sorted so that the order is the same on every file system.
-    pub fn scan(root: &Path, host: &dyn HostMemory) -> Result<Self> {
+    pub fn scan(root: &Path, as_released: bool, host: &dyn HostMemory) -> Result<Self> {
         let mut listing = Self::new(root);
         if root.is_dir() {
             listing.walk(host)?
@@ -50,7 +56,48 @@ impl Listing {
                 .map(|&byte| if std::path::is_separator(byte.into()) { 0 } else { byte })
         };
         listing.files.sort_unstable_by(|a, b| key(a).cmp(key(b)));
+        listing.drop_stray_arrays(as_released);
+        if !as_released {
+            listing.list_pages(host)?;
+        }
         Ok(listing)
+    }
+
+    /// Arrays are images only where they are at least a third of the files, and no picture has their
+    /// name. Otherwise they are likely labels or cached features.
+    fn drop_stray_arrays(&mut self, drops_all: bool) {
+        let count = self.files.len();
+        let is_own = |index: usize| {
+            let stem = |index| self.relative(index).with_extension("");
+            let mut beside = [index.wrapping_sub(1), index + 1].into_iter();
+            !beside.any(|other| other < count && stem(other) == stem(index))
+        };
+        let arrays = (0..count).filter(|&index| is_array(self.relative(index)));
+        let (own, mut stray): (Vec<_>, Vec<_>) = arrays.partition(|&index| is_own(index));
+        if drops_all || 3 * own.len() < count - stray.len() {
+            stray.extend(own);
+            stray.sort_unstable();
+        }
+        let mut indices = 0..count;
+        self.files.retain(|_| indices.next().is_some_and(|own| stray.binary_search(&own).is_err()));
+    }
+
+    pub fn page(&self, index: usize) -> Option<Page> {
+        self.pages.get(index).copied().flatten()
+    }
+
+    /// The memory that [`Self::open_seekable`] takes. An archive's member has to be unpacked.
+    pub fn seeking_need(&self, index: usize) -> u64 {
+        file_need(0) + if self.is_archive() { self.files[index].len } else { 0 }
+    }
+
+    pub fn open_seekable(&self, index: usize) -> io::Result<Box<dyn Seekable>> {
+        if self.is_archive() {
+            return Ok(Box::new(Cursor::new(self.contents(index)?)));
+        }
+        let file = File::open(self.root.join(self.relative(index)))?;
+        let is_same = file.metadata()?.len() == self.files[index].len;
+        if is_same { Ok(Box::new(BufReader::new(file))) } else { Err(changed()) }
     }
 
     pub fn push(&mut self, name: &Path, len: u64, host: &dyn HostMemory) -> Result<()> {
@@ -103,11 +150,7 @@ impl Listing {
         let mut bytes = Vec::with_capacity(len as usize + 1);
         self.open(index)?.read_to_end(&mut bytes)?;
         // Skipping a file that has changed would make the run depend on when it changed.
-        if bytes.len() as u64 == len {
-            Ok(bytes)
-        } else {
-            Err(io::Error::new(io::ErrorKind::Interrupted, "it has changed since the run began"))
-        }
+        if bytes.len() as u64 == len { Ok(bytes) } else { Err(changed()) }
     }
 
     fn walk(&mut self, host: &dyn HostMemory) -> Result<()> {
@@ -170,8 +213,17 @@ impl Listing {
 fn is_image<R: Read>(name: &Path, open: impl FnOnce() -> io::Result<R>) -> bool {
     let mut start = Vec::new();
     has_image_extension(name)
+        || is_array(name)
         || (open().and_then(|file| file.take(16).read_to_end(&mut start)).is_ok()
             && starts_like_an_image(&start))
+}
+
+fn is_array(name: &Path) -> bool {
+    name.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npy"))
+}
+
+fn changed() -> io::Error {
+    io::Error::new(io::ErrorKind::Interrupted, "it has changed since the run began")
 }
 
 fn is_hidden(name: &OsStr) -> bool {

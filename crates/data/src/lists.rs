@@ -77,7 +77,7 @@ pub fn read_all(root: &Path, tags: &[TagLists], host: &dyn HostMemory) -> Result
             Ok(())
         };
         if path.is_dir() {
-            let folder = Folder::scan(&path, host)?;
+            let folder = Folder::scan(&path, true, host)?;
             (0..folder.len())
                 .try_for_each(|index| add(folder.path(index), &vec![0.0; tag.conditions]))?;
         } else {

@@ -3,7 +3,7 @@
 //! The training thread owns the two batches' pixels, and the readers share a fixed allowance. An
 //! image that needs more is left for the training thread, which asks the budget first.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
@@ -12,13 +12,16 @@ use gantrain_host::error::bad_input;
 use gantrain_host::random::RngKey;
 use gantrain_host::size::KIB;
 use gantrain_host::{HostMemory, meter};
-use gantrain_image::{Part, Read};
+use gantrain_image::{Part, Read, Remark, Rendering};
 use rayon::prelude::*;
 
 use super::cache::Cache;
 use super::dataset::Item;
 use super::images::Sample;
-use super::{BatchRequest, Dataset, DatasetKind, ImageBatch, Resize, ResizeTo, Sampler, Shape};
+use super::{
+    BatchRequest, DataOptions, Dataset, DatasetKind, ImageBatch, Ranges, Resize, ResizeTo, Sampler,
+    Shape,
+};
 
 const MOST_READERS: usize = 8;
 /// The readers together get at most one part in this many of the budget.
@@ -65,6 +68,8 @@ pub struct Loader {
     /// The names of the files that could not be decoded.
     damaged: BTreeSet<String>,
     newly_damaged: Vec<(String, String)>,
+    /// The first file that each remark was made on, until that has been reported.
+    remarks: BTreeMap<Remark, Option<String>>,
 }
 
 impl Loader {
@@ -118,6 +123,7 @@ impl Loader {
             largest_part: 0,
             damaged: BTreeSet::new(),
             newly_damaged: Vec::new(),
+            remarks: BTreeMap::new(),
         })
     }
 
@@ -188,6 +194,19 @@ impl Loader {
         std::mem::take(&mut self.newly_damaged)
     }
 
+    /// Warnings about what did not reach the network. Each kind is given once.
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        self.remarks.iter_mut().filter_map(|(own, name)| Some(own.warning(&name.take()?))).collect()
+    }
+
+    pub fn ranges(&self) -> Ranges {
+        self.reader.dataset.ranges
+    }
+
+    pub fn options(&self) -> &DataOptions {
+        &self.reader.dataset.options
+    }
+
     /// Reads, on the training thread, the samples that the background readers left unread.
     fn complete(
         &mut self,
@@ -197,9 +216,18 @@ impl Loader {
         let reader = self.reader.clone();
         for (place, sample) in samples.iter_mut().enumerate().filter(|(_, sample)| !sample.is_read)
         {
-            reader.read(*request, place, sample, |item, shapes, parts| {
-                self.read_here(item, cache.as_deref(), shapes, parts, host).map(Some)
+            reader.read(*request, place, sample, |item, renderings, parts| {
+                self.read_here(item, cache.as_deref(), renderings, parts, host).map(Some)
             })?;
+        }
+        for (place, sample) in samples.iter().enumerate() {
+            for (part, remark) in
+                (0..).zip(&sample.parts).filter_map(|(at, own)| Some((at, own.remark?)))
+            {
+                self.remarks
+                    .entry(remark)
+                    .or_insert_with(|| Some(reader.name(*request, place, part)));
+            }
         }
         let sizes = |place: usize| samples[place].parts.iter().map(|part| part.size);
         let Some(odd) = (1..samples.len()).find(|&place| !sizes(place).eq(sizes(0))) else {
@@ -223,7 +251,7 @@ impl Loader {
         &mut self,
         mut item: Item,
         cache: Option<&Cache>,
-        shapes: [Shape; 2],
+        renderings: [Rendering; 2],
         parts: &mut [Part],
         host: &dyn HostMemory,
     ) -> Result<usize> {
@@ -231,7 +259,7 @@ impl Loader {
         let mut allowance = 0;
         let first = item.index;
         loop {
-            match item.read(cache, shapes, allowance, parts)? {
+            match item.read(cache, renderings, allowance, parts)? {
                 Read::Done => return Ok(item.index),
                 Read::Damaged(name, cause) => {
                     if self.damaged.insert(name.clone()) {
@@ -263,7 +291,7 @@ impl Loader {
         let dataset = &self.reader.dataset;
         let count = request.samples(dataset.epoch_len(request.held_out));
         let parts = 0..dataset.parts();
-        let bytes = |part| request.shape_of(part).bytes().max(self.largest_part);
+        let bytes = |part| dataset.rendering(request, part).bytes().max(self.largest_part);
         let each: u64 = parts
             .clone()
             .map(|part| {
@@ -279,7 +307,10 @@ impl Loader {
             is_read: false,
         };
         Ok(ImageBatch {
-            cache: self.cache.clone().filter(|cache| cache.shape == request.shape),
+            cache: self
+                .cache
+                .clone()
+                .filter(|cache| cache.rendering == dataset.rendering(request, 0)),
             dataset: dataset.clone(),
             request,
             samples: (0..count).map(sample).collect(),
@@ -287,12 +318,13 @@ impl Loader {
     }
 
     fn submit(&mut self, request: BatchRequest, host: &dyn HostMemory) -> Result<()> {
-        if self.cache.as_ref().is_none_or(|cache| cache.shape != request.shape) {
+        let rendering = self.reader.dataset.rendering(request, 0);
+        if self.cache.as_ref().is_none_or(|cache| cache.rendering != rendering) {
             self.cache = self
                 .reader
                 .dataset
                 .worth_caching()
-                .and_then(|count| Cache::open(request.shape, count, host))
+                .and_then(|count| Cache::open(rendering, count, host))
                 .map(Arc::new);
         }
         self.jobs
@@ -305,6 +337,16 @@ impl Loader {
 }
 
 impl Reader {
+    /// The file that a part of a sample was picked from.
+    fn name(&self, request: BatchRequest, place: usize, part: usize) -> String {
+        let items = self.dataset.pick(request, self.key, place).1;
+        let mut names = items.iter().flat_map(|item| {
+            let (collection, sources) = (&item.group.collection, item.group.collection.sources());
+            sources.iter().cycle().take(collection.parts()).map(|own| own.name(item.index))
+        });
+        names.nth(part).unwrap_or_default()
+    }
+
     /// Reads the samples that fit in `allowance`. One that fails is left unread too: the training
     /// thread meets it again, and reports it.
     fn read_what_fits(
@@ -313,8 +355,8 @@ impl Reader {
         allowance: u64,
     ) {
         samples.par_iter_mut().enumerate().for_each(|(place, sample)| {
-            let _ = self.read(*request, place, sample, |item, shapes, parts| {
-                let read = item.read(cache.as_deref(), shapes, allowance, parts)?;
+            let _ = self.read(*request, place, sample, |item, renderings, parts| {
+                let read = item.read(cache.as_deref(), renderings, allowance, parts)?;
                 Ok((read == Read::Done).then_some(item.index))
             });
         });
@@ -327,15 +369,17 @@ impl Reader {
         request: BatchRequest,
         place: usize,
         sample: &mut Sample,
-        mut read: impl FnMut(Item, [Shape; 2], &mut [Part]) -> Result<Option<usize>>,
+        mut read: impl FnMut(Item, [Rendering; 2], &mut [Part]) -> Result<Option<usize>>,
     ) -> Result<()> {
         let (label, items) = self.dataset.pick(request, self.key, place);
         let mut next = 0;
         for item in items {
             let parts = next..next + item.group.collection.parts();
             next = parts.end;
-            let shapes = [0, 1].map(|offset| request.shape_of(parts.start + offset));
-            let Some(member) = read(item, shapes, &mut sample.parts[parts])? else { return Ok(()) };
+            let renderings = [0, 1].map(|own| self.dataset.rendering(request, parts.start + own));
+            let Some(member) = read(item, renderings, &mut sample.parts[parts])? else {
+                return Ok(());
+            };
             sample.member = member;
         }
         (sample.label, sample.is_read) = (label, true);

@@ -3,7 +3,7 @@
 use gantrain_host::random::RngKey;
 use gantrain_image::Augmentation;
 
-use super::{Resize, Shape};
+use super::{MOST_BANDS, Resize, Shape};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sampler {
@@ -44,11 +44,12 @@ pub struct BatchRequest {
 
 impl BatchRequest {
     /// The central square of each image, resized to `side`, in a new order each epoch. `channels`
-    /// is 1 for grey or 3 for colour.
+    /// is 1 for grey, 3 for colour, or the number of bands, up to 16.
     #[track_caller]
     pub fn square(batch_size: usize, channels: usize, side: usize) -> Self {
         assert!(batch_size > 0 && side > 0, "the batch size and the side must be at least 1");
-        assert!(matches!(channels, 1 | 3), "images have 1 or 3 channels, and not {channels}");
+        let is_allowed = (1..=MOST_BANDS).contains(&channels);
+        assert!(is_allowed, "images have 1 to {MOST_BANDS} channels, and not {channels}");
         let shape =
             Shape { channels, size: [side; 2], resize: Resize::Pyramid { full_side: side } };
         Self::new(batch_size, shape, Sampler::Epochs)
@@ -79,7 +80,8 @@ impl BatchRequest {
         }
     }
 
-    pub(super) fn shape_of(self, part: usize) -> Shape {
+    #[doc(hidden)]
+    pub fn shape_of(self, part: usize) -> Shape {
         Shape {
             channels: self.second_channels.filter(|_| part == 1).unwrap_or(self.shape.channels),
             ..self.shape

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use gantrain_image::{DecodedImage, Read, Visitor, Workspace};
+use gantrain_image::{DecodedImage, Read, Values, Visitor, Workspace};
 
 use super::source::Source;
 
@@ -37,7 +37,8 @@ impl Source for Outlines {
         visit: Visitor,
     ) -> Result<Read> {
         self.0.read(index, &with_drawing(workspace), allowance, &mut |image| {
-            visit(DecodedImage { channels: 1, values: &draw(image), ..image })
+            let size = [image.width, image.height];
+            visit(DecodedImage::new(size, 1, Values::Bytes(&draw(image)), image.format))
         })
     }
 }
@@ -50,7 +51,7 @@ fn draw(image: DecodedImage) -> Vec<u8> {
     let width = image.width as usize;
     let height = image.height as usize;
     let at = |x: usize, y: usize| match x < width && y < height {
-        true => image.values[(y * width + x) * image.channels],
+        true => image.value((y * width + x) * image.bands, None).unwrap_or(0.0) as u8,
         false => 0,
     };
     let shade = |pixel: usize| {

@@ -6,24 +6,32 @@ use anyhow::{Context, Result};
 use gantrain_host::error::bad_input;
 use gantrain_host::random::RngKey;
 use gantrain_host::{DeviceError, HostMemory, meter};
-use gantrain_image::{Augmentation, DecodedImage, Part, Read};
+use gantrain_image::{Augmentation, DecodedImage, Part, Read, Remark, Rendering, Values, value_at};
 
 use super::folder::Folder;
 use super::listing::Listing;
+use super::pairs::Pairing;
 use super::source::Source;
-use super::{Resize, ResizeTo, Shape, archive};
+use super::{Dataset, DatasetKind, Resize, ResizeTo, Shape, archive};
 
+#[derive(Clone)]
 pub struct ChwImage {
     /// Channels, rows and columns.
     pub dims: [usize; 3],
     pub pixels: Vec<u8>,
+    /// Whether each value is an f32 from −1 to 1, and not a shade.
+    pub is_float: bool,
 }
 
 impl ChwImage {
-    pub fn blank(dims: [usize; 3], host: &dyn HostMemory) -> Result<Self, DeviceError> {
-        let len = dims.iter().product();
+    pub fn blank(
+        dims: [usize; 3],
+        is_float: bool,
+        host: &dyn HostMemory,
+    ) -> Result<Self, DeviceError> {
+        let len = dims.iter().product::<usize>() * if is_float { 4 } else { 1 };
         host.reserve_on_host(meter::footprint(len))?;
-        Ok(Self { dims, pixels: vec![0; len] })
+        Ok(Self { dims, pixels: vec![0; len], is_float })
     }
 
     /// Converts 8-bit RGB in HWC order.
@@ -35,14 +43,11 @@ impl ChwImage {
     ) -> Result<Self> {
         let [height, width] = size.map(|side| side as u32);
         let shape = Shape { channels, size, resize: Resize::Whole(ResizeTo::Original) };
-        host.reserve_on_host(2 * meter::footprint(shape.bytes()))?;
-        let mut part = Part { pixels: Vec::with_capacity(shape.bytes()), ..Part::default() };
-        shape.render(
-            DecodedImage { width, height, channels: 3, values, format: "raw" },
-            0..width,
-            plain(),
-            &mut part,
-        )?;
+        let rendering = Rendering { shape, range: None };
+        host.reserve_on_host(2 * meter::footprint(rendering.bytes()))?;
+        let mut part = Part { pixels: Vec::with_capacity(rendering.bytes()), ..Part::default() };
+        let image = DecodedImage::new([width, height], 3, Values::Bytes(values), "raw");
+        rendering.render(&|| "a frame".to_owned(), image, 0..width, plain(), &mut part)?;
         Ok(Self::of(part, channels))
     }
 
@@ -50,7 +55,7 @@ impl ChwImage {
     pub fn write_rgb(&self, values: &mut [u8]) {
         let plane = self.dims[1] * self.dims[2];
         for (index, value) in values.iter_mut().enumerate() {
-            *value = self.pixels[index % 3 % self.dims[0] * plane + index / 3];
+            *value = self.shade_at(index % 3 % self.dims[0] * plane + index / 3);
         }
     }
 
@@ -59,21 +64,35 @@ impl ChwImage {
     }
 
     pub fn value(&self, index: usize) -> f64 {
-        Self::value_of(self.pixels[index])
+        value_at(&self.pixels, self.is_float, index)
     }
 
-    /// Maps a byte to [−1, 1].
-    pub fn value_of(shade: u8) -> f64 {
-        gantrain_host::pixel_value(shade)
+    pub fn shade_at(&self, index: usize) -> u8 {
+        if self.is_float { Self::shade(self.value(index)) } else { self.pixels[index] }
     }
 
-    /// The inverse of [`Self::value_of`].
+    /// Takes a value from −1 to 1, and clips it to that.
+    pub fn set(&mut self, index: usize, value: f64) {
+        match self.is_float {
+            true => {
+                self.pixels.as_chunks_mut().0[index] = (value as f32).clamp(-1.0, 1.0).to_ne_bytes()
+            }
+            false => self.pixels[index] = Self::shade(value),
+        }
+    }
+
+    /// The number of values.
+    pub fn elements(&self) -> usize {
+        self.dims.iter().product()
+    }
+
+    /// Maps [−1, 1] to a byte.
     pub fn shade(value: f64) -> u8 {
         ((value + 1.0) * 127.5).round() as u8
     }
 
-    fn of(Part { size: [height, width], pixels, .. }: Part, channels: usize) -> Self {
-        Self { dims: [channels, height, width], pixels }
+    fn of(Part { size: [height, width], pixels, is_float, .. }: Part, channels: usize) -> Self {
+        Self { dims: [channels, height, width], pixels, is_float }
     }
 }
 
@@ -82,34 +101,79 @@ fn plain() -> Augmentation {
 }
 
 /// The images in the files, folders and archives that a user named.
-pub struct Files(Vec<Folder>);
+pub struct Files(Vec<(Folder, Option<InputRule>)>);
+
+/// How to tell the inputs among a data set's own pairs.
+#[derive(Clone)]
+pub struct InputRule {
+    pairing: Pairing,
+    side: usize,
+}
 
 #[derive(Clone, Copy)]
 pub struct ImageFile<'f> {
     folder: &'f Folder,
     index: usize,
+    /// The half that is the input, if the file holds a pair.
+    half: Option<u32>,
+}
+
+/// An image as a generator takes it, and what was lost of it.
+pub struct InputImage {
+    pub image: ChwImage,
+    pub remark: Option<Remark>,
+    /// Whether all of a file was taken that has the shape of two squares side by side.
+    pub looks_like_a_pair: bool,
+}
+
+impl InputRule {
+    pub fn side_by_side(kind: &DatasetKind) -> Option<Self> {
+        let &DatasetKind::Paired { swapped, .. } = kind else { return None };
+        Some(Self { pairing: Pairing::SideBySide, side: swapped.into() })
+    }
+
+    pub fn of(dataset: &Dataset) -> Option<Self> {
+        let pairing = dataset.pairing.clone()?;
+        Some(Self { pairing, ..Self::side_by_side(&dataset.dataset_kind)? })
+    }
 }
 
 impl Files {
-    pub fn open(paths: &[PathBuf], host: &dyn HostMemory) -> Result<Self> {
+    /// `rule_for` says which of the paths hold pairs.
+    pub fn open(
+        paths: &[PathBuf],
+        rule_for: &dyn Fn(&Path) -> Option<InputRule>,
+        host: &dyn HostMemory,
+    ) -> Result<Self> {
         let open = |path: &PathBuf| {
             if path.is_dir() || archive::is_zip(path) {
-                return Folder::scan(path, host);
+                return Folder::scan(path, false, host);
             }
             let found = path
                 .metadata()
                 .map_err(|error| bad_input!("cannot read the image {}: {error}", path.display()))?;
             let mut listing = Listing::new(path.parent().unwrap_or(Path::new("")));
             listing.push(path.file_name().unwrap_or_default().as_ref(), found.len(), host)?;
+            listing.list_pages(host)?;
             Ok(listing.into())
         };
-        paths.iter().map(open).collect::<Result<_>>().map(Self)
+        paths.iter().map(|path| Ok((open(path)?, rule_for(path)))).collect::<Result<_>>().map(Self)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = ImageFile<'_>> {
-        self.0
-            .iter()
-            .flat_map(|folder| (0..folder.len()).map(move |index| ImageFile { folder, index }))
+        self.0.iter().flat_map(|(folder, rule)| {
+            let is_joined = |rule: &&InputRule| rule.pairing == Pairing::SideBySide;
+            let half = rule.as_ref().filter(is_joined).map(|rule| rule.side as u32);
+            let is_target = move |index: usize| {
+                rule.as_ref().filter(|_| folder.len() > 1).is_some_and(
+                    |InputRule { pairing, side }| {
+                        pairing.classify(folder.local(index)).is_some_and(|(own, _)| own != *side)
+                    },
+                )
+            };
+            let inputs = (0..folder.len()).filter(move |&index| !is_target(index));
+            inputs.map(move |index| ImageFile { folder, index, half })
+        })
     }
 }
 
@@ -124,19 +188,32 @@ impl ImageFile<'_> {
     }
 
     /// The inner error says why the file cannot be decoded.
-    pub fn read(self, shape: Shape, host: &dyn HostMemory) -> Result<Result<ChwImage, String>> {
+    pub fn read(
+        self,
+        rendering: Rendering,
+        host: &dyn HostMemory,
+    ) -> Result<Result<InputImage, String>> {
         let mut part = Part::default();
         let mut allowance = 0;
+        let mut looks_like_a_pair = false;
+        let name = || self.folder.name(self.index);
         loop {
-            let mut render =
-                |image: DecodedImage| shape.render(image, 0..image.width, plain(), &mut part);
-            match self.folder.read(
-                self.index,
-                &|width, height| shape.workspace(width, height),
-                allowance,
-                &mut render,
-            )? {
-                Read::Done => return Ok(Ok(ChwImage::of(part, shape.channels))),
+            let mut render = |image: DecodedImage| {
+                let columns = match (self.half, image.width / 2) {
+                    (Some(half), width @ 1..) => half * width..(half + 1) * width,
+                    _ => 0..image.width,
+                };
+                looks_like_a_pair =
+                    columns.len() == 2 * image.height as usize && self.half.is_none();
+                rendering.render(&name, image, columns, plain(), &mut part)
+            };
+            let workspace = |width, height| rendering.workspace(width, height);
+            match self.folder.read(self.index, &workspace, allowance, &mut render)? {
+                Read::Done => {
+                    let remark = part.remark;
+                    let image = ChwImage::of(part, rendering.shape.channels);
+                    return Ok(Ok(InputImage { image, remark, looks_like_a_pair }));
+                }
                 Read::Damaged(name, cause) => {
                     return Ok(Err(format!("{name} cannot be decoded: {cause}")));
                 }
@@ -148,7 +225,8 @@ impl ImageFile<'_> {
     }
 
     /// Like [`Self::read`], but a file that cannot be decoded is an error.
-    pub fn read_required(self, shape: Shape, host: &dyn HostMemory) -> Result<ChwImage> {
-        self.read(shape, host)?.map_err(|problem| bad_input!("{problem}; give another image"))
+    pub fn read_required(self, rendering: Rendering, host: &dyn HostMemory) -> Result<ChwImage> {
+        let read = self.read(rendering, host)?;
+        read.map(|input| input.image).map_err(|problem| bad_input!("{problem}; give another image"))
     }
 }

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Result;
-use gantrain_image::{Read, Visitor, Workspace};
+use anyhow::{Context, Result};
+use gantrain_host::HostMemory;
+use gantrain_image::{DecodedImage, Read, Visitor, Workspace};
 
 use super::checksums::OnDisk;
 
@@ -27,6 +28,11 @@ pub trait Source: Send + Sync {
         false
     }
 
+    /// Whether an image may have more than 8 bits, as far as is known without decoding it.
+    fn may_be_deep(&self, _index: usize) -> bool {
+        false
+    }
+
     /// The underlying images, unless they are in memory and under [`Self::checksum`].
     fn on_disk(&self) -> Option<&dyn OnDisk> {
         None
@@ -43,6 +49,25 @@ pub trait Source: Send + Sync {
         allowance: u64,
         visit: Visitor,
     ) -> Result<Read>;
+
+    /// Decodes an image on the training thread, within the budget. A damaged one is passed over.
+    fn look(
+        &self,
+        index: usize,
+        host: &dyn HostMemory,
+        visit: &mut dyn FnMut(&DecodedImage),
+    ) -> Result<()> {
+        let mut allowance = 0;
+        let mut visit = |image: DecodedImage| {
+            visit(&image);
+            Ok(Read::Done)
+        };
+        while let lack @ Read::Needs(_) = self.read(index, &|_, _| 0, allowance, &mut visit)? {
+            lack.reserve(&mut allowance, &mut [], host)
+                .with_context(|| format!("decoding {}", self.name(index)))?;
+        }
+        Ok(())
+    }
 }
 
 /// Some of a source's images, in another order.
@@ -68,6 +93,10 @@ impl Source for Selection {
 
     fn relative(&self, index: usize) -> PathBuf {
         self.source.relative(self.indices[index] as usize)
+    }
+
+    fn may_be_deep(&self, index: usize) -> bool {
+        self.source.may_be_deep(self.indices[index] as usize)
     }
 
     fn on_disk(&self) -> Option<&dyn OnDisk> {

@@ -40,7 +40,7 @@ pub struct Scores {
     pub step: u64,
     /// The sampling options, such as a direction or a tag.
     pub task: String,
-    /// The stage's image size, width by height. Only scores at one size are comparable.
+    /// The pictures' size, width by height. Only scores at one size are comparable.
     pub size: String,
     pub generated: usize,
     pub real: usize,
@@ -98,7 +98,15 @@ impl Evaluation<'_> {
     /// memory, and gives no scores.
     pub fn run(mut self, pipeline: &mut Pipeline) -> Result<Scores> {
         let generator = pipeline.generator;
-        let size = pipeline.stage.request().shape.size;
+        let first = EvalSamples::of_reals(pipeline, self.loader, 0).next(
+            pipeline,
+            self.loader,
+            self.device,
+        )?;
+        // Without a crop, the pictures' size is the data's own.
+        let size = first[0].size();
+        pipeline.keeps_floats = first[0].is_float;
+        drop(first);
         let inception = self
             .inception
             .map(|file| {
@@ -127,14 +135,15 @@ impl Evaluation<'_> {
         let on_progress = self.on_progress;
         let total = (real + generated) as f64;
 
-        let mut of_real = self.new_features(pipeline, inception.as_ref(), "real")?;
+        let mut of_real = self.new_features(pipeline, size, inception.as_ref(), "real")?;
         for done in 1..=real {
             let image = reals.next(pipeline, self.loader, self.device)?.remove(0);
             of_real.add(pipeline, image)?;
             on_progress(done as f64 / total);
         }
         of_real.flush(pipeline)?;
-        let mut of_generated = self.new_features(pipeline, inception.as_ref(), "generated")?;
+        let mut of_generated =
+            self.new_features(pipeline, size, inception.as_ref(), "generated")?;
         self.generate(pipeline, inputs, generated, &mut of_generated, &|done| {
             on_progress((real as f64 + done) / total)
         })?;
@@ -164,10 +173,10 @@ impl Evaluation<'_> {
     fn new_features<'t>(
         &self,
         pipeline: &Pipeline,
+        size: [usize; 2],
         inception: Option<&'t Inception>,
         set: &str,
     ) -> Result<SetFeatures<'t>> {
-        let size = pipeline.stage.request().shape.size;
         let channels = pipeline.generator.channels;
         let patches = self
             .settings

@@ -23,6 +23,8 @@ pub struct Pipeline<'s> {
     pub generator: &'s GeneratorInfo,
     /// The plans are recorded under this name.
     pub pass: &'static str,
+    /// Whether images are kept as floats, and not rounded to 8 bits.
+    pub keeps_floats: bool,
     /// Only memory use matters, so long loops are cut short.
     pub memory_only: bool,
 }
@@ -44,12 +46,15 @@ impl Pipeline<'_> {
     ) -> Result<()> {
         let size = inputs.first().map_or_else(|| self.stage.request().shape.size, ChwImage::size);
         let batch = if self.generator.inputs == Inputs::None { batch_for(size) } else { 1 };
-        let stage = self.stage;
+        let (stage, is_float) = (self.stage, self.keeps_floats);
         let dims = [self.generator.channels, size[0], size[1]];
         for first in (0..count).step_by(batch) {
             let seeds = Vec::from_iter((first..count.min(first + batch)).map(seed));
             let blanks = |device: &Device| {
-                seeds.iter().map(|_| Ok(ChwImage::blank(dims, device)?)).collect::<Result<Vec<_>>>()
+                seeds
+                    .iter()
+                    .map(|_| Ok(ChwImage::blank(dims, is_float, device)?))
+                    .collect::<Result<Vec<_>>>()
             };
             let outputs = RefCell::new(self.retry("holding the pictures", blanks)?);
             let options = self.options;
@@ -67,10 +72,10 @@ impl Pipeline<'_> {
             let on_progress = |share: f64| on_progress(first as f64 + share * seeds.len() as f64);
             self.run(seeds.len(), &|attempt| {
                 let mut outputs = outputs.borrow_mut();
-                let mut pixels = outputs.iter_mut().flat_map(|output| &mut output.pixels);
+                let (each, mut done) = (outputs[0].elements(), 0);
                 let mut write = |_, value| {
-                    *pixels.next().expect("there is a pixel for each value") =
-                        ChwImage::shade(value)
+                    outputs[done / each].set(done % each, value);
+                    done += 1;
                 };
                 attempt.infer(pass, &images, &mut write, &on_progress)
             })?;

@@ -2,13 +2,34 @@
 
 use gantrain_host::random::RngKey;
 
-const LUMA: [f32; 3] = [0.299, 0.587, 0.114];
+pub const LUMA: [f32; 3] = [0.299, 0.587, 0.114];
 
 /// Changes the brightness, contrast, saturation and hue by up to `strength`, in a random order.
 pub fn jitter(planes: &mut [u8], channels: usize, strength: f64, key: RngKey) {
+    change(planes, channels, strength, key, f32::from, |shade| (shade + 0.5) as u8)
+}
+
+/// The same for values from −1 to 1. Bands that are not RGB change as grey pictures, all alike.
+pub fn jitter_floats(planes: &mut [[u8; 4]], channels: usize, strength: f64, key: RngKey) {
+    let together = if channels == 3 { 3 } else { 1 };
+    let to_shade = |value| (f32::from_ne_bytes(value) + 1.0) * 127.5;
+    let from_shade = |shade: f32| (shade / 127.5 - 1.0).clamp(-1.0, 1.0).to_ne_bytes();
+    for planes in planes.chunks_exact_mut(planes.len() / channels * together) {
+        change(planes, together, strength, key, to_shade, from_shade)
+    }
+}
+
+fn change<T: Copy>(
+    planes: &mut [T],
+    channels: usize,
+    strength: f64,
+    key: RngKey,
+    to_shade: impl Fn(T) -> f32,
+    from_shade: impl Fn(f32) -> T,
+) {
     let pixels = planes.len() / channels;
-    let read = |planes: &[u8], pixel: usize| {
-        [0, 1, 2].map(|channel| f32::from(planes[channel % channels * pixels + pixel]))
+    let read = |planes: &[T], pixel: usize| {
+        [0, 1, 2].map(|channel| to_shade(planes[channel % channels * pixels + pixel]))
     };
     let grey = |colour: [f32; 3]| {
         colour.iter().zip(LUMA).map(|(value, weight)| value * weight).sum::<f32>()
@@ -27,7 +48,7 @@ pub fn jitter(planes: &mut [u8], channels: usize, strength: f64, key: RngKey) {
                 _ => turn_hue(colour, amount),
             };
             (0..channels).for_each(|channel| {
-                planes[channel * pixels + pixel] = (changed[channel] + 0.5) as u8
+                planes[channel * pixels + pixel] = from_shade(changed[channel])
             });
         }
     }

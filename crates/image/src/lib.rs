@@ -1,11 +1,19 @@
 //! Decodes and resizes one image, within an allowance of memory.
 
+mod bands;
 pub mod decode;
+mod decoded;
 mod jitter;
 mod jpeg;
+mod orientation;
 mod pixels;
-mod rare_tiff;
+mod range;
+mod rendering;
+pub mod tiff;
 mod transform;
 
-pub use pixels::{DecodedImage, MOST_PIXELS, Part, Read, Visitor, Workspace, usual_range};
+pub use decoded::{Alpha, DecodedImage, MOST_BANDS, MOST_PIXELS, SampleType, Values};
+pub use pixels::{Part, Read, Remark, Visitor, Workspace, value_at};
+pub use range::{Survey, ValueRange, usual_range};
+pub use rendering::Rendering;
 pub use transform::{Augmentation, Resize, ResizeTo, Shape};

@@ -1,35 +1,9 @@
-//! Images before and after resizing, and the outcomes of reading one.
+//! Resized images, and the outcomes of reading one.
 
 use anyhow::Result;
-use gantrain_host::{DeviceError, HostMemory, meter};
+use gantrain_host::{DeviceError, HostMemory, meter, pixel_value};
 
-/// The most pixels in one image: 16,384 squared.
-pub const MOST_PIXELS: u64 = 1 << 28;
-
-/// An 8-bit image in HWC order.
-#[derive(Clone, Copy)]
-pub struct DecodedImage<'a> {
-    pub width: u32,
-    pub height: u32,
-    /// 1 or 3.
-    pub channels: usize,
-    pub values: &'a [u8],
-    /// The file format that it was stored in.
-    pub format: &'static str,
-}
-
-/// The values of black and white: the first usual pair that holds these extremes, give or take the
-/// overshoot of resizing.
-pub fn usual_range(least: f64, most: f64, are_floats: bool) -> Option<[f64; 2]> {
-    let (signed, slack) = if are_floats { ([-1.0, 1.0], 0.2) } else { ([-128.0, 127.0], 0.0) };
-    // Values that were normalised by their deviation only look like very dark bytes.
-    let is_standardised = are_floats && least < 0.0 && most < 16.0;
-    let usual = [[0.0, 1.0], signed, [0.0, 255.0], [0.0, 65535.0]];
-    let mut usual = usual.into_iter().filter(|&[black, white]| {
-        (black >= 0.0 || least < 0.0) && (white <= 1.0 || !is_standardised)
-    });
-    usual.find(|&[black, white]| least >= black - slack * white && most <= white + slack * white)
-}
+use crate::DecodedImage;
 
 /// The outcome of reading an image within an allowance of memory.
 #[derive(Debug, PartialEq, Eq)]
@@ -40,6 +14,16 @@ pub enum Read {
     Outgrows(usize),
     /// The image of this name can be read but not decoded, for this reason.
     Damaged(String, String),
+}
+
+/// Something of an image that did not reach the network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Remark {
+    Clipped,
+    ReducedToBytes,
+    BandsLeftOut(usize),
+    /// TIFF writers mark any fourth band as alpha, unless they are told not to.
+    BandTakenAsAlpha(usize),
 }
 
 /// What a visitor allocates for an image of this width and height.
@@ -61,11 +45,24 @@ impl Read {
             }
             Self::Outgrows(bytes) => {
                 host.reserve_on_host(meter::footprint(bytes) * parts.len() as u64 + *allowance)?;
-                parts.iter_mut().for_each(|part| part.pixels = Vec::with_capacity(bytes));
+                let short = parts.iter_mut().filter(|part| part.pixels.capacity() < bytes);
+                short.for_each(|part| part.pixels = Vec::with_capacity(bytes));
             }
             Self::Done | Self::Damaged(..) => {}
         }
         Ok(())
+    }
+}
+
+impl Remark {
+    pub fn warning(self, name: &str) -> String {
+        let what = match self {
+            Self::Clipped => "has values outside the data's range, which are clipped. `gantrain data` proposes a `data.range` that holds them".to_owned(),
+            Self::ReducedToBytes => "has more than 8 bits, and is reduced to 8 like the rest of this run's data. A new run with `data.range` keeps them".to_owned(),
+            Self::BandsLeftOut(bands) => format!("has {bands} bands, and only its colours are used. To use them all, give the model {bands} channels"),
+            Self::BandTakenAsAlpha(bands) => format!("has a band that is marked as alpha, so it is laid over white. If that band is data, give the model {bands} channels"),
+        };
+        format!("WARNING: {name} {what}")
     }
 }
 
@@ -77,22 +74,29 @@ pub struct Part {
     pub resized_size: [usize; 2],
     /// The pixels, in CHW order. Only the training thread may allocate or free them.
     pub pixels: Vec<u8>,
+    /// Whether each value is an f32 from −1 to 1, and not a shade.
+    pub is_float: bool,
+    pub remark: Option<Remark>,
 }
 
 impl Part {
-    /// Resizes the buffer, or returns the bytes that it needs if that would allocate.
-    pub fn make_room(&mut self, channels: usize) -> Option<usize> {
-        let bytes = channels * self.size[0] * self.size[1];
-        if bytes > self.pixels.capacity() {
-            return Some(bytes);
-        }
-        self.pixels.resize(bytes, 0);
-        None
-    }
-
     pub fn flip_if(&mut self, flipped: bool) {
-        if flipped {
-            self.pixels.chunks_exact_mut(self.size[1]).for_each(<[u8]>::reverse);
+        match (flipped, self.is_float) {
+            (false, _) => {}
+            (true, false) => self.pixels.chunks_exact_mut(self.size[1]).for_each(<[u8]>::reverse),
+            (true, true) => {
+                let values = self.pixels.as_chunks_mut::<4>().0;
+                values.chunks_exact_mut(self.size[1]).for_each(<[_]>::reverse)
+            }
         }
+    }
+}
+
+/// One of a [`Part`]'s values, from −1 to 1.
+#[inline]
+pub fn value_at(pixels: &[u8], is_float: bool, index: usize) -> f64 {
+    match is_float {
+        true => f32::from_ne_bytes(pixels.as_chunks().0[index]).into(),
+        false => pixel_value(pixels[index]),
     }
 }

@@ -1,4 +1,4 @@
-//! Resizes, crops and augments a decoded image into the CHW pixels that a network sees.
+//! Where an image is resized to and cropped, and that work for 8-bit pictures.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -11,7 +11,7 @@ use gantrain_host::random::RngKey;
 use gantrain_host::size::KIB;
 
 use super::jitter::jitter;
-use crate::{DecodedImage, Part, Read};
+use crate::{DecodedImage, Part};
 
 /// The bytes of filter coefficients for each pixel along the two sides.
 const COEFFICIENT_BYTES: u64 = 128;
@@ -21,7 +21,6 @@ const LUMA: [u64; 3] = [299, 587, 114];
 /// The images that a recipe asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
-    /// 1 or 3.
     pub channels: usize,
     /// Height and width. Where each image keeps its own, this is only a guess.
     pub size: [usize; 2],
@@ -68,6 +67,15 @@ pub struct Augmentation {
     pub jitter: f64,
 }
 
+/// 8-bit grey or RGB, in HWC order.
+#[derive(Clone, Copy)]
+struct Shades<'a> {
+    width: u32,
+    height: u32,
+    channels: usize,
+    values: &'a [u8],
+}
+
 impl ResizeTo {
     fn size_for(self, size @ [height, width]: [usize; 2]) -> [usize; 2] {
         match self {
@@ -85,40 +93,43 @@ impl ResizeTo {
 }
 
 impl Shape {
-    pub fn bytes(self) -> usize {
-        self.channels * self.size[0] * self.size[1]
-    }
-
     /// Whether the result depends on an image's exact width.
     pub fn follows_size(self) -> bool {
         let (Resize::Crop(target) | Resize::Whole(target)) = self.resize else { return false };
         !matches!(target, ResizeTo::Fixed(_) | ResizeTo::Stretched(_))
     }
 
-    /// The most that [`Self::render`] allocates for an image of this size.
-    pub fn workspace(self, width: u32, height: u32) -> u64 {
+    /// Floats are resized one channel at a time, and bytes three at a time.
+    pub(crate) fn workspace(self, width: u32, height: u32, is_float: bool) -> u64 {
         let [rows, columns] =
             self.resized_size([height as usize, width as usize]).map(|side| side as u64);
         let width = u64::from(width);
         let height = u64::from(height);
-        let copy = if self.resizes_whole_image() { width * height } else { 0 };
+        let copy = if is_float || self.resizes_whole_image() { width * height } else { 0 };
         let pixels = copy + rows * columns + (height * columns).max(rows * width);
-        3 * pixels + 2 * COEFFICIENT_BYTES * (rows.max(columns) + width.max(height)) + 16 * KIB
+        (3 + u64::from(is_float)) * pixels
+            + 2 * COEFFICIENT_BYTES * (rows.max(columns) + width.max(height))
+            + 16 * KIB
     }
 
-    /// Fills `part` from some `columns` of the image, one channel after another.
-    pub fn render(
+    /// The side of the blocks that are averaged, and the top and left of the crop.
+    pub(crate) fn window(self, part: &Part, key: RngKey) -> (usize, [usize; 2]) {
+        let spare = |axis: usize| (part.resized_size[axis] - part.size[axis]) as u64;
+        match self.resize {
+            Resize::Crop(_) => (1, [0, 1].map(|axis| key.at(axis).below(spare(axis) + 1) as usize)),
+            _ => (part.resized_size[1] / part.size[1], [0; 2]),
+        }
+    }
+
+    pub(crate) fn render_shades(
         self,
         image: DecodedImage,
         columns: Range<u32>,
         augmentation: Augmentation,
         part: &mut Part,
-    ) -> Result<Read> {
-        part.resized_size = self.resized_size([image.height as usize, columns.len()]);
-        part.size = if let Resize::Whole(_) = self.resize { part.resized_size } else { self.size };
-        if let Some(bytes) = part.make_room(self.channels) {
-            return Ok(Read::Outgrows(bytes));
-        }
+    ) -> Result<()> {
+        let DecodedImage { width, height, colours, .. } = image;
+        let image = Shades { width, height, channels: colours, values: &image.shades() };
         // The references turn an image grey before they resize it.
         let channels = if self.resizes_whole_image() {
             image.channels.min(self.channels)
@@ -126,25 +137,12 @@ impl Shape {
             image.channels
         };
         let values = cut(image, &columns, channels);
-        let image =
-            DecodedImage { width: columns.len() as u32, channels, values: &values, ..image };
+        let image = Shades { width: columns.len() as u32, channels, values: &values, ..image };
         let resized = self.resized(image, part.resized_size)?;
 
         let [height, width] = part.size;
         let stride = part.resized_size[1] * channels;
-        let (block, [top, left]) = match self.resize {
-            Resize::Crop(_) => (
-                1,
-                [0, 1].map(|axis| {
-                    augmentation
-                        .key
-                        .at(axis)
-                        .below((part.resized_size[axis] - part.size[axis] + 1) as u64)
-                        as usize
-                }),
-            ),
-            _ => (part.resized_size[1] / width, [0; 2]),
-        };
+        let (block, [top, left]) = self.window(part, augmentation.key);
         for (line, row) in part.pixels.chunks_exact_mut(width).enumerate() {
             let channel = line / height;
             let y = line % height;
@@ -173,14 +171,14 @@ impl Shape {
             augmentation.jitter,
             augmentation.key.named("colours"),
         );
-        Ok(Read::Done)
+        Ok(())
     }
 
     fn resizes_whole_image(self) -> bool {
         matches!(self.resize, Resize::Crop(_) | Resize::Whole(_))
     }
 
-    fn resized_size(self, image: [usize; 2]) -> [usize; 2] {
+    pub(crate) fn resized_size(self, image: [usize; 2]) -> [usize; 2] {
         match self.resize {
             Resize::Pyramid { full_side } => [full_side; 2],
             Resize::Nearest => self.size,
@@ -196,15 +194,29 @@ impl Shape {
         }
     }
 
-    fn resized<'a>(self, image: DecodedImage<'a>, size: [usize; 2]) -> Result<Cow<'a, [u8]>> {
-        if [image.height as usize, image.width as usize] == size {
-            return Ok(image.values.into());
-        }
+    fn resized<'a>(self, image: Shades<'a>, size: [usize; 2]) -> Result<Cow<'a, [u8]>> {
         let resize = if image.channels == 1 { resize::<U8> } else { resize::<U8x3> };
+        let mut from = [image.height as usize, image.width as usize];
+        let mut values = Cow::from(image.values);
+        for (to, options) in self.resize_steps(from, size) {
+            let [height, width] = from.map(|side| side as u32);
+            values =
+                resize(Shades { width, height, values: &values, ..image }, to, &options)?.into();
+            from = to;
+        }
+        Ok(values)
+    }
+
+    /// Each size on the way, with how to get there.
+    pub(crate) fn resize_steps(
+        self,
+        from: [usize; 2],
+        to: [usize; 2],
+    ) -> Vec<([usize; 2], ResizeOptions)> {
         let filter = match self.resize {
+            _ if from == to => return Vec::new(),
             Resize::Nearest => {
-                return resize(image, size, &ResizeOptions::new().resize_alg(ResizeAlg::Nearest))
-                    .map(Cow::Owned);
+                return vec![(to, ResizeOptions::new().resize_alg(ResizeAlg::Nearest))];
             }
             Resize::Pyramid { .. } => FilterType::Lanczos3,
             Resize::Crop(ResizeTo::ShortSide(_)) | Resize::Whole(ResizeTo::Stretched(_)) => {
@@ -212,25 +224,20 @@ impl Shape {
             }
             Resize::Crop(_) | Resize::Whole(_) => FilterType::CatmullRom,
         };
-        let width = f64::from(image.width);
-        let height = f64::from(image.height);
+        let [height, width] = from.map(|side| side as f64);
         let [columns, rows] =
             if self.resizes_whole_image() { [width, height] } else { [width.min(height); 2] };
         let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
         // Pillow goes across first, and the order shows wherever the filter overshoots.
-        let across = resize(
-            image,
-            [image.height as usize, size[1]],
-            &options.crop((width - columns) / 2.0, 0.0, columns, height),
-        )?;
-        let across = DecodedImage { width: size[1] as u32, values: &across, ..image };
-        resize(across, size, &options.crop(0.0, (height - rows) / 2.0, size[1] as f64, rows))
-            .map(Cow::Owned)
+        vec![
+            ([from[0], to[1]], options.crop((width - columns) / 2.0, 0.0, columns, height)),
+            (to, options.crop(0.0, (height - rows) / 2.0, to[1] as f64, rows)),
+        ]
     }
 }
 
 fn resize<P: PixelTrait>(
-    image: DecodedImage,
+    image: Shades,
     [height, width]: [usize; 2],
     options: &ResizeOptions,
 ) -> Result<Vec<u8>> {
@@ -242,7 +249,7 @@ fn resize<P: PixelTrait>(
 }
 
 /// Some columns of an image, in its own channels or in grey.
-fn cut<'a>(image: DecodedImage<'a>, columns: &Range<u32>, channels: usize) -> Cow<'a, [u8]> {
+fn cut<'a>(image: Shades<'a>, columns: &Range<u32>, channels: usize) -> Cow<'a, [u8]> {
     if columns.len() == image.width as usize && channels == image.channels {
         return image.values.into();
     }

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use gantrain_config::Document;
+use gantrain_data::MOST_BANDS;
 
 pub const LARGEST_COUNT: usize = 1 << 16;
 pub const LARGEST_SIDE: usize = 1 << 14;
@@ -25,7 +26,8 @@ pub fn counts(document: &Document, values: &[(&str, usize)]) -> Result<()> {
 }
 
 pub fn channels(document: &Document, key: &str, channels: usize) -> Result<()> {
-    document.require(key, matches!(channels, 1 | 3), "1 (grey) or 3 (colour)")
+    let requirement = format!("1 (grey), 3 (colour), or the number of bands, up to {MOST_BANDS}");
+    document.require(key, (1..=MOST_BANDS).contains(&channels), requirement)
 }
 
 pub fn positive(document: &Document, values: &[(&str, f64)]) -> Result<()> {

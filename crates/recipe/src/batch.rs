@@ -68,6 +68,12 @@ impl Batch {
     }
 
     fn shifted(&self, part: usize, shift: usize) -> Tensor {
+        if self.images.is_float(part) {
+            let batch = self.images.clone();
+            return Tensor::from_fn(batch.dims(part), move |sample, index| {
+                batch.value((sample + shift) % batch.len(), part, index)
+            });
+        }
         let images = Images { batch: self.images.clone(), part, shift };
         ir::input(self.images.dims(part), Input::Pixels(Box::new(images)))
     }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use gantrain_config::{Config, Document, Override};
-use gantrain_data::{Dataset, Loader};
+use gantrain_data::{DataOptions, Dataset, DatasetKind, Loader};
 use gantrain_host::HostMemory;
 use gantrain_host::random::RngKey;
 
-use crate::Recipe;
+use crate::{Recipe, SchedulePoint};
 
 type ReadRecipe = Arc<dyn Fn(&mut Document) -> Result<Box<dyn Recipe>> + Send + Sync>;
 
@@ -33,12 +33,39 @@ impl Registry {
     }
 }
 
+/// Gives the values of a small tensor in the initial weights, by the end of its name.
+pub type StoredNumbers<'s> = &'s dyn Fn(&str) -> Option<Vec<f64>>;
+
+/// A setting that the initial weights were trained with.
+#[derive(Clone)]
+pub struct Implied {
+    pub key: String,
+    pub value: toml::Value,
+    /// Whether a config that says otherwise deserves a warning.
+    pub is_certain: bool,
+}
+
+impl Implied {
+    /// The value of a setting for which gantrain has no such choice.
+    pub const UNKNOWN: &str = "unknown";
+
+    pub fn certain(key: &str, value: impl Into<toml::Value>) -> Self {
+        Self { key: key.to_owned(), value: value.into(), is_certain: true }
+    }
+
+    pub fn likely(key: &str, value: impl Into<toml::Value>) -> Self {
+        Self { is_certain: false, ..Self::certain(key, value) }
+    }
+}
+
 /// A validated config.
 pub struct Experiment {
     pub config: Config,
     pub recipe: Box<dyn Recipe>,
     /// Every key with its value, enough to repeat the run.
     pub resolved: toml::Table,
+    /// The config as it was written, with its overrides.
+    pub stated: toml::Table,
     pub registry: Registry,
 }
 
@@ -63,11 +90,43 @@ impl Experiment {
         document.reject_unknown_keys()?;
         config.validate(&document)?;
         recipe.validate(&document)?;
-        Ok(Self { config, recipe, resolved: document.into_resolved(), registry: registry.clone() })
+        let (stated, resolved) = document.into_tables();
+        Ok(Self { config, recipe, resolved, stated, registry: registry.clone() })
+    }
+
+    pub fn setting(&self, key: &str) -> Option<&toml::Value> {
+        let (table, leaf) = key.split_once('.')?;
+        self.resolved.get(table)?.get(leaf)
+    }
+
+    pub fn states(&self, key: &str) -> bool {
+        key.split_once('.').is_some_and(|(table, leaf)| {
+            self.stated.get(table).is_some_and(|table| table.get(leaf).is_some())
+        })
     }
 
     pub fn dataset(&self, host: &dyn HostMemory) -> Result<Dataset> {
-        Dataset::open(&self.config.data, self.recipe.dataset_kind(), host)
+        Dataset::open(&self.config.data, &self.data_options(), self.recipe.dataset_kind(), host)
+    }
+
+    /// The ways in which earlier releases found this config's data.
+    pub fn earlier_datasets<'h>(
+        &'h self,
+        host: &'h dyn HostMemory,
+    ) -> impl Iterator<Item = Dataset> + 'h {
+        let options = DataOptions { as_released: true, ..self.data_options() };
+        let (path, kind) = (&self.config.data, self.recipe.dataset_kind());
+        [false, true].into_iter().filter_map(move |by_extension| match by_extension {
+            false => Dataset::open(path, &options, kind.clone(), host).ok(),
+            true if kind == DatasetKind::Single => Dataset::by_extension(path, &options, host),
+            true => None,
+        })
+    }
+
+    fn data_options(&self) -> DataOptions {
+        let request = self.recipe.stage(SchedulePoint::after(0, 1)).request();
+        let channels = [0, 1].map(|part| request.shape_of(part).channels);
+        DataOptions { channels, ..self.config.data_options.clone() }
     }
 
     pub fn loader(&self, dataset: Dataset, host: &dyn HostMemory) -> Result<Loader> {

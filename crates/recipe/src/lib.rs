@@ -11,7 +11,7 @@ use gantrain_graph::{ModelSpec, Step, Tensor};
 use gantrain_host::random::RngKey;
 
 pub use batch::Batch;
-pub use experiment::{Experiment, Registry};
+pub use experiment::{Experiment, Implied, Registry, StoredNumbers};
 pub use sampling::{GeneratorInfo, Inputs, SampleOptions, SampleRequest, Seed};
 
 /// Where a run stands in its schedule.
@@ -74,6 +74,12 @@ pub trait Recipe {
     #[doc(hidden)]
     fn schedule_period(&self) -> u64 {
         1
+    }
+
+    /// The settings that a checkpoint's other tensors call for.
+    #[doc(hidden)]
+    fn implied_by(&self, _stored: StoredNumbers) -> Vec<Implied> {
+        Vec::new()
     }
 
     /// The largest images that any stage asks for.

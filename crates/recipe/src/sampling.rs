@@ -159,8 +159,8 @@ impl SampleRequest {
     ) -> Result<Self, DeviceError> {
         let tensor = |image: &ChwImage| {
             host.reserve_on_host(meter::footprint(image.pixels.len()))?;
-            let pixels = image.pixels.clone();
-            Ok(Tensor::from_fn(image.dims, move |_, index| ChwImage::value_of(pixels[index])))
+            let image = image.clone();
+            Ok(Tensor::from_fn(image.dims, move |_, index| image.value(index)))
         };
         let references =
             options.references.iter().map(|(tag, image)| Ok((tag.clone(), tensor(image)?)));

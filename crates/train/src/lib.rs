@@ -14,7 +14,7 @@ pub use checkpoint::export::export;
 pub use checkpoint::loaded_model::LoadedModel;
 pub use conformance::check_recipe;
 pub use folder::{CONFIG, EVENTS, FIT, GIVEN_FIT, METRICS, SAMPLES, SCORES};
-pub use log::grid::Grid;
+pub use log::grid::{Grid, SIGNATURE};
 pub use log::logger::{Display, Metrics, Status, note_failure, record_scores, scores_as_json};
 pub use log::status::{RunStatus, is_run, json_lines};
 pub use run::plan::{RunForecast, plan};

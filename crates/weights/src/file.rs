@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -18,6 +18,10 @@ use safetensors::tensor::Metadata;
 
 /// The list of tensors, without their values. Parsing takes many times its size.
 const LARGEST_HEADER: u64 = 4 * MIB;
+const MOST_NUMBERS: usize = 100_000;
+/// If the first name in a zip's directory is this long, the `zip` crate takes its entry for the
+/// Zip64 records that PyTorch always writes, which have the same size.
+const MISREAD_NAME: usize = 30;
 
 pub struct WeightFile {
     pub path: PathBuf,
@@ -27,7 +31,7 @@ pub struct WeightFile {
 
 pub struct Entry {
     pub shape: Vec<usize>,
-    /// `None` for anything but floats.
+    /// `None` for anything but floats and counters.
     kind: Option<Kind>,
     read: Box<dyn Fn() -> io::Result<Vec<u8>>>,
 }
@@ -38,6 +42,7 @@ enum Kind {
     Bf16,
     F32,
     F64,
+    I64,
 }
 
 pub struct Values(Kind, Vec<u8>);
@@ -47,7 +52,7 @@ impl Kind {
         match self {
             Self::F16 | Self::Bf16 => 2,
             Self::F32 => 4,
-            Self::F64 => 8,
+            Self::F64 | Self::I64 => 8,
         }
     }
 }
@@ -60,6 +65,7 @@ impl Values {
             Kind::Bf16 => bf16::from_le_bytes(bytes.as_chunks().0[index]).into(),
             Kind::F32 => f32::from_le_bytes(bytes.as_chunks().0[index]).into(),
             Kind::F64 => f64::from_le_bytes(bytes.as_chunks().0[index]),
+            Kind::I64 => i64::from_le_bytes(bytes.as_chunks().0[index]) as f64,
         }
     }
 }
@@ -89,8 +95,10 @@ impl WeightFile {
         if entry.shape != shape {
             return Err(wrong(format!("is {:?}, and should be {shape:?}", entry.shape)));
         }
-        let kind =
-            entry.kind.ok_or_else(|| wrong("does not hold floating-point numbers".to_owned()))?;
+        let kind = entry
+            .kind
+            .filter(|kind| !matches!(kind, Kind::I64))
+            .ok_or_else(|| wrong("does not hold floating-point numbers".to_owned()))?;
         let bytes = shape.iter().fold(kind.bytes(), |bytes, &dim| bytes.saturating_mul(dim));
         // The reader may make a strided tensor contiguous, in a second copy.
         device.reserve_on_host(meter::footprint(bytes).saturating_mul(2))?;
@@ -106,11 +114,34 @@ impl WeightFile {
         }
     }
 
+    /// The values of a small vector whose name ends in `ending`. An export of an EMA has its step
+    /// in the metadata.
+    pub fn numbers(&self, ending: &str) -> Option<Vec<f64>> {
+        if ending == "ema.step"
+            && self.metadata.get(super::EMA_KEY).is_some_and(|own| own == "true")
+        {
+            return Some(vec![self.metadata.get("step")?.parse().ok()?]);
+        }
+        let (_, entry) = self.tensors.iter().find(|(name, _)| {
+            name.strip_suffix(ending).is_some_and(|start| start.is_empty() || start.ends_with('.'))
+        })?;
+        let len = match entry.shape[..] {
+            [] => 1,
+            [len @ 1..=MOST_NUMBERS] => len,
+            _ => return None,
+        };
+        let values = Values(entry.kind?, (entry.read)().ok()?);
+        (values.1.len() == len * values.0.bytes())
+            .then(|| (0..len).map(|own| values.at(own)).collect())
+    }
+
     fn pytorch(path: &Path) -> Result<Self> {
         let mut buffer = vec![0; rawzip::RECOMMENDED_BUFFER_SIZE];
+        let mut first_name = None;
         if let Ok(zip) = rawzip::ZipArchive::from_file(File::open(path)?, &mut buffer) {
             let mut entries = zip.entries(&mut buffer);
             while let Some(entry) = entries.next_entry()? {
+                first_name.get_or_insert(entry.file_path().as_bytes().len());
                 ensure!(
                     !entry.file_path().as_bytes().ends_with(b".pkl")
                         || entry.uncompressed_size_hint() <= LARGEST_HEADER,
@@ -119,12 +150,17 @@ impl WeightFile {
                 );
             }
         }
-        let tensors = PytorchReader::new(path)?.into_tensors().into_iter().map(|(name, tensor)| {
+        let reader = match PytorchReader::new(path) {
+            Err(_) if first_name == Some(MISREAD_NAME) => read_as_zip64(path)?,
+            reader => reader?,
+        };
+        let tensors = reader.into_tensors().into_iter().map(|(name, tensor)| {
             let kind = match tensor.dtype() {
                 DType::F16 => Some(Kind::F16),
                 DType::BF16 => Some(Kind::Bf16),
                 DType::F32 => Some(Kind::F32),
                 DType::F64 => Some(Kind::F64),
+                DType::I64 => Some(Kind::I64),
                 _ => None,
             };
             (
@@ -161,6 +197,7 @@ impl WeightFile {
                 Dtype::BF16 => Some(Kind::Bf16),
                 Dtype::F32 => Some(Kind::F32),
                 Dtype::F64 => Some(Kind::F64),
+                Dtype::I64 => Some(Kind::I64),
                 _ => None,
             };
             let file = file.clone();
@@ -178,4 +215,14 @@ impl WeightFile {
             metadata: header.metadata().clone().unwrap_or_default(),
         })
     }
+}
+
+/// Reads a copy whose last record says that its counts are in the Zip64 records. The reader keeps the
+/// copy open after its name has gone.
+fn read_as_zip64(path: &Path) -> Result<PytorchReader> {
+    let mut copy = tempfile::NamedTempFile::new()?;
+    io::copy(&mut File::open(path)?, copy.as_file_mut())?;
+    copy.seek(SeekFrom::End(-14))?;
+    copy.write_all(&[0xFF; 12])?;
+    Ok(PytorchReader::new(copy.path())?)
 }

@@ -1,7 +1,7 @@
 //! Finds out which network each of `train.initial_weights` holds, and loads them.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use gantrain_device::Device;
@@ -13,10 +13,8 @@ use super::WeightFile;
 
 /// The key in an export's metadata that says whether it holds a network's EMA.
 pub const EMA_KEY: &str = "averaged";
-/// The prefixes that a state dict's keys may have: none, `DataParallel`'s, `torch.compile`'s or a
-/// trainer's.
-const WRAPPERS: [&str; 7] =
-    ["", "module.", "_orig_mod.", "state_dict.", "state_dict.module.", "model.", "model.model."];
+/// How many prefixes of a file are tried for each network.
+const MOST_PREFIXES: usize = 64;
 /// Keys that may go unused: PyTorch's batch counter, and the statistics that its instance norm once
 /// kept.
 const UNUSED: [&str; 3] = [".num_batches_tracked", ".running_mean", ".running_var"];
@@ -29,7 +27,7 @@ struct Place {
 }
 
 pub struct InitialWeights {
-    files: Vec<WeightFile>,
+    pub(super) files: Vec<WeightFile>,
     spec: ModelSpec,
     /// Keyed by network, and by whether the weights are its EMA.
     places: BTreeMap<(String, bool), Place>,
@@ -37,7 +35,24 @@ pub struct InitialWeights {
 
 impl InitialWeights {
     /// Checks every name and shape, and reads no values.
-    pub fn open(Experiment { config, recipe, .. }: &Experiment) -> Result<Self> {
+    pub fn open(experiment: &Experiment) -> Result<Self> {
+        let mut weights = Self::unplaced(experiment)?;
+        let Err(error) = weights.place_all() else { return Ok(weights) };
+        if weights.misfits_for(experiment) == 0 {
+            return Err(error);
+        }
+        let changes = weights.changes_that_fit(experiment);
+        let changes =
+            Vec::from_iter(changes.iter().map(|own| format!("`{} = {}`", own.key, own.value)));
+        Err(match changes.is_empty() {
+            true => bad_input!(
+                "{error}. Set the recipe and its `[model]` keys to those that it was trained with; it may also be from another version of the code, whose network differs"
+            ),
+            false => bad_input!("{error}. It fits with {}", changes.join(" and ")),
+        })
+    }
+
+    pub(super) fn unplaced(Experiment { config, recipe, .. }: &Experiment) -> Result<Self> {
         let paths = &config.train.initial_weights;
         if !paths.is_empty() && recipe.stage_starts(1).len() > 1 {
             return Err(bad_input!(
@@ -45,25 +60,57 @@ impl InitialWeights {
             ));
         }
         let files = paths.iter().map(|path| WeightFile::open(path)).collect::<Result<_>>()?;
-        let mut found = Self {
-            files,
-            spec: recipe.stage(SchedulePoint::START).spec(),
-            places: BTreeMap::new(),
-        };
-        for file in 0..paths.len() {
-            for (role, place) in found.contents(file)? {
-                found.check(&role.0, &place)?;
-                if let Some(earlier) = found.places.insert(role.clone(), place) {
+        Ok(Self { files, spec: recipe.stage(SchedulePoint::START).spec(), places: BTreeMap::new() })
+    }
+
+    fn place_all(&mut self) -> Result<()> {
+        for file in 0..self.files.len() {
+            let WeightFile { path, tensors, .. } = &self.files[file];
+            let contents = self.contents(file, true);
+            if contents.is_empty() {
+                return Err(bad_input!(
+                    "{} holds none of this config's networks ({}){}",
+                    path.display(),
+                    self.spec.networks().join(", "),
+                    tensors
+                        .keys()
+                        .next()
+                        .map(|name| format!("; its first tensor is `{name}`"))
+                        .unwrap_or_default()
+                ));
+            }
+            for (role, place) in contents {
+                if let [first, rest @ ..] = &self.misfits(&role.0, &place)[..] {
+                    let more = format!(", and {} more differ", rest.len());
+                    let more = if rest.is_empty() { "" } else { &more };
+                    return Err(bad_input!(
+                        "{} does not fit the network {}: {first}{more}",
+                        path.display(),
+                        role.0
+                    ));
+                }
+                if let Some(earlier) = self.places.insert(role.clone(), place) {
                     return Err(bad_input!(
                         "{} and {} both hold the network {}; leave one out",
-                        paths[earlier.file].display(),
-                        paths[file].display(),
+                        self.files[earlier.file].path.display(),
+                        path.display(),
                         role.0
                     ));
                 }
             }
         }
-        Ok(found)
+        Ok(())
+    }
+
+    /// How many tensors would not fit another experiment's networks. These become the networks.
+    pub(super) fn misfits_for(&mut self, experiment: &Experiment) -> usize {
+        self.spec = experiment.recipe.stage(SchedulePoint::START).spec();
+        self.places.clear();
+        let of_file = |file: usize| match &self.contents(file, false)[..] {
+            [] => usize::from(u16::MAX),
+            found => found.iter().map(|(role, place)| self.misfits(&role.0, place).len()).sum(),
+        };
+        (0..self.files.len()).map(of_file).sum()
     }
 
     /// Whether a file holds the network whose weights' names start with `prefix`.
@@ -124,8 +171,9 @@ impl InitialWeights {
         Ok(weights)
     }
 
-    /// A file holds networks under their own names, or else it is the state dict of one.
-    fn contents(&self, file: usize) -> Result<Vec<((String, bool), Place)>> {
+    /// A file holds networks under their own names, or under whatever prefixes wrappers such as DDP,
+    /// `torch.compile` and Lightning have added. With `is_strict`, most names must match.
+    fn contents(&self, file: usize, is_strict: bool) -> Vec<((String, bool), Place)> {
         let WeightFile { path, tensors, metadata } = &self.files[file];
         let networks = self.spec.networks();
         let matches = |network: &str, prefix: &str| {
@@ -148,44 +196,63 @@ impl InitialWeights {
                 }));
         }
         if found.iter().any(|((_, is_ema), _)| !is_ema) {
-            return Ok(found);
+            return found;
         }
-        let is_ema = metadata.get(EMA_KEY).is_some_and(|averaged| averaged == "true");
+        let is_ema = |prefix: &str| {
+            let has_word = prefix.to_lowercase().split(['.', '_']).any(|word| word == "ema");
+            metadata
+                .get(EMA_KEY)
+                .map_or(has_word && !prefix.contains("online"), |own| own == "true")
+        };
         let stem = path.file_stem().unwrap_or_default().to_string_lossy();
-        // Networks of one architecture differ only in the file's name. Failing that, the first that
-        // has no weights yet gets it.
+        // Networks of one architecture differ only in their prefix or the file's name. Failing that,
+        // the first that has no weights yet gets it.
         let rank = |&(network, prefix): &(&str, &str)| {
-            let is_named =
-                metadata.get("network").map_or(stem.contains(network), |name| name == network);
-            (
-                matches(network, prefix),
-                is_named,
-                !self.places.contains_key(&(network.to_owned(), is_ema)),
-            )
+            let is_named = stem.contains(network) || prefix.contains(network);
+            let is_named = metadata.get("network").map_or(is_named, |name| name == network);
+            let is_free = !self.places.contains_key(&(network.to_owned(), is_ema(prefix)));
+            (matches(network, prefix), is_named, is_free)
         };
-        // Unrelated networks may share a name or two, such as `model.0.weight`.
-        let is_alike = |candidate: &(&str, &str)| {
-            2 * rank(candidate).0 >= self.keys(candidate.0).count().min(tensors.len()).max(1)
-        };
-        let candidates =
-            networks.iter().flat_map(|&network| WRAPPERS.map(|prefix| (network, prefix)));
-        let best = candidates.min_by_key(|candidate| Reverse(rank(candidate))).filter(is_alike);
-        found.extend(best.map(|(network, prefix)| {
-            ((network.to_owned(), is_ema), Place { file, prefix: prefix.to_owned() })
+        let mut candidates = Vec::from_iter(networks.iter().flat_map(|&network| {
+            self.prefixes(file, network).into_iter().map(move |prefix| (network, prefix))
         }));
-        match tensors.keys().next() {
-            _ if !found.is_empty() => Ok(found),
-            first => Err(bad_input!(
-                "{} holds none of this config's networks ({}){}. Check the recipe and its `[model]` keys",
-                path.display(),
-                networks.join(", "),
-                first.map(|name| format!("; its first tensor is `{name}`")).unwrap_or_default()
-            )),
+        candidates.sort_by_cached_key(|candidate| Reverse(rank(candidate)));
+        let homes = found.len();
+        for (network, prefix) in candidates {
+            let role = (network.to_owned(), is_ema(prefix));
+            let place = Place { file, prefix: prefix.to_owned() };
+            let is_taken =
+                found.iter().enumerate().any(|(at, (own, Place { prefix: other, .. }))| {
+                    *own == role
+                        || prefix.starts_with(other)
+                        || (at >= homes && other.starts_with(prefix))
+                });
+            // Unrelated networks may share a name or two, such as `model.0.weight`.
+            let enough = if is_strict { self.keys(network).count().min(tensors.len()) } else { 0 };
+            let is_alike = 2 * matches(network, prefix) >= enough.max(1);
+            if !is_taken
+                && is_alike
+                && (found.len() == homes || self.misfits(network, &place).is_empty())
+            {
+                found.push((role, place));
+            }
         }
+        found
     }
 
-    fn check(&self, network: &str, Place { file, prefix }: &Place) -> Result<()> {
-        let WeightFile { path, tensors, .. } = &self.files[*file];
+    /// What comes before the network's first or last key in the file's names.
+    fn prefixes(&self, file: usize, network: &str) -> Vec<&str> {
+        let ends = [self.keys(network).next(), self.keys(network).last()];
+        let found = self.files[file]
+            .tensors
+            .keys()
+            .flat_map(|name| ends.iter().flatten().filter_map(|(key, _)| name.strip_suffix(key)));
+        let found = BTreeSet::from_iter(found.filter(|prefix| prefix.ends_with('.')).chain([""]));
+        found.into_iter().take(MOST_PREFIXES).collect()
+    }
+
+    fn misfits(&self, network: &str, Place { file, prefix }: &Place) -> Vec<String> {
+        let tensors = &self.files[*file].tensors;
         let keys = BTreeMap::from_iter(self.keys(network));
         let lacking =
             keys.iter().filter_map(|(key, param)| match tensors.get(&format!("{prefix}{key}")) {
@@ -197,19 +264,7 @@ impl InitialWeights {
         let surplus = surplus.filter(|key| {
             !keys.contains_key(key) && !UNUSED.iter().any(|ending| key.ends_with(ending))
         });
-        match &Vec::from_iter(lacking.chain(surplus.map(|key| format!("`{key}` has no place"))))[..]
-        {
-            [] => Ok(()),
-            [first, rest @ ..] => Err(bad_input!(
-                "{} does not fit the network {network}: {first}{}. Set the `[model]` keys to those that it was trained with",
-                path.display(),
-                if rest.is_empty() {
-                    String::new()
-                } else {
-                    format!(", and {} more differ", rest.len())
-                }
-            )),
-        }
+        lacking.chain(surplus.map(|key| format!("`{key}` has no place"))).collect()
     }
 
     /// A network's parameters, under the keys of its own state dict.

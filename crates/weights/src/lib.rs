@@ -1,6 +1,7 @@
 //! Weights from outside a run: PyTorch's checkpoints and safetensors files.
 
 mod file;
+mod implied;
 mod initial;
 
 pub use file::WeightFile;

@@ -111,8 +111,9 @@ impl Script<'_> {
                     .gpus
                     .as_ref()
                     .map(ToString::to_string)
-                    .filter(|gpus| gpus != "0")
-                    .map(|gpus| format!("gpu:{gpus}")),
+                    .map(|gpus| if gpus == "gpu" { "1".to_owned() } else { gpus })
+                    .map(|gpus| format!("gpu:{}", gpus.strip_prefix("gpu:").unwrap_or(&gpus)))
+                    .filter(|gres| gres != "gpu:0"),
             ),
             ("--signal", self.trains.then(|| format!("B:USR1@{}", cluster.save_seconds))),
         ];

@@ -1,13 +1,18 @@
 use super::*;
 
-const PAIRED: DatasetKind = DatasetKind::Paired { swapped: false, most: None };
+pub const PAIRED: DatasetKind = DatasetKind::Paired { swapped: false, most: None };
 
-fn save(root: &Path, name: &str, [width, height]: [u32; 2], pixel: impl Fn(u32, u32) -> [u8; 3]) {
+pub fn save(
+    root: &Path,
+    name: &str,
+    [width, height]: [u32; 2],
+    pixel: impl Fn(u32, u32) -> [u8; 3],
+) {
     fs::create_dir_all(root.join(name).parent().unwrap()).unwrap();
     RgbImage::from_fn(width, height, |x, y| Rgb(pixel(x, y))).save(root.join(name)).unwrap();
 }
 
-fn shaped(batch_size: usize, side: usize, resize: Resize) -> BatchRequest {
+pub fn shaped(batch_size: usize, side: usize, resize: Resize) -> BatchRequest {
     BatchRequest::new(batch_size, Shape { channels: 3, size: [side; 2], resize }, Sampler::Epochs)
 }
 
@@ -20,7 +25,7 @@ fn load(
 }
 
 #[track_caller]
-fn fails(result: anyhow::Result<ImageBatch>, words: &[&str]) {
+pub fn fails(result: anyhow::Result<ImageBatch>, words: &[&str]) {
     let error = result.err().expect("it should fail");
     assert!(
         error.is::<gantrain_host::error::BadInput>()
@@ -30,7 +35,7 @@ fn fails(result: anyhow::Result<ImageBatch>, words: &[&str]) {
 }
 
 /// The three channels of each sample's first pixel.
-fn corners(images: &ImageBatch, part: usize) -> Vec<[u8; 3]> {
+pub fn corners(images: &ImageBatch, part: usize) -> Vec<[u8; 3]> {
     let parts = images.samples.iter().map(|sample| &sample.parts[part]);
     parts
         .map(|part| [0, 1, 2].map(|channel| part.pixels[channel * part.pixels.len() / 3]))
@@ -97,8 +102,10 @@ fn pairs_that_do_not_match_are_named() {
         save(root, name, [side; 2], |_, _| [0; 3]);
     }
     fails(load(root, PAIRED, shaped(1, 8, whole)), &["trainB/b.png", "no other half"]);
+    save(root, "joined/a.png", [16, 8], |_, _| [0; 3]);
+    save(root, "joined/b.png", [24, 12], |_, _| [0; 3]);
     fails(
-        load(&root.join("trainB"), PAIRED, shaped(2, 8, whole)),
+        load(&root.join("joined"), PAIRED, shaped(2, 8, whole)),
         &["a.png", "b.png", "batch_size"],
     );
     fails(

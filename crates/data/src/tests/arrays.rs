@@ -86,10 +86,6 @@ fn a_bad_array_is_named_with_its_fault() {
         (npy("|u1", false, &[7], |_| vec![0]), "shape [7]"),
         (npy("|u1", false, &[0, 5, 5], |_| vec![0]), "shape [0, 5, 5]"),
         (npy("<c8", false, &[1, 5, 5], |_| vec![0; 8]), "not pixels"),
-        (
-            npy("<f4", false, &[1, 5, 5], |at| (at[1] as f32 - 2.0).to_le_bytes().into()),
-            "from -2 to 2",
-        ),
         (npy("<f4", false, &[1, 5, 5], |_| f32::NAN.to_le_bytes().into()), "not numbers"),
     ] {
         let error = read(&bytes, 1).unwrap_err().to_string();

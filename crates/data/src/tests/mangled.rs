@@ -17,7 +17,7 @@ fn try_all(name: &str, original: &[u8], count: usize, dataset_kind: &DatasetKind
         fs::write(folder.path().join(name), bytes).unwrap();
         let path =
             DataPath::Path(if is_alone { folder.path().join(name) } else { folder.path().into() });
-        let dataset = Dataset::open(&path, dataset_kind.clone(), &tight);
+        let dataset = Dataset::open(&path, &DataOptions::default(), dataset_kind.clone(), &tight);
         dataset
             .and_then(|dataset| {
                 Loader::start(dataset, RngKey::new(1), request.shape, &tight)?

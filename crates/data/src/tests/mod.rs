@@ -1,6 +1,9 @@
 mod arrangements;
 mod arrays;
+mod deep;
+mod layouts;
 mod mangled;
+mod tiffs;
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -32,7 +35,18 @@ fn arranged(
     dataset_kind: DatasetKind,
     request: BatchRequest,
 ) -> anyhow::Result<Loader> {
-    let dataset = Dataset::open(&DataPath::Path(path.into()), dataset_kind, &device())?;
+    arranged_with(path, DataOptions::default(), dataset_kind, request)
+}
+
+fn arranged_with(
+    path: &Path,
+    options: DataOptions,
+    dataset_kind: DatasetKind,
+    request: BatchRequest,
+) -> anyhow::Result<Loader> {
+    let options =
+        DataOptions { channels: [0, 1].map(|own| request.shape_of(own).channels), ..options };
+    let dataset = Dataset::open(&DataPath::Path(path.into()), &options, dataset_kind, &device())?;
     Loader::start(dataset, RngKey::new(1), request.shape, &device())
 }
 
@@ -42,11 +56,15 @@ fn loader(path: &Path, request: BatchRequest) -> Loader {
 
 impl ImageBatch {
     fn all_pixels(&self) -> Vec<u8> {
-        self.samples
-            .iter()
-            .flat_map(|sample| &sample.parts)
-            .flat_map(|part| part.pixels.clone())
-            .collect()
+        self.all_values().into_iter().map(ChwImage::shade).collect()
+    }
+
+    fn all_values(&self) -> Vec<f64> {
+        let parts = (0..self.len()).flat_map(|own| (0..self.parts()).map(move |part| (own, part)));
+        let values = parts.flat_map(|(sample, part)| {
+            (0..self.dims(part).iter().product()).map(move |index| self.value(sample, part, index))
+        });
+        values.collect()
     }
 }
 
@@ -210,7 +228,13 @@ fn an_image_beyond_the_readers_allowance_is_read_only_if_the_budget_allows() {
 fn prefetching_never_changes_a_batch() {
     let open = || {
         Loader::start(
-            Dataset::open(&DataPath::Builtin, DatasetKind::Single, &device()).unwrap(),
+            Dataset::open(
+                &DataPath::Builtin,
+                &DataOptions::default(),
+                DatasetKind::Single,
+                &device(),
+            )
+            .unwrap(),
             RngKey::new(1),
             request(1, 1, 32, 32).shape,
             &device(),

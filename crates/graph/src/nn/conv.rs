@@ -17,6 +17,7 @@ pub struct Conv2dConfig {
     output_padding: usize,
     has_bias: bool,
     has_spectral_norm: bool,
+    is_standardized: bool,
     equalized_gain: Option<f64>,
     stored_shape: Option<Vec<usize>>,
 }
@@ -39,6 +40,7 @@ pub fn conv2d(inputs: usize, outputs: usize, kernel: usize) -> Conv2dConfig {
         output_padding: 0,
         has_bias: true,
         has_spectral_norm: false,
+        is_standardized: false,
         equalized_gain: None,
         stored_shape: None,
     }
@@ -83,6 +85,12 @@ impl Conv2dConfig {
     /// Adds `torch.nn.utils.spectral_norm`: each call in training makes one power iteration.
     pub fn spectral_norm(self) -> Self {
         Self { has_spectral_norm: true, ..self }
+    }
+
+    /// Whether each filter is given zero mean and unit variance before it is used.
+    #[doc(hidden)]
+    pub fn standardized(self, is_standardized: bool) -> Self {
+        Self { is_standardized, ..self }
     }
 
     /// Stores unit normal weights and multiplies them by `gain / √fan_in` on use, as PGGAN does.
@@ -198,6 +206,13 @@ impl Module for Conv2d {
             let norm = SpectralNorm { weight: self.param.clone(), u, v, is_transposed };
             let weight = self.weight.map(Op::SpectralNorm(norm.into()));
             trace::note(|step| step.effects.push(weight.clone()));
+            return self.convolve(x, &weight, self.bias.as_ref(), dims);
+        }
+
+        if self.options.is_standardized {
+            let own @ [outputs, inputs, kernel, _] = self.weight.0.dims;
+            let filters = self.weight.reshape_all([1, outputs, inputs, kernel * kernel]);
+            let weight = super::instance_norm(&filters).reshape_all(own);
             return self.convolve(x, &weight, self.bias.as_ref(), dims);
         }
 

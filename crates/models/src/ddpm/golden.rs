@@ -10,9 +10,10 @@ use super::Ddpm;
 use super::stage::{Denoiser, reverse};
 use crate::golden::{Case, Computed, Subject, renamed};
 
-const OPTIONS: [(&str, &str); 17] = [
+const OPTIONS: [(&str, &str); 18] = [
     ("dim", "model.width"),
     ("dim_mults", "model.multipliers"),
+    ("resnet_block_groups", "model.groups"),
     ("channels", "model.channels"),
     ("attn_heads", "model.attention_heads"),
     ("attn_dim_head", "model.attention_head_size"),
@@ -44,6 +45,7 @@ pub fn subject(case: &Case) -> Result<Box<dyn Subject>> {
     let caps_snr = case.option::<bool>("min_snr_loss_weight")?;
     let translate = |key: &str, value: &Value| match key {
         "min_snr_gamma" if caps_snr => Some(vec![format!("diffusion.min_snr_gamma={value}")]),
+        "variant" => Some(vec![format!("model.variant={value}")]),
         "height" | "width" | "min_snr_loss_weight" | "min_snr_gamma" => Some(Vec::new()),
         _ => renamed(&OPTIONS, key, value),
     };

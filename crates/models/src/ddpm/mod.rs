@@ -1,10 +1,11 @@
 //! Denoising diffusion (Ho et al., 2020), with the network and the weights' names of
-//! lucidrains/denoising-diffusion-pytorch 2.3.1.
+//! lucidrains/denoising-diffusion-pytorch 2.3.1, or of its releases from late 2022.
 
 mod attention;
 mod blocks;
 #[cfg(test)]
 pub(super) mod golden;
+mod implied;
 mod process;
 mod settings;
 mod stage;
@@ -16,7 +17,7 @@ use process::NoiseSchedule;
 use settings::Settings;
 use stage::Denoiser;
 
-use gantrain_recipe::{Recipe, SchedulePoint, Stage};
+use gantrain_recipe::{Implied, Recipe, SchedulePoint, Stage, StoredNumbers};
 
 pub(crate) const DENOISER: &str = "denoiser";
 
@@ -47,6 +48,10 @@ impl Recipe for Ddpm {
 
     fn length_key(&self) -> Option<&'static str> {
         Some("schedule.steps")
+    }
+
+    fn implied_by(&self, stored: StoredNumbers) -> Vec<Implied> {
+        implied::settings(&self.settings.diffusion, stored)
     }
 
     fn stage(&self, at: SchedulePoint) -> Box<dyn Stage + '_> {

@@ -7,8 +7,19 @@ use serde::{Deserialize, Serialize};
 use crate::checks::{self, LARGEST_SIDE, MOST_STEPS};
 
 const MOST_TIMESTEPS: usize = 100_000;
+
 /// With fewer timesteps, the linear schedule's last β would reach 1.
-const FEWEST_LINEAR_TIMESTEPS: usize = 21;
+pub fn fewest_timesteps(schedule: Schedule) -> usize {
+    if schedule == Schedule::Linear { 21 } else { 2 }
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Variant {
+    RmsNorm,
+    /// The 2022 network: group norm, standardised weights, and no learned keys in attention.
+    GroupNorm,
+}
 
 #[derive(Serialize, Deserialize)]
 pub struct Model {
@@ -19,6 +30,8 @@ pub struct Model {
     pub attention_heads: usize,
     pub attention_head_size: usize,
     pub dropout: f64,
+    pub variant: Variant,
+    pub groups: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -46,7 +59,7 @@ pub enum Loss {
     L2,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Diffusion {
     pub timesteps: usize,
     pub schedule: Schedule,
@@ -65,6 +78,8 @@ pub struct Optimizer {
     pub max_grad_norm: f64,
     pub ema_decay: f64,
     pub ema_every: usize,
+    /// The steps that the initial weights' EMA has behind it, which count towards its warm-up.
+    pub ema_steps: u32,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -101,6 +116,8 @@ impl Settings {
             attention_heads: 4,
             attention_head_size: 32,
             dropout: 0.0,
+            variant: Variant::RmsNorm,
+            groups: 8,
         };
         let diffusion = Diffusion {
             timesteps: 1000,
@@ -112,11 +129,9 @@ impl Settings {
         };
         let diffusion = document.section("diffusion", diffusion)?;
         // The process's tables are built before the rest is validated.
-        let fewest =
-            if diffusion.schedule == Schedule::Linear { FEWEST_LINEAR_TIMESTEPS } else { 2 };
         checks::within(
             document,
-            fewest..=MOST_TIMESTEPS,
+            fewest_timesteps(diffusion.schedule)..=MOST_TIMESTEPS,
             &[("diffusion.timesteps", diffusion.timesteps)],
         )?;
         let optimizer = Optimizer {
@@ -127,6 +142,7 @@ impl Settings {
             max_grad_norm: 1.0,
             ema_decay: 0.995,
             ema_every: 10,
+            ema_steps: 0,
         };
         Ok(Self {
             model: document.section("model", model)?,
@@ -164,6 +180,11 @@ impl Settings {
             "model.width",
             model.width.is_multiple_of(2) && (4..=4096).contains(&model.width),
             "an even number from 4 to 4096",
+        )?;
+        document.require(
+            "model.groups",
+            model.variant == Variant::RmsNorm || model.width.is_multiple_of(model.groups),
+            "a divisor of `model.width`",
         )?;
         checks::within(
             document,

@@ -76,7 +76,7 @@ impl<'s> Denoiser<'s> {
     /// The EMA moves once in so many steps, and its decay rises as training goes on.
     fn ema_decay(&self) -> f64 {
         let optimizer = &self.settings.optimizer;
-        match self.steps_taken {
+        match self.steps_taken + u64::from(optimizer.ema_steps) {
             step if !step.is_multiple_of(optimizer.ema_every as u64) => 1.0,
             ..=WARM_UP => 0.0,
             step => optimizer.ema_decay.min(1.0 - ((step + 1 - WARM_UP) as f64).powf(-2.0 / 3.0)),

@@ -5,7 +5,7 @@ use gantrain_graph::nn::{Conv2d, VarBuilder, conv2d, linear};
 
 use super::attention::Attention;
 use super::blocks::{Dropout, Residual, same_size};
-use super::settings::Model;
+use super::settings::{Model, Variant};
 
 const LONGEST_PERIOD: f64 = 10_000.0;
 
@@ -31,10 +31,15 @@ impl Unet {
         let levels = model.multipliers.len();
         let widths = Vec::from_iter([1].iter().chain(&model.multipliers).map(|n| n * model.width));
         let time_width = 4 * model.width;
-        let block = |name: &str, widths| Residual::new(name, widths, time_width, &vb);
+        let block = |name: &str, widths| Residual::new(model, name, widths, time_width, &vb);
         let level = |name: &str, widths: [usize; 2], is_full, last| Level {
             blocks: [0, 1].map(|index| block(&format!("{name}.{index}"), widths)),
-            attention: Attention::new(model, widths[1], is_full, vb.pp(name).pp(2)),
+            attention: Attention::new(
+                model,
+                widths[1],
+                is_full && model.variant == Variant::RmsNorm,
+                vb.pp(name).pp(2),
+            ),
             last,
         };
         let down = |i: usize| {

@@ -223,10 +223,14 @@ impl Settings {
             document,
             &[("optimizer.beta1", optimizer.beta1), ("optimizer.beta2", optimizer.beta2)],
         )?;
+        // A cosine's period is the epochs before the decay.
+        let needs_one = schedule.decay_epochs == 0 || matches!(schedule.policy, Policy::Cosine);
+        let epochs = usize::from(needs_one)..=MOST_EPOCHS;
+        checks::within(document, epochs, &[("schedule.epochs", schedule.epochs)])?;
         checks::within(
             document,
             1..=MOST_EPOCHS,
-            &[("schedule.epochs", schedule.epochs), ("schedule.step_epochs", schedule.step_epochs)],
+            &[("schedule.step_epochs", schedule.step_epochs)],
         )?;
         checks::within(
             document,

@@ -130,6 +130,15 @@ fn metadata(model: &LoadedModel, experiment: &Experiment) -> Result<HashMap<Stri
     let mut record = record.unwrap_or_default();
     // The run may have deviated since this checkpoint.
     record.deviations = model.deviations().to_vec();
+    // Without its ranges, nobody could give the network's values their units again.
+    let mut config = experiment.resolved.clone();
+    let (kind, ranges) = (experiment.recipe.dataset_kind(), model.ranges(experiment));
+    if let Some(toml::Value::Table(data)) = config.get_mut("data") {
+        data.extend((0..kind.sides()).filter_map(|side| {
+            let range = ranges.of_part(side)?;
+            Some((kind.range_key(side), vec![range.black, range.white].into()))
+        }));
+    }
     let entries = [
         // Other tools read this key to learn whose layouts these are.
         ("format", "pt".to_owned()),
@@ -137,7 +146,7 @@ fn metadata(model: &LoadedModel, experiment: &Experiment) -> Result<HashMap<Stri
         ("step", model.step().to_string()),
         ("exact", record.deviations.is_empty().to_string()),
         ("fit", record.to_toml()?),
-        ("config", toml::to_string(&experiment.resolved).context("cannot write out the config")?),
+        ("config", toml::to_string(&config).context("cannot write out the config")?),
     ];
     Ok(entries.map(|(key, value)| (key.to_owned(), value)).into())
 }

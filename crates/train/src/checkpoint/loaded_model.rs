@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use gantrain_data::Ranges;
 use gantrain_device::Device;
 use gantrain_engine::{ModelSpec, State, StateEntry, ema_name};
 use gantrain_fit::Deviation;
@@ -89,6 +90,12 @@ impl LoadedModel {
 
     pub fn deviations(&self) -> &[Deviation] {
         self.checkpoint.as_ref().map_or(&[], |own| &own.info.deviations)
+    }
+
+    /// The ranges of the data's values: the checkpoint's, unless the config states others.
+    pub fn ranges(&self, Experiment { config, recipe, .. }: &Experiment) -> Ranges {
+        let recorded = self.checkpoint.as_ref().map(|own| own.info.data.ranges);
+        recorded.unwrap_or_default().with_stated(&config.data_options, &recipe.dataset_kind())
     }
 
     /// The checkpoint's stage, or the last stage of a config.

@@ -5,7 +5,7 @@ use std::io::{BufReader, Write};
 use std::path::Path;
 
 use anyhow::Result;
-use gantrain_data::ChwImage;
+use gantrain_data::{ChwImage, DataOptions};
 use gantrain_device::{self as device, Device, meter};
 use gantrain_host::HostMemory;
 use gantrain_host::files::write_atomically;
@@ -16,7 +16,7 @@ const SMALLEST_CELL: usize = 64;
 const GAP: usize = 2;
 const GAP_SHADE: u8 = 48;
 /// A PNG text chunk, which tells our images from a user's own.
-const SIGNATURE: (&str, &str) = ("Software", "gantrain");
+pub const SIGNATURE: (&str, &str) = ("Software", "gantrain");
 const COMPRESSOR: u64 = 512 * KIB;
 /// The encoder filters each row against the one before.
 const ROWS_HELD: u64 = 6;
@@ -27,6 +27,8 @@ pub struct Grid {
     size: [usize; 2],
     strip: Vec<Place>,
     zoom: usize,
+    /// The bands to show of images that have them, counted from 1.
+    bands: Vec<usize>,
 }
 
 /// Every sample's image at one position in the strip, in NCHW order.
@@ -53,13 +55,34 @@ impl Grid {
             samples,
             size,
             strip: strip.iter().map(place).collect(),
+            bands: Vec::new(),
             zoom: (SMALLEST_CELL / size[0].max(size[1])).max(1),
         })
     }
 
     /// A grid of just this image, not enlarged.
-    pub fn of(ChwImage { dims: [channels, size @ ..], pixels }: ChwImage) -> Self {
-        Self { samples: 1, size, strip: vec![Place { channels, pixels }], zoom: 1 }
+    pub fn of(mut image: ChwImage) -> Self {
+        // Each shade lands on bytes that have been read.
+        (0..image.elements()).for_each(|index| image.pixels[index] = image.shade_at(index));
+        image.pixels.truncate(image.elements());
+        let ChwImage { dims: [channels, size @ ..], pixels, .. } = image;
+        let strip = vec![Place { channels, pixels }];
+        Self { samples: 1, size, strip, zoom: 1, bands: Vec::new() }
+    }
+
+    pub fn showing(self, options: &DataOptions) -> Self {
+        Self { bands: options.preview_bands.clone().unwrap_or_default(), ..self }
+    }
+
+    /// The bands that stand for red, green and blue.
+    fn shown(&self, &Place { channels, .. }: &Place) -> [usize; 3] {
+        match self.bands.iter().max() {
+            Some(&last) if last <= channels => {
+                [0, 1, 2].map(|own| self.bands[own % self.bands.len()] - 1)
+            }
+            _ if channels < 3 => [0; 3],
+            _ => [0, 1, 2],
+        }
     }
 
     pub fn wrote(path: &Path) -> bool {
@@ -81,7 +104,7 @@ impl Grid {
 
     /// Appends a whole image of the grid's size.
     pub fn put(&mut self, place: usize, image: &ChwImage) {
-        self.strip[place].pixels.extend(&image.pixels);
+        self.strip[place].pixels.extend((0..image.elements()).map(|index| image.shade_at(index)));
     }
 
     pub fn clear(&mut self) {
@@ -98,7 +121,8 @@ impl Grid {
             .min(self.samples);
         let height = self.span(0, self.samples.div_ceil(across));
         let width = self.span(1, across * self.strip.len());
-        let is_grey = self.strip.iter().all(|place| place.channels == 1);
+        let shown = Vec::from_iter(self.strip.iter().map(|place| self.shown(place)));
+        let is_grey = shown.iter().all(|bands| *bands == [bands[0]; 3]);
         let (channels, colour) =
             if is_grey { (1, png::ColorType::Grayscale) } else { (3, png::ColorType::Rgb) };
         device.reserve_on_host(COMPRESSOR + ROWS_HELD * (width * channels) as u64)?;
@@ -117,7 +141,7 @@ impl Grid {
                             let sample = row * across + column / self.strip.len();
                             let place = &self.strip[column % self.strip.len()];
                             place.pixels.get(
-                                ((sample * place.channels + channel % place.channels)
+                                ((sample * place.channels + shown[column % shown.len()][channel])
                                     * self.size[0]
                                     + y)
                                     * self.size[1]

@@ -95,6 +95,10 @@ pub enum Event {
         path: String,
         cause: String,
     },
+    /// Something of an image did not reach the network.
+    DataWarning {
+        message: String,
+    },
     /// In fp16, an update was skipped, and the next has this loss scale.
     Overflow {
         update: &'static str,
@@ -136,6 +140,7 @@ impl Event {
             Self::DamagedImage { path, cause } => {
                 Some(format!("WARNING: skipping {path}, which cannot be decoded: {cause}"))
             }
+            Self::DataWarning { message } => Some(message.clone()),
             Self::Restart {
                 cause,
                 pass,

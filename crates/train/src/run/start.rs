@@ -51,8 +51,12 @@ impl<'s> Trainer<'s> {
         let imported = import_record(options.fit_file.as_deref(), &config.fit)?;
         let inception =
             InceptionFile::for_training(&config.eval, &device, &mut |line| display.line(line))?;
-        let mut dataset = experiment.dataset(&device)?;
-        let mut data = dataset.fingerprint();
+        // A layout that is now refused as unclear stays good for a run that has trained on it.
+        let mut dataset = experiment.dataset(&device).or_else(|error| {
+            let has_run =
+                store::list(&options.out.join(CHECKPOINTS)).is_ok_and(|own| !own.is_empty());
+            has_run.then(|| experiment.earlier_datasets(&device).next()).flatten().ok_or(error)
+        })?;
 
         let folder = RunFolder::open(&options.out)?;
         let config_text = format!("{CONFIG_HEADING}{}", toml::to_string(resolved)?);
@@ -72,19 +76,14 @@ impl<'s> Trainer<'s> {
         let restored = device.retry_autotune(|| {
             checkpoints.restore(&device, policy.room_for_state(&record, &device))
         })?;
-        if let Some(restored) = &restored {
-            let as_before = || {
-                Dataset::by_extension(&config.data, &device)
-                    .filter(|set| set.fingerprint().matches(&restored.info.data))
-            };
-            if let Some(same) = (!data.matches(&restored.info.data)
-                && recipe.dataset_kind() == DatasetKind::Single)
-                .then(as_before)
-                .flatten()
-            {
-                (data, dataset) = (same.fingerprint(), same);
+        if let Some(before) = restored.as_ref().map(|restored| &restored.info.data) {
+            let is_same = |dataset: &Dataset| dataset.fingerprint().matches(before);
+            if !is_same(&dataset) {
+                dataset = experiment.earlier_datasets(&device).find(is_same).unwrap_or(dataset);
             }
+            dataset.use_ranges(before.ranges);
         }
+        let data = dataset.fingerprint();
         let read_images = dataset.track_reads(&device)?;
         let check = |restored| check_data(restored, &data, &read_images, &options, &device);
         let has_new_data = restored.as_ref().map(check).transpose()? == Some(true);
@@ -105,6 +104,7 @@ impl<'s> Trainer<'s> {
             record.deviations.push(Deviation::changed_data(step + 1, stage.name()));
         }
         let key = RngKey::new(config.train.seed);
+        let about_data = dataset.describe();
         let loader = experiment.loader(dataset, &device)?;
 
         folder.write_text(CONFIG, &config_text)?;
@@ -112,6 +112,7 @@ impl<'s> Trainer<'s> {
             folder.write_text(GIVEN_FIT, &imported.to_toml()?)?;
         }
         introduce(display, experiment, &data, &folder, &device);
+        about_data.iter().for_each(|line| display.line(line));
         initial
             .into_iter()
             .flat_map(|initial| initial.describe())

@@ -80,6 +80,9 @@ impl Trainer<'_> {
             for (path, cause) in self.loader.take_newly_damaged() {
                 self.log.logger.event(number, Event::DamagedImage { path, cause })?;
             }
+            for message in self.loader.take_warnings() {
+                self.log.logger.event(number, Event::DataWarning { message })?;
+            }
             if let Some(peak) = self.take_updates(stage, &spec, &batch, is_new_stage)? {
                 break (batch.images.size(), peak);
             }

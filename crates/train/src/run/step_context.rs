@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use anyhow::Result;
 use gantrain_config::Eval;
-use gantrain_data::{BatchRequest, Loader};
+use gantrain_data::{BatchRequest, Loader, MOST_BANDS};
 use gantrain_device::{Device, DeviceError};
 use gantrain_engine::{
     Attempt, Commit, GRAPH_BYTES, ModelSpec, Outcome, POOL_PREFIX, Param, RunMode, State, Update,
@@ -167,12 +167,13 @@ impl StepContext<'_> {
         let shapes = Vec::from_iter(strip.iter().map(|images| images.shape()));
         let [_, size @ ..] = *shapes.first().expect("a preview shows at least one image");
         assert!(
-            shapes.iter().all(|shape| matches!(shape[0], 1 | 3) && shape[1..] == size),
-            "a preview's images need 1 or 3 channels and one size, and are {strip:?}"
+            shapes.iter().all(|shape| shape[0] <= MOST_BANDS && shape[1..] == size),
+            "a preview's images need at most {MOST_BANDS} channels and one size, and are {strip:?}"
         );
         let channels = Vec::from_iter(shapes.iter().map(|shape| shape[0]));
-        let grid =
-            RefCell::new(self.retry_preview(|_| Ok(Grid::new(samples, size, &channels, device)?))?);
+        let grid = RefCell::new(self.retry_preview(|loader| {
+            Ok(Grid::new(samples, size, &channels, device)?.showing(loader.options()))
+        })?);
 
         let work = |attempt: &mut Attempt| {
             let mut grid = grid.borrow_mut();
@@ -212,6 +213,7 @@ impl StepContext<'_> {
         let options = &SampleOptions::default();
         let generator = &stage.generator_for(options)?;
         let mut pipeline = Pipeline {
+            keeps_floats: false,
             executor: self.executor,
             listener: self.listener,
             stage,

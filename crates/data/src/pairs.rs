@@ -1,0 +1,364 @@
+//! Finds the two sides of pairs or domains in a folder, and which of its files are held out.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+use gantrain_host::HostMemory;
+use gantrain_host::error::bad_input;
+
+use super::folder::Folder;
+use super::source::{Selection, Source};
+use super::{DataOptions, Layout};
+
+/// Names whose order is beyond doubt. With `images` and `labels`, either may be the input.
+const USUAL_SIDES: [[&str; 2]; 14] = [
+    ["A", "B"],
+    ["X", "Y"],
+    ["input", "target"],
+    ["inputs", "targets"],
+    ["input", "output"],
+    ["input", "gt"],
+    ["in", "out"],
+    ["source", "target"],
+    ["low", "high"],
+    ["lr", "hr"],
+    ["lq", "hq"],
+    ["lq", "gt"],
+    ["noisy", "clean"],
+    ["blur", "sharp"],
+];
+const PHASES: [(&str, Phase); 7] = [
+    ("training", Phase::Train),
+    ("train", Phase::Train),
+    ("validation", Phase::Validation),
+    ("valid", Phase::Validation),
+    ("val", Phase::Validation),
+    ("testing", Phase::Test),
+    ("test", Phase::Test),
+];
+const SEPARATORS: [char; 4] = ['_', '-', '.', ' '];
+/// How many pictures are looked at for one that is wide enough to be a pair.
+const LOOKED_AT: usize = 4;
+const HOW_TO_STATE: &str = "Name the input's and the target's folder or file suffix, as in `data.sides = [\"photo\", \"map\"]`, or set `data.layout = \"side_by_side\"`";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Unnamed,
+    Train,
+    Validation,
+    Test,
+}
+
+/// How a data set tells its sides apart.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Pairing {
+    SideBySide,
+    Folders([String; 2]),
+    Suffixes([String; 2]),
+}
+
+pub enum Sides {
+    Joined(Arc<dyn Source>),
+    Apart([Arc<dyn Source>; 2]),
+}
+
+pub struct TwoSided {
+    pub pairing: Pairing,
+    pub training: Sides,
+    pub held_out: Option<Sides>,
+}
+
+/// A side's files, each with the name that its partner shares.
+type Keyed = Vec<(PathBuf, u32)>;
+
+/// Splits a folder's name such as `trainA`, `test_input` or `gt-val`.
+fn split_phase(name: &str) -> (Phase, String) {
+    let name = name.to_lowercase();
+    let is_attached = |rest: &str| {
+        ["a", "b", "x", "y"].contains(&rest) || rest.bytes().all(|byte| byte.is_ascii_digit())
+    };
+    let found = PHASES.iter().find_map(|&(word, phase)| {
+        let after = name
+            .strip_prefix(word)
+            .and_then(|rest| rest.strip_prefix(SEPARATORS).or(is_attached(rest).then_some(rest)));
+        let before = || name.strip_suffix(word)?.strip_suffix(SEPARATORS);
+        Some((phase, after.or_else(before)?.to_owned()))
+    });
+    found.unwrap_or((Phase::Unnamed, name))
+}
+
+fn folders_of(file: &Path) -> impl Iterator<Item = (Phase, String)> {
+    file.parent().into_iter().flatten().map(|name| split_phase(&name.to_string_lossy()))
+}
+
+/// The outermost folder that names a phase decides.
+fn phase_of(file: &Path) -> Phase {
+    let mut phases = folders_of(file).map(|(phase, _)| phase);
+    phases.find(|&phase| phase != Phase::Unnamed).unwrap_or(Phase::Unnamed)
+}
+
+impl Pairing {
+    /// A file's side, and its name without that or the phase.
+    pub fn classify(&self, file: &Path) -> Option<(usize, PathBuf)> {
+        let mut folders = Vec::from_iter(folders_of(file).map(|(_, rest)| rest));
+        let mut stem = &*file.file_stem()?.to_string_lossy();
+        let side = match self {
+            Self::SideBySide => return None,
+            Self::Folders(names) => {
+                let side_of =
+                    |own: &String| names.iter().position(|name| split_phase(name).1 == *own);
+                let place = folders.iter().position(|own| side_of(own).is_some())?;
+                side_of(&folders.remove(place))?
+            }
+            Self::Suffixes(names) => {
+                let without = |name: &String| {
+                    let name = name.trim_start_matches(SEPARATORS);
+                    let (start, end) =
+                        stem.split_at_checked(stem.len().checked_sub(name.len())?)?;
+                    start.strip_suffix(SEPARATORS).filter(|_| end.eq_ignore_ascii_case(name))
+                };
+                let found = (0..2).filter_map(|side| Some((without(&names[side])?, side)));
+                let side;
+                (stem, side) = found.min_by_key(|(start, _)| start.len())?;
+                side
+            }
+        };
+        Some((side, PathBuf::from_iter(folders).join(stem)))
+    }
+}
+
+impl fmt::Display for Pairing {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::SideBySide => write!(f, "side by side, with A on the left"),
+            Self::Folders([a, b]) => write!(f, "A in the folder `{a}`, and B in `{b}`"),
+            Self::Suffixes([a, b]) => write!(f, "A with the suffix `{a}`, and B with `{b}`"),
+        }
+    }
+}
+
+pub fn find(
+    root: &Folder,
+    paired: bool,
+    options: &DataOptions,
+    host: &dyn HostMemory,
+) -> Result<TwoSided> {
+    let phases = Vec::from_iter((0..root.len()).map(|index| phase_of(root.local(index))));
+    let first_of = |wanted: [Phase; 2]| wanted.into_iter().find(|phase| phases.contains(phase));
+    let files_in = |phase| Vec::from_iter((0..).zip(&phases).filter(|own| Some(*own.1) == phase));
+    let [training, held_out] = [[Phase::Train, Phase::Unnamed], [Phase::Validation, Phase::Test]]
+        .map(|wanted| Vec::from_iter(files_in(first_of(wanted)).into_iter().map(|own| own.0)));
+    let is_stated =
+        options.sides.is_some() || options.layout.is_some_and(|own| own != Layout::Folders);
+    let has_phases = training.len() < root.len();
+
+    if options.as_released || !is_stated {
+        let may_join = options.as_released && paired;
+        let phases = ["train", ""].into_iter();
+        for phase in phases.filter(|phase| options.as_released || !(phase.is_empty() && has_phases))
+        {
+            if let Some(found) = in_usual_places(root, phase, paired, may_join)? {
+                return Ok(found);
+            }
+        }
+    }
+    if training.is_empty() {
+        return Err(bad_input!(
+            "{} has only test and validation pictures; add a folder `train`, or set `data.path` to one of its folders",
+            root.root().display()
+        ));
+    }
+    if let Some(pairing) = choose_pairing(root, &training, paired, options)? {
+        let apart = |files: &[u32]| {
+            let sides = split(root, files, &pairing);
+            let is_whole = sides.iter().all(|side| !side.is_empty());
+            is_whole.then(|| select([root, root], sides, paired)).transpose()
+        };
+        let training = apart(&training)?.expect("the pairing was chosen for these files");
+        return Ok(TwoSided { training, held_out: apart(&held_out)?, pairing });
+    }
+    if !paired {
+        return Err(no_domains(&root.root()));
+    }
+    let joined = |files: Vec<u32>| -> Option<Arc<dyn Source>> {
+        let first = root.local(*files.first()? as usize).iter().next()?;
+        // Whole folders keep the fingerprint that they have always had.
+        let whole = [Some(root.clone()), root.within(first.as_ref())];
+        Some(match whole.into_iter().flatten().find(|own| own.len() == files.len()) {
+            Some(folder) => Arc::new(folder),
+            None => Arc::new(Selection { source: Arc::new(root.clone()), indices: files }),
+        })
+    };
+    let has_twins = has_twin_folders(root, &training);
+    let training = joined(training).expect("there are training files");
+    check_side_by_side(&*training, has_twins, options, host)?;
+    let held_out = joined(held_out).map(Sides::Joined);
+    Ok(TwoSided { pairing: Pairing::SideBySide, training: Sides::Joined(training), held_out })
+}
+
+/// Refuses to cut pictures in half that may well be whole ones.
+pub fn check_side_by_side(
+    source: &dyn Source,
+    has_twins: bool,
+    options: &DataOptions,
+    host: &dyn HostMemory,
+) -> Result<()> {
+    if options.as_released || options.layout == Some(Layout::SideBySide) {
+        return Ok(());
+    }
+    let mut doubtful = None;
+    for index in (0..source.len()).step_by(source.len().div_ceil(LOOKED_AT)) {
+        let mut size = None;
+        source.look(index, host, &mut |image| size = Some((image.width, image.height)))?;
+        match size {
+            Some((width, height)) if width >= 2 * height || (width > height && !has_twins) => {
+                return Ok(());
+            }
+            _ => doubtful = doubtful.or(size.map(|size| (index, size))),
+        }
+    }
+    let Some((index, (width, height))) = doubtful else { return Ok(()) };
+    Err(bad_input!(
+        "{} is {width}x{height}{}, so it is unclear whether it holds a pair side by side. {HOW_TO_STATE}",
+        source.name(index),
+        if has_twins { ", and another folder has a file of its name" } else { "" }
+    ))
+}
+
+pub fn no_domains(path: &Path) -> anyhow::Error {
+    bad_input!(
+        "{} needs the folders trainA and trainB, one for each domain. Name others as in `data.sides = [\"horses\", \"zebras\"]`",
+        path.display()
+    )
+}
+
+/// The reference code's folders: `trainA`, `train_A`, `train/A` or `A/train`, and the same for B.
+fn in_usual_places(
+    root: &Folder,
+    training: &str,
+    paired: bool,
+    may_join: bool,
+) -> Result<Option<TwoSided>> {
+    let sides_of = |phase: &str, may_join: bool| -> Result<Option<Sides>> {
+        let [a, b] = ["A", "B"].map(|side| {
+            let (phase_first, side_first) = (Path::new(phase), Path::new(side));
+            let joined = [format!("{phase}{side}"), format!("{phase}_{side}")].map(PathBuf::from);
+            [joined, [phase_first.join(side), side_first.join(phase)]].concat()
+        });
+        let found = a.iter().zip(&b).find_map(|(a, b)| Some([root.within(a)?, root.within(b)?]));
+        let Some([a, b]) = found else {
+            let folder = root.within(phase.as_ref()).filter(|_| may_join);
+            return Ok(folder.map(|folder| Sides::Joined(Arc::new(folder))));
+        };
+        if !paired {
+            return Ok(Some(Sides::Apart([Arc::new(a), Arc::new(b)])));
+        }
+        let keyed = |side: &Folder| {
+            let stem = |index| side.with_page(index, side.local(index).with_extension(""));
+            Vec::from_iter((0..side.len()).map(|index| (stem(index), index as u32)))
+        };
+        select([&a, &b], [keyed(&a), keyed(&b)], true).map(Some)
+    };
+    let Some(sides) = sides_of(training, may_join)? else { return Ok(None) };
+    let held_out = ["val", "test"].into_iter().filter(|_| !training.is_empty());
+    let held_out =
+        { held_out }.find_map(|phase| sides_of(phase, paired).transpose()).transpose()?;
+    let pairing = match sides {
+        Sides::Joined(_) => Pairing::SideBySide,
+        Sides::Apart(_) => Pairing::Folders(USUAL_SIDES[0].map(str::to_owned)),
+    };
+    Ok(Some(TwoSided { pairing, training: sides, held_out }))
+}
+
+/// The one way of naming sides that the training files follow, if any.
+fn choose_pairing(
+    root: &Folder,
+    training: &[u32],
+    paired: bool,
+    options: &DataOptions,
+) -> Result<Option<Pairing>> {
+    let names = match &options.sides {
+        Some(names) => vec![names.clone()],
+        None => USUAL_SIDES.map(|names| names.map(str::to_owned)).into(),
+    };
+    let ways = names.into_iter().flat_map(|names| {
+        [
+            (Layout::Folders, Pairing::Folders(names.clone())),
+            (Layout::Suffixes, Pairing::Suffixes(names)),
+        ]
+    });
+    let ways = ways.filter(|(layout, _)| options.layout.is_none_or(|stated| stated == *layout));
+    let is_stated = options.sides.is_some();
+    // Most ways are ruled out by a few files, which spares a large set the rest.
+    let few =
+        Vec::from_iter(training.chunks(4).step_by(training.len().div_ceil(256)).flatten().copied());
+    let follows = |pairing: &Pairing| {
+        let is_likely = is_stated || 4 * split(root, &few, pairing).concat().len() >= few.len();
+        let [a, b] =
+            if is_likely { split(root, training, pairing).map(|own| own.len()) } else { [0; 2] };
+        a.min(b) > 0 && (is_stated || 2 * (a + b) >= training.len())
+    };
+    let mut found = Vec::from_iter(ways.map(|(_, pairing)| pairing).filter(follows));
+    // Files in two folders often carry their folder's name too.
+    if found.iter().any(|own| matches!(own, Pairing::Folders(_))) {
+        found.retain(|own| matches!(own, Pairing::Folders(_)));
+    }
+    let name = root.root();
+    match (&found[..], &options.sides) {
+        ([first, second, ..], _) => Err(bad_input!(
+            "{} can be read in two ways: {first}; or {second}. {HOW_TO_STATE}",
+            name.display()
+        )),
+        ([], Some([a, b])) => Err(bad_input!(
+            "{} has no training pictures whose folders or suffixes are `{a}` and `{b}`; correct `data.sides`",
+            name.display()
+        )),
+        ([], None) if paired && options.layout.is_some_and(|own| own != Layout::SideBySide) => {
+            Err(bad_input!("{} has no sides with usual names. {HOW_TO_STATE}", name.display()))
+        }
+        _ => Ok(found.pop()),
+    }
+}
+
+fn split(root: &Folder, files: &[u32], pairing: &Pairing) -> [Keyed; 2] {
+    let mut sides = [Vec::new(), Vec::new()];
+    for &index in files {
+        if let Some((side, key)) = pairing.classify(root.local(index as usize)) {
+            sides[side].push((root.with_page(index as usize, key), index));
+        }
+    }
+    sides
+}
+
+/// Makes a source of each side's files. Pairs are matched by their names.
+fn select(folders: [&Folder; 2], mut sides: [Keyed; 2], paired: bool) -> Result<Sides> {
+    sides.iter_mut().for_each(|side| side.sort());
+    let places = 0..if paired { sides[0].len().max(sides[1].len()) } else { 0 };
+    for place in places {
+        let keys = sides.each_ref().map(|side| side.get(place).map(|(key, _)| key));
+        if keys[0] != keys[1] {
+            let lone = usize::from(keys[0].is_none() || (keys[1].is_some() && keys[1] < keys[0]));
+            let partner = folders[1 - lone].path(sides[1 - lone][0].1 as usize);
+            return Err(bad_input!(
+                "{} has no other half of that name in {}; add it, or remove this one",
+                folders[lone].name(sides[lone][place].1 as usize),
+                partner.parent().unwrap_or(&partner).display()
+            ));
+        }
+    }
+    Ok(Sides::Apart([0, 1].map(|side| -> Arc<dyn Source> {
+        let indices = sides[side].iter().map(|(_, index)| *index).collect();
+        Arc::new(Selection { source: Arc::new(folders[side].clone()), indices })
+    })))
+}
+
+/// Whether the first file's name recurs in another folder, as the halves of a pair would.
+fn has_twin_folders(root: &Folder, files: &[u32]) -> bool {
+    let first = root.local(files[0] as usize);
+    files
+        .iter()
+        .map(|&index| root.local(index as usize))
+        .any(|other| other.file_stem() == first.file_stem() && other.parent() != first.parent())
+}

@@ -1,0 +1,91 @@
+//! The settings that a config's initial weights were trained with, as far as their files show them.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use gantrain_config::{Document, Override};
+use gantrain_recipe::{Experiment, Implied};
+use toml::Value;
+
+use super::InitialWeights;
+
+/// The values to try for settings that are not numbers. A recipe refuses those that are not its own.
+const CHOICES: [(&str, &str); 5] = [
+    ("norm", r#"["batch", "instance", "none"]"#),
+    ("variant", r#"["rms_norm", "group_norm"]"#),
+    ("generator", r#"["unet_256", "unet_128", "resnet_9blocks", "resnet_6blocks"]"#),
+    ("discriminator", r#"["basic", "pixel"]"#),
+    ("multipliers", "[[1], [1, 2], [1, 2, 4], [1, 2, 4, 8], [1, 2, 2, 2], [1, 2, 4, 8, 16]]"),
+];
+const MOST_CHANGES: usize = 5;
+const MOST_SIZES: usize = 16;
+
+impl InitialWeights {
+    /// The settings that the files call for, and that differ from the experiment's.
+    pub fn implied(experiment: &Experiment) -> Result<Vec<Implied>> {
+        if experiment.config.train.initial_weights.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut weights = Self::unplaced(experiment)?;
+        let mut implied = weights.changes_that_fit(experiment);
+        let numbers = |name: &str| weights.files.iter().find_map(|file| file.numbers(name));
+        implied.extend(experiment.recipe.implied_by(&numbers));
+        implied.retain(|own| experiment.setting(&own.key) != Some(&own.value));
+        Ok(implied)
+    }
+
+    /// Changes one `[model]` key at a time, as long as that leaves fewer tensors that do not fit.
+    /// It gives nothing unless they all fit in the end.
+    pub(super) fn changes_that_fit(&mut self, experiment: &Experiment) -> Vec<Implied> {
+        let mut changes: Vec<Implied> = Vec::new();
+        let mut misfits = self.misfits_for(experiment);
+        let candidates = self.candidates(experiment);
+        while misfits > 0 && changes.len() < MOST_CHANGES {
+            let mut misfits_with = |change: &Implied| {
+                let changed = with(experiment, changes.iter().chain([change]))?;
+                Some(self.misfits_for(&changed))
+            };
+            let tried =
+                candidates.iter().filter_map(|change| Some((misfits_with(change)?, change)));
+            match tried.min_by_key(|(count, _)| *count) {
+                Some((count, change)) if count < misfits => {
+                    changes.retain(|earlier| earlier.key != change.key);
+                    changes.push(change.clone());
+                    misfits = count;
+                }
+                _ => break,
+            }
+        }
+        if misfits == 0 { changes } else { Vec::new() }
+    }
+
+    fn candidates(&self, experiment: &Experiment) -> Vec<Implied> {
+        let shapes = self.files.iter().flat_map(|file| file.tensors.values());
+        let sizes = BTreeSet::from_iter(shapes.flat_map(|own| own.shape.iter().take(2).copied()));
+        let sizes = sizes.iter().take(MOST_SIZES).map(|&size| Value::Integer(size as i64));
+        let model = experiment.resolved.get("model").and_then(Value::as_table);
+        let values = model.into_iter().flatten().flat_map(|(name, value)| {
+            let listed = CHOICES.iter().find(|(own, _)| own == name);
+            let values = match (value, listed.and_then(|(_, list)| list.parse().ok())) {
+                (Value::Boolean(flag), _) => vec![Value::Boolean(!flag)],
+                (Value::Integer(_), _) => sizes.clone().collect(),
+                (_, Some(Value::Array(values))) => values,
+                _ => Vec::new(),
+            };
+            values.into_iter().map(move |value| Implied::certain(&format!("model.{name}"), value))
+        });
+        values.collect()
+    }
+}
+
+fn with<'i>(
+    experiment: &Experiment,
+    changes: impl Iterator<Item = &'i Implied>,
+) -> Option<Experiment> {
+    let overrides = Vec::from_iter(
+        changes.map(|own| Override::from_value(String::new(), &own.key, own.value.clone())),
+    );
+    let text = toml::to_string(&experiment.resolved).ok()?;
+    Experiment::read(&experiment.registry, Document::parse("".as_ref(), &text, &overrides).ok()?)
+        .ok()
+}
