@@ -28,6 +28,7 @@ fn every_kind_of_file_is_decoded_skipped_or_ignored_in_a_folder_and_in_an_archiv
             .run(&format!("data {data} --dump {dump} --preview preview.png"))
             .exits(0)
             .says("48x32")
+            .says("grey-float.tif has floats from 0 to 1")
             .says("is usable");
         let dumped = project.snapshot(dump);
         for (name, expected) in &expected {
@@ -42,6 +43,11 @@ fn every_kind_of_file_is_decoded_skipped_or_ignored_in_a_folder_and_in_an_archiv
             let Some(image) = found.map(|path| image::open(path).unwrap()) else { continue };
             let image = image.as_rgb8().unwrap();
             assert_eq!(image.dimensions(), (48, 32), "{name}");
+            // The set has one range, which is that of its 16-bit files.
+            if name == "grey-float.tif" {
+                assert!(image.iter().all(|&shade| shade == 0));
+                continue;
+            }
             for (quadrant, (x, y)) in [(12, 8), (36, 8), (12, 24), (36, 24)].into_iter().enumerate()
             {
                 let differs = |channel: usize| {

@@ -57,7 +57,7 @@ fn steps_finer_than_8_bits_survive_from_files_to_the_network_and_back() {
             .exits(0)
             .says("data.range_b = [1200, 1400]");
     }
-    let l1 = |own: &Project| own.json_lines("runs/run/metrics.jsonl")[0]["loss"]["g_l1"].clone();
+    let l1 = |own: &Project| own.json_lines("runs/run/metrics.jsonl")[0]["loss"]["G_L1"].clone();
     assert!(l1(&project).is_number() && l1(&project) != l1(&shifted));
 
     // The range is the run's, whatever the inputs hold and though the data has gone.

@@ -212,7 +212,7 @@ fn what_cannot_be_sampled_is_said() {
         ("runs/run --seeds 9-3", "rising ranges"),
         ("runs/run --seeds 0-18446744073709551615", "ask for fewer"),
         ("runs/run --seeds 1 --interpolate 4", "at least 2 seeds"),
-        ("runs/run --out picture.jpg", ".png file or a folder"),
+        ("runs/run --out picture.jpg", ".png or .tif file, or a folder"),
         ("runs/run --set model.latent_size=16", "cannot change the network"),
     ] {
         project.run(&format!("sample {flags}")).exits(2).says(message);

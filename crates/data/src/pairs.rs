@@ -109,8 +109,9 @@ impl Pairing {
             Self::Folders(names) => {
                 let side_of =
                     |own: &String| names.iter().position(|name| split_phase(name).1 == *own);
-                let place = folders.iter().position(|own| side_of(own).is_some())?;
-                side_of(&folders.remove(place))?
+                let side = folders.iter().find_map(side_of)?;
+                folders.retain(|own| side_of(own) != Some(side));
+                side
             }
             Self::Suffixes(names) => {
                 let without = |name: &String| {

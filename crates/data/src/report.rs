@@ -119,7 +119,9 @@ impl Dataset {
             report.surveys[side][usize::from(is_deep)] = survey;
             let reduced = (is_deep && range.is_none()).then_some(Remark::ReducedToBytes);
             let clipped = (survey.outside > 0).then_some(Remark::Clipped);
-            let remarks = [image.remark_on_bands(channels), reduced, clipped].into_iter().flatten();
+            let units = range.and_then(|range| image.remark_on_units(range));
+            let remarks =
+                [image.remark_on_bands(channels), reduced, clipped, units].into_iter().flatten();
             report.remarks.extend(remarks.map(|remark| (remark, (name(), 1))));
         }
         Ok(report)

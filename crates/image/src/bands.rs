@@ -94,6 +94,17 @@ impl<'a> DecodedImage<'a> {
         }
     }
 
+    /// Notices a normalised image among others that were left in their own units.
+    pub fn remark_on_units(&self, range: ValueRange) -> Option<Remark> {
+        let count = self.width as usize * self.height as usize * self.bands;
+        let values = || (0..count).filter_map(|index| self.value(index, None));
+        let is_normalised = self.stored_as == SampleType::Float
+            && range.white - range.black >= 255.0
+            && values().all(|value| (0.0..=1.0).contains(&value))
+            && values().any(|value| value > 0.5);
+        is_normalised.then_some(Remark::InOtherUnits)
+    }
+
     /// Visits one of `channels` in some columns, with values from −1 to 1, and says whether any were
     /// clipped. No data is −1.
     pub fn for_each_in_channel(

@@ -20,6 +20,7 @@ pub enum Read {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Remark {
     Clipped,
+    InOtherUnits,
     ReducedToBytes,
     BandsLeftOut(usize),
     /// TIFF writers mark any fourth band as alpha, unless they are told not to.
@@ -58,6 +59,7 @@ impl Remark {
     pub fn warning(self, name: &str) -> String {
         let what = match self {
             Self::Clipped => "has values outside the data's range, which are clipped. `gantrain data` proposes a `data.range` that holds them".to_owned(),
+            Self::InOtherUnits => "has floats from 0 to 1, so it is one flat shade in the data's range. Convert it to the units of the other files".to_owned(),
             Self::ReducedToBytes => "has more than 8 bits, and is reduced to 8 like the rest of this run's data. A new run with `data.range` keeps them".to_owned(),
             Self::BandsLeftOut(bands) => format!("has {bands} bands, and only its colours are used. To use them all, give the model {bands} channels"),
             Self::BandTakenAsAlpha(bands) => format!("has a band that is marked as alpha, so it is laid over white. If that band is data, give the model {bands} channels"),

@@ -85,6 +85,7 @@ impl Rendering {
     ) -> Result<()> {
         let Self { shape, range } = self;
         let range = range.unwrap_or(ValueRange::BYTES);
+        part.remark = part.remark.or_else(|| image.remark_on_units(range));
         let (block, [top, left]) = shape.window(part, augmentation.key);
         let ([height, width], stride) = (part.size, part.resized_size[1]);
         let planes = part.pixels.as_chunks_mut::<4>().0.chunks_exact_mut(height * width);

@@ -39,11 +39,13 @@ impl InitialWeights {
     pub(super) fn changes_that_fit(&mut self, experiment: &Experiment) -> Vec<Implied> {
         let mut changes: Vec<Implied> = Vec::new();
         let mut misfits = self.misfits_for(experiment);
+        // A change that makes a network unrecognisable has not made it fit.
+        let claimed = self.claimed();
         let candidates = self.candidates(experiment);
         while misfits > 0 && changes.len() < MOST_CHANGES {
             let mut misfits_with = |change: &Implied| {
                 let changed = with(experiment, changes.iter().chain([change]))?;
-                Some(self.misfits_for(&changed))
+                Some(self.misfits_for(&changed)).filter(|_| self.claimed() >= claimed)
             };
             let tried =
                 candidates.iter().filter_map(|change| Some((misfits_with(change)?, change)));

@@ -113,6 +113,16 @@ impl InitialWeights {
         (0..self.files.len()).map(of_file).sum()
     }
 
+    /// How many of the files' tensors lie under the prefix of some network.
+    pub(super) fn claimed(&self) -> usize {
+        let of_file = |file: usize| {
+            let found = self.contents(file, false);
+            let names = self.files[file].tensors.keys();
+            names.filter(|name| found.iter().any(|(_, own)| name.starts_with(&own.prefix))).count()
+        };
+        (0..self.files.len()).map(of_file).sum()
+    }
+
     /// Whether a file holds the network whose weights' names start with `prefix`.
     pub fn has(&self, prefix: &str) -> bool {
         self.places.keys().any(|(network, _)| prefix.strip_suffix('.') == Some(network))

@@ -33,9 +33,12 @@ pub fn tiff(pages: Vec<Page>) -> Vec<u8> {
         for (tag, values) in tags {
             let bytes = Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes()));
             let value = if values.len() == 1 { values[0] } else { append(&bytes) };
-            // GDAL's no-data value is text.
-            let (kind, count): (u16, u32) =
-                if tag == 42113 { (2, 4) } else { (4, values.len() as u32) };
+            // GDAL's no-data value is text, and `ExtraSamples` must have 16 bits.
+            let (kind, count): (u16, u32) = match tag {
+                42113 => (2, 4),
+                338 => (3, 1),
+                _ => (4, values.len() as u32),
+            };
             directory.extend([tag.to_le_bytes(), kind.to_le_bytes()].concat());
             directory.extend([count.to_le_bytes(), value.to_le_bytes()].concat());
         }

@@ -57,16 +57,19 @@ fn a_signal_at_any_moment_loses_no_bit() {
         let interrupted = tempfile::tempdir().unwrap();
         train_to(&experiment, whole.path(), 20);
         let mut stopped_before_update = BTreeSet::new();
+        let updates = experiment.recipe.stage(gantrain_recipe::SchedulePoint::START).spec().updates;
         for round in 0.. {
             assert!(round < 10_000, "the run gets no further");
             let device = Device::for_tests(Precision::F32);
             let stop = device.stop_flag();
             let countdown = Rc::new(Cell::new(50 + round * 997 % patience));
+            // Every other signal waits for one update, so that none is missed by chance.
+            let aim = (round % 2 == 1).then(|| updates[round / 2 % updates.len()].name);
+            let activity = device.activity().clone();
             let device = device.on_reserve(move |_| {
-                stop.fetch_or(
-                    countdown.replace(countdown.get().max(1) - 1) == 0,
-                    Ordering::Relaxed,
-                );
+                let is_due = countdown.replace(countdown.get().max(1) - 1) == 0;
+                let is_there = aim.is_none_or(|aim| aim == activity.get());
+                stop.fetch_or(is_due && is_there, Ordering::Relaxed);
                 Ok(())
             });
             let mut silent = Silent;
@@ -85,17 +88,7 @@ fn a_signal_at_any_moment_loses_no_bit() {
             assert_eq!(error.downcast_ref(), Some(&DeviceError::Stopped));
             stopped_before_update.insert(trainer.progress.next_update);
         }
-        assert_eq!(
-            stopped_before_update,
-            BTreeSet::from_iter(
-                0..experiment
-                    .recipe
-                    .stage(gantrain_recipe::SchedulePoint::START)
-                    .spec()
-                    .updates
-                    .len()
-            )
-        );
+        assert_eq!(stopped_before_update, BTreeSet::from_iter(0..updates.len()));
         assert!(results(interrupted.path()) == results(whole.path()));
     }
 }
