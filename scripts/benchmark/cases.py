@@ -13,9 +13,12 @@ class Run:
     auto_fit: bool = False
     budget: str | None = None
     only_remedy: str | None = None
+    ranks: int = 1
+    threads: int | None = None  # for each rank, in place of --threads
 
     def __str__(self) -> str:
         flags = " --auto-fit" * self.auto_fit + (f" --memory {self.budget}" if self.budget else "")
+        flags += f" --ranks {self.ranks}" if self.ranks > 1 else ""
         flags += f", only {self.only_remedy}" if self.only_remedy else ""
         return f"{self.trainer}{flags}, batch {self.batch}, {self.steps} steps"
 
@@ -60,12 +63,14 @@ AGAINST_PYTORCH = {
 
 LONG_PIX2PIX = replace(PIX2PIX, steps=40)
 SMALL_DDPM = fitted(DDPM, "1536MiB")
+ONE_THREAD = replace(DDPM, threads=1)
 FITTING = {
     # Rounds are for differences that are near the drift between two runs.
     "auto-fit-spare": Case(fitted(LONG_PIX2PIX), LONG_PIX2PIX, rounds=3),
     "lofgan-3072": Case(fitted(LOFGAN, "3072MiB"), LOFGAN),
     "ddpm-1536": Case(SMALL_DDPM, DDPM, rounds=3),
     "ddpm-batch-80": Case(replace(SMALL_DDPM, batch=80, steps=2), SMALL_DDPM),
+    "ddpm-2-ranks": Case(replace(ONE_THREAD, ranks=2), ONE_THREAD, rounds=2),
     "order-ddpm": preferring("split", "recompute", fitted(replace(DDPM, steps=3), "3072MiB")),
     "order-cyclegan": preferring("recompute", "offload", fitted(CYCLEGAN, "1000MiB")),
 }

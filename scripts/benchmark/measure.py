@@ -43,7 +43,9 @@ def measure_gantrain(binary: str, run: Run, device: str, threads: int) -> Figure
             command += ["--memory", run.budget]
         if run.only_remedy:
             command += ["--set", f"fit.remedies=['{run.only_remedy}']"]
-        finished = execute(command, environment={"RAYON_NUM_THREADS": str(threads)})
+        if run.ranks > 1:
+            command += ["--ranks", str(run.ranks)]
+        finished = execute(command, environment={"RAYON_NUM_THREADS": str(run.threads or threads)})
         try:
             fit = tomllib.loads((out / "fit.toml").read_text())
             metrics = (out / "metrics.jsonl").read_text().splitlines()

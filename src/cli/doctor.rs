@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use gantrain_cluster::stop_flag;
-use gantrain_device::{Device, DeviceChoice, DeviceRequest, Finding, HostLimits};
+use gantrain_device::{Device, DeviceChoice, DeviceRequest, Finding, HostLimits, Ranks};
 use serde_json::json;
 
 use super::terminal::{print, table};
@@ -37,7 +37,7 @@ struct Report {
 
 pub fn run(Arguments { device, json }: Arguments) -> Result<()> {
     let request = DeviceRequest { choice: DeviceChoice::Cpu, ..DeviceRequest::default() };
-    let cpu = Device::open(request, stop_flag()?, &mut drop)?.with_scratch(None)?;
+    let cpu = Device::open(request, Ranks::alone(), stop_flag()?, &mut drop)?.with_scratch(None)?;
     let choices = match device {
         DeviceChoice::Auto => vec![DeviceChoice::Cpu, DeviceChoice::Cuda(0), DeviceChoice::Wgpu(0)],
         named => vec![named],

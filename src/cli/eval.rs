@@ -10,6 +10,7 @@ use gantrain_host::error::bad_input;
 use gantrain_train::{Display, record_scores, scores_as_json};
 
 use super::model::{ModelFlags, TaskFlags, warn_of_damage};
+use super::ranks::RankFlags;
 use super::terminal::{Terminal, print, say, table};
 
 const EXAMPLES: &str = "\
@@ -43,9 +44,14 @@ pub struct Arguments {
 
     #[command(flatten)]
     source: ModelFlags,
+
+    #[command(flatten)]
+    pub ranks: RankFlags,
 }
 
-pub fn run(Arguments { metrics, count, inception, json, task, source }: Arguments) -> Result<()> {
+pub fn run(
+    Arguments { metrics, count, inception, json, task, source, .. }: Arguments,
+) -> Result<()> {
     let names_inception = inception.is_some();
     let overrides = [
         (!metrics.is_empty())
@@ -77,6 +83,9 @@ pub fn run(Arguments { metrics, count, inception, json, task, source }: Argument
         }
         .run(pipeline)
     })?;
+    if !device.rank().is_leader() {
+        return Ok(());
+    }
     warn_of_damage(&mut loader);
     print(&if json { scores_as_json(&scores)? } else { describe(&scores) });
     match &model.trained.run {

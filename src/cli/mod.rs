@@ -10,6 +10,7 @@ mod import;
 mod init;
 mod model;
 mod plan;
+mod ranks;
 mod report;
 mod sample;
 mod setup;
@@ -23,9 +24,9 @@ use std::process::ExitCode;
 
 use clap::error::ContextKind;
 use clap::{Parser, Subcommand};
-use gantrain_device::DeviceError;
-use gantrain_fit::DoesNotFit;
-use gantrain_host::error::{BadInput, bad_input};
+use gantrain_fit::{ending_of, explained};
+use gantrain_host::Ending;
+use gantrain_host::error::bad_input;
 use terminal::say;
 
 const FAILED: u8 = 1;
@@ -40,6 +41,7 @@ Examples:
   gantrain --auto-fit quickstart.toml    train; the same command again resumes
   gantrain --auto-fit runs/quickstart    resume a run by its folder
   gantrain --auto-fit paper.toml --data ~/celeba-hq --memory 6GiB
+  gantrain --auto-fit paper.toml --ranks 4   the same experiment on four cards
   gantrain verify paper.toml --memory 6GiB
   gantrain submit paper.toml --time 24:00:00 --mem 16G --gpus 1
   gantrain import flower_lofgan.yaml     write a config from a paper's own
@@ -110,8 +112,8 @@ fn run() -> anyhow::Result<u8> {
         Some(Command::Submit(arguments)) => submit::run(*arguments),
         Some(Command::Status(arguments)) => status::run(arguments),
         Some(Command::Import(arguments)) => import::run(arguments),
-        Some(Command::Sample(arguments)) => sample::run(*arguments),
-        Some(Command::Eval(arguments)) => eval::run(arguments),
+        Some(Command::Sample(arguments)) => return arguments.ranks.run(|| sample::run(*arguments)),
+        Some(Command::Eval(arguments)) => return arguments.ranks.run(|| eval::run(arguments)),
         Some(Command::Report(arguments)) => report::run(arguments),
         Some(Command::Export(arguments)) => export::run(arguments),
         Some(Command::Doctor(arguments)) => doctor::run(arguments),
@@ -131,20 +133,12 @@ fn exit_code(result: anyhow::Result<u8>) -> u8 {
         Ok(code) => return code,
         Err(error) => error,
     };
-    let (code, error) = match error.downcast_ref() {
-        Some(DeviceError::Stopped) => return STOPPED,
-        Some(&DeviceError::OutOfMemory { needed, limit }) => {
-            let what = if error.chain().count() > 1 {
-                error.to_string()
-            } else {
-                "starting up".to_owned()
-            };
-            (DOES_NOT_FIT, DoesNotFit::outside_passes(&what, needed, limit).into())
-        }
-        _ if error.is::<DoesNotFit>() => (DOES_NOT_FIT, error),
-        _ if error.is::<BadInput>() => (BAD_INPUT, error),
-        _ => (FAILED, error),
+    let code = match ending_of(&error) {
+        Ending::Stopped => return STOPPED,
+        Ending::DoesNotFit => DOES_NOT_FIT,
+        Ending::BadInput => BAD_INPUT,
+        Ending::Failed | Ending::Poisoned => FAILED,
     };
-    say(&format!("error: {error:#}"));
+    say(&format!("error: {:#}", explained(error)));
     code
 }

@@ -116,7 +116,7 @@ impl Model {
         let generator = &stage.generator_for(options)?;
         trained.describe(experiment, generator.network)?.iter().for_each(|line| say(line));
         let state = &trained.generator(experiment, generator.network, device)?;
-        let executor = &mut Executor::fitting(device, &experiment.config.fit);
+        let executor = &mut Executor::fitting(&device.alone(), &experiment.config.fit);
         let result = work(&mut Pipeline {
             executor,
             listener: &mut ConsoleListener,

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use gantrain_device::{Device, GPU_CONTEXT, Limit, LimitSource, Precision};
+use gantrain_device::{Device, GPU_CONTEXT, Limit, LimitSource, Precision, Ranks, Traffic};
+use gantrain_host::Rank;
 use gantrain_host::error::bad_input;
 use gantrain_host::size::{GIB, MIB, Size};
 use gantrain_recipe::Experiment;
@@ -16,12 +17,14 @@ use super::terminal::{ConsoleListener, duration, print, say, table};
 const HOST_FOR_A_GPU: u64 = 4 * GIB;
 /// A job holds the supervisor's process too.
 const SUPERVISOR: u64 = 12 * MIB;
+/// An allowance for an MPI library and its launcher.
+const FOR_MPI: u64 = 48 * MIB;
 
 const EXAMPLES: &str = "\
 Examples:
   gantrain plan paper.toml --memory 6GiB
   gantrain plan paper.toml --data synthetic --dry-run
-  gantrain plan paper.toml --for-gpu 8GiB";
+  gantrain plan paper.toml --for-gpu 8GiB --ranks 4";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -44,13 +47,18 @@ pub struct Arguments {
     /// Make a dry run for an NVIDIA card of this size, which need not be here
     #[arg(long, value_name = "SIZE", conflicts_with_all = ["device", "memory"])]
     for_gpu: Option<Size>,
+
+    /// Plan for one of N ranks, which need not be here; the memory is then that of each
+    #[arg(long, value_name = "N", value_parser = super::ranks::how_many(), default_value_t = 1)]
+    ranks: usize,
 }
 
-pub fn run(Arguments { setup, out, steps, dry_run, for_gpu }: Arguments) -> Result<()> {
+pub fn run(Arguments { setup, out, steps, dry_run, for_gpu, ranks }: Arguments) -> Result<()> {
     let (experiment, device) = match for_gpu {
         Some(size) => open_for_gpu(&setup, size)?,
         None => setup.open()?,
     };
+    let device = device.with_ranks(Ranks::pretended(Rank { index: 0, count: ranks }));
     let measures = !dry_run && for_gpu.is_none();
     say(&format!(
         "{}; {}; memory limit {}",
@@ -111,7 +119,14 @@ fn passes(RunForecast { record, timed, .. }: &RunForecast) -> String {
 
 fn totals(
     RunForecast {
-        record, fit_file, steps, checkpoint_bytes, offloaded_bytes, total_seconds, ..
+        record,
+        fit_file,
+        steps,
+        checkpoint_bytes,
+        offloaded_bytes,
+        total_seconds,
+        traffic,
+        ..
     }: &RunForecast,
     device: &Device,
 ) -> String {
@@ -124,6 +139,7 @@ fn totals(
             (peak + GPU_CONTEXT).div_ceil(MIB),
             request(HOST_FOR_A_GPU + device.occupied_on_host() + offloaded_bytes)
         ),
+        false if traffic.is_some() => format!("--mem={}M", request(peak + SUPERVISOR + FOR_MPI)),
         false => format!("--mem={}M", request(peak + SUPERVISOR)),
     };
     let time = total_seconds
@@ -134,6 +150,14 @@ fn totals(
         ("request", memory),
         ("checkpoint", format!("{} each", Size(*checkpoint_bytes))),
     ];
+    if let Some(&Traffic { collectives, bytes }) = traffic.as_ref() {
+        rows[1].1 += " for each rank";
+        rows.push((
+            "traffic",
+            format!("{} in {collectives} collectives at each step", Size(bytes)),
+        ));
+    }
+    rows.extend(record.sharded.then(|| ("sharded", "the optimizer state and the EMA".to_owned())));
     rows.extend(
         record
             .deviations

@@ -14,6 +14,7 @@ use gantrain_recipe::{GeneratorInfo, Inputs, SampleOptions};
 use gantrain_train::Display;
 
 use super::model::{Model, ModelFlags, TaskFlags, pair, warn_of_damage};
+use super::ranks::RankFlags;
 use super::terminal::{Terminal, say};
 use crate::sample::{
     Encoding, Format, FrameSize, Output, SampleJob, SampleSource, SeedRange, Seeds, stream,
@@ -92,6 +93,9 @@ pub struct Arguments {
 
     #[command(flatten)]
     source: ModelFlags,
+
+    #[command(flatten)]
+    pub ranks: RankFlags,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
@@ -104,6 +108,11 @@ pub fn run(arguments: Arguments) -> Result<()> {
     arguments.check(&generator)?;
     let seeds = arguments.seeds(&model, &generator)?;
     if let Some(size) = arguments.stream {
+        if model.device.rank().count > 1 {
+            return Err(bad_input!(
+                "--stream runs in one process; leave out --ranks, or the launcher"
+            ));
+        }
         exit_on_signals(super::STOPPED)?;
         let frames = model.with_pipeline(SAMPLE, &options, |pipeline| {
             stream(pipeline, size, seeds.at(0), stdin().lock(), stdout().lock())
@@ -144,6 +153,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
             is_paired: InputRule::side_by_side(&model.experiment.recipe.dataset_kind()).is_some(),
             on_progress: &terminal.on_progress("sampling".to_owned()),
             warn: &say,
+            ranks: model.device.ranks(),
         }
         .fill(pipeline, &mut output)
     })?;

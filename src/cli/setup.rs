@@ -173,9 +173,12 @@ impl Setup {
             budget,
             host_budget: limit(self.host_memory, LimitSource::HostFlag),
             allows_tf32: train.tf32,
+            ..DeviceRequest::default()
         };
         let supervisor = process::status("VmRSS").unwrap_or(0);
-        let device = Device::open(request, stop_flag()?, &mut |note| say(&note))?;
+        let (ranks, stop) = (super::ranks::current(), stop_flag()?);
+        ranks.set_stall_limit(fit.stall_seconds, stop.clone());
+        let device = Device::open(request, ranks, stop, &mut |note| say(&note))?;
         // Slurm may add up the job's processes. A supervisor is as large as this one is at its start.
         if device.host_limit().source == LimitSource::Slurm {
             device.set_aside(supervisor)?;

@@ -1,6 +1,7 @@
 //! `gantrain submit`: freezes a config, and hands its runs to Slurm.
 
 use std::fs;
+use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -11,7 +12,7 @@ use gantrain_host::error::bad_input;
 use gantrain_host::files::{prepare_folder, write_text};
 use gantrain_host::size::MIB;
 use gantrain_recipe::Experiment;
-use gantrain_train::check_folder;
+use gantrain_train::{check_folder, check_ranks};
 
 use super::setup::Setup;
 use super::terminal::{print, say};
@@ -20,7 +21,8 @@ const MOST_RUNS: usize = 1000;
 
 const EXAMPLES: &str = "\
 Examples:
-  gantrain submit paper.toml --time 24:00:00 --mem 16G --gpus 1";
+  gantrain submit paper.toml --time 24:00:00 --mem 16G --gpus 1
+  gantrain submit paper.toml --time 24:00:00 --nodes 2 --gpus 4    eight ranks";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -83,11 +85,17 @@ struct Resources {
     /// A count, or a type and a count: a100:1, or gpu:a100:1 as for --gres
     #[arg(long, value_name = "[TYPE:]N", alias = "gres", alias = "gpus-per-node")]
     gpus: Option<String>,
+    /// Train on N nodes, with a rank for each card; --mem and --gpus are then for each node, and --cpus for each rank
+    #[arg(long, value_name = "N")]
+    nodes: Option<NonZeroU16>,
+    /// The ranks on each node [default: one for each card]
+    #[arg(long, value_name = "N", visible_alias = "ntasks-per-node")]
+    ranks_per_node: Option<NonZeroU16>,
 }
 
 impl Resources {
     fn overrides(&self) -> Vec<Override> {
-        let Self { partition, account, qos, time, mem, cpus, gpus } = self;
+        let Self { partition, account, qos, time, mem, cpus, gpus, nodes, ranks_per_node } = self;
         // Slurm takes a bare number as mebibytes. One that is too large for that has always been bytes.
         let mem = &mem.clone().map(|own| match own.parse::<u64>() {
             Ok(..MIB) => format!("{own}M"),
@@ -108,7 +116,12 @@ impl Resources {
                 value.as_ref()?,
             ))
         });
-        texts.chain(cpus.and_then(|cpus| format!("cluster.cpus={cpus}").parse().ok())).collect()
+        let [nodes, each] = [nodes, ranks_per_node].map(|own| own.map(|own| own.get().into()));
+        let counts = [("cpus", *cpus), ("nodes", nodes), ("ranks_per_node", each)];
+        let counts = counts
+            .into_iter()
+            .filter_map(|(key, count)| format!("cluster.{key}={}", count?).parse().ok());
+        texts.chain(counts).collect()
     }
 }
 
@@ -163,6 +176,12 @@ pub fn run(arguments: Arguments) -> Result<()> {
     if !cfg!(feature = "gpu") && script.contains("#SBATCH --gres=gpu") {
         say(
             "WARNING: the job asks for GPUs, and this gantrain would train on the CPU. Build it with --features cuda",
+        );
+    }
+    let cluster = &runs[0].1.config.cluster;
+    if cluster.gpu_count() > 1 && cluster.layout().is_none() {
+        say(
+            "WARNING: the job asks for several GPUs, and would train on one. Add --nodes 1 to use them all",
         );
     }
     if arguments.dry_run {
@@ -223,6 +242,9 @@ fn runs(arguments: &Arguments, out: &Path) -> Result<Vec<(PathBuf, Experiment)>>
                 "there is no data at {}; set `data.path` or --data",
                 data.display()
             ));
+        }
+        if let Some((nodes, each)) = experiment.config.cluster.layout() {
+            check_ranks(&*experiment.recipe, nodes * each, arguments.steps)?;
         }
         check_folder(&run, &experiment).map(|()| (run, experiment))
     };

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::io::{self, Write};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -21,7 +22,16 @@ const SMOOTHING_SECONDS: f64 = 5.0;
 
 /// Prints a line to standard error. A closed pipe is no reason to stop training.
 pub fn say(text: &str) {
-    let _ = writeln!(std::io::stderr(), "{text}");
+    if !IS_SILENT.load(Ordering::Relaxed) {
+        let _ = writeln!(std::io::stderr(), "{text}");
+    }
+}
+
+static IS_SILENT: AtomicBool = AtomicBool::new(false);
+
+/// For every rank but the first, which speaks for all.
+pub fn fall_silent() {
+    IS_SILENT.store(true, Ordering::Relaxed);
 }
 
 static LOST_OUTPUT: OnceLock<io::Error> = OnceLock::new();
@@ -86,8 +96,10 @@ impl Terminal {
     pub fn new() -> Self {
         let style =
             ProgressStyle::with_template("{bar:10} {wide_msg}").expect("the template is valid");
+        let is_silent = IS_SILENT.load(Ordering::Relaxed);
+        let bar = if is_silent { ProgressBar::hidden() } else { ProgressBar::new(BAR_LENGTH) };
         Self {
-            bar: ProgressBar::new(BAR_LENGTH).with_style(style.progress_chars("█▌░")),
+            bar: bar.with_style(style.progress_chars("█▌░")),
             pace: Pace::default(),
             stage: String::new(),
             was_first: false,

@@ -9,6 +9,7 @@ use gantrain_cluster::supervisor::{self, Ending, Stopper, SupervisorOutcome};
 use gantrain_device::DeviceError;
 use gantrain_train::{Diverged, GIVEN_FIT, Options, Trainer, newest_step, note_failure};
 
+use super::ranks::{self, RankFlags, Role};
 use super::setup::Setup;
 use super::terminal::{Terminal, say, summarize};
 use super::{BAD_INPUT, DOES_NOT_FIT, FAILED, STOPPED, exit_code};
@@ -38,6 +39,9 @@ pub struct Arguments {
     #[command(flatten)]
     setup: Setup,
 
+    #[command(flatten)]
+    ranks: RankFlags,
+
     /// Set by the script of `gantrain submit`, with the two below
     #[arg(long, hide = true)]
     job_script: Option<PathBuf>,
@@ -50,21 +54,28 @@ pub struct Arguments {
 /// Returns the exit code.
 pub fn run(arguments: Arguments) -> Result<u8> {
     let out = arguments.setup.folder(arguments.out.clone())?;
-    if let Some(worker_args) = supervisor::worker_args() {
-        let is_unattended = arguments.job_script.is_some() || worker_args.worker_exit.is_some();
-        let result = train(arguments, out.clone(), worker_args.worker_exit);
-        if let Err(error) = &result
-            && is_unattended
-            && error.downcast_ref() != Some(&DeviceError::Stopped)
-        {
-            note_failure(&out, &format!("{error:#}"));
+    let count = match arguments.ranks.role()? {
+        Role::Worker(worker_args) => {
+            let worker_exit = worker_args.worker_exit.clone();
+            let is_unattended = arguments.job_script.is_some() || worker_exit.is_some();
+            let note = |error: &anyhow::Error| {
+                if is_unattended && error.downcast_ref() != Some(&DeviceError::Stopped) {
+                    note_failure(&out, &format!("{error:#}"));
+                }
+            };
+            return ranks::work(&worker_args, || train(arguments, out.clone(), worker_exit), &note);
         }
-        let is_poisoned = result
-            .as_ref()
-            .is_err_and(|error| matches!(error.downcast_ref(), Some(DeviceError::Poisoned(_))));
-        let code = exit_code(result.map(|()| 0));
-        return Ok(if is_poisoned { supervisor::POISONED } else { code });
-    }
+        Role::Monitor(launch) => {
+            return ranks::monitor(&launch, &|ending| {
+                let code = conclude(ending, arguments.auto_fit, &out);
+                if launch.index == 0 {
+                    leave_report(&out, code);
+                }
+                code
+            });
+        }
+        Role::Supervisor(count) => count,
+    };
     let mut job = match &arguments.job_script {
         Some(script) => match Job::begin(
             &out,
@@ -79,7 +90,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         None => None,
     };
     let saved = newest_step(&out);
-    let Some(outcome) = supervisor::supervise(&out, &|| newest_step(&out)) else {
+    let Some(outcome) = supervisor::supervise(&out, count, &|| newest_step(&out), &say) else {
         let code = exit_code(train(arguments, out.clone(), None).map(|()| 0));
         leave_report(&out, code);
         return Ok(if code == STOPPED { stopped(&out) } else { code });

@@ -3,6 +3,7 @@
 mod format;
 mod output;
 mod seeds;
+mod shared;
 mod stream;
 
 use std::collections::BTreeSet;
@@ -10,15 +11,16 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use gantrain_data::{ChwImage, Files, Loader, Ranges, Rendering, Resize, ResizeTo, Shape};
+use gantrain_device::Ranks;
 use gantrain_eval::EvalSamples;
 use gantrain_eval::pipeline::Pipeline;
-use gantrain_fit::DoesNotFit;
 use gantrain_host::error::bad_input;
 use gantrain_recipe::Inputs;
 
 pub use format::{Encoding, Format};
 pub use output::Output;
 pub use seeds::{SeedRange, Seeds};
+use shared::Rounds;
 pub use stream::{FrameSize, stream};
 
 /// What the generator starts from.
@@ -44,6 +46,8 @@ pub struct SampleJob<'o> {
     pub is_paired: bool,
     pub on_progress: &'o dyn Fn(f64),
     pub warn: &'o dyn Fn(&str),
+    /// The ranks that share the work. The pipeline itself works alone.
+    pub ranks: &'o Ranks,
 }
 
 /// The shape that the generator takes a user's image in.
@@ -72,35 +76,23 @@ impl SampleJob<'_> {
         };
         output.expect(subjects, seeds)?;
         pipeline.keeps_floats = output.needs_floats();
+        let (ranks, total) = (self.ranks, (subjects * seeds.len()) as f64);
+        let mut rounds = Rounds::new(ranks, seeds, output);
         self.for_each_subject(pipeline, &mut |pipeline, subject| {
-            output.begin(pipeline, &subject)?;
-            let on_progress =
-                |done: f64| on_progress((made as f64 + done) / (subjects * seeds.len()) as f64);
-            let generated = pipeline.make(
-                (seeds.len(), &|index| seeds.at(index)),
-                &subject.inputs,
-                &on_progress,
-                &mut |pipeline, index, image| output.put(pipeline, &seeds.name(index), image),
-            );
-            generated.map_err(|error| match &subject.inputs[..] {
-                [image] if error.is::<DoesNotFit>() => error.context(format!(
-                    "{} is {}x{}, and a smaller image or --resize would need less",
-                    subject.name.display(),
-                    image.dims[2],
-                    image.dims[1]
-                )),
-                _ => error,
-            })?;
-            output.remove_stale(seeds.later_names());
+            let before = made as f64;
             made += seeds.len();
-            Ok(())
+            rounds.add(pipeline, subject, &|done| on_progress((before + done) / total))
         })?;
+        rounds.flush(pipeline, &drop)?;
         if made == 0 {
             return Err(bad_input!(
                 "--input has no image that can be decoded; give PNG or JPEG files, or a folder of them"
             ));
         }
-        output.finish(pipeline).map(|()| made)
+        if ranks.rank().is_leader() {
+            output.finish(pipeline)?;
+        }
+        Ok(made)
     }
 
     fn for_each_subject(

@@ -170,6 +170,51 @@ fn a_plan_for_an_absent_card_holds_on_it_and_kernels_stay_on_disk() {
 
 #[test]
 #[ignore = "needs the stand-in driver"]
+fn every_rank_makes_the_same_calls_of_nccl_on_a_stream_of_its_own() {
+    let project = Project::new(TINY);
+    // Only rank 1 splits its share, and the state is sharded.
+    let passes = ["discriminator", "penalty", "generator"]
+        .map(|pass| format!("{{ name = '{pass}', stage = '4x4', chunk = 1 }}"));
+    project.write(
+        "plan.toml",
+        format!(
+            "format = 1\nranks = 2\nsharded = true\nrank = [{{ rank = 1, pass = [{}] }}]",
+            passes.join(", ")
+        ),
+    );
+    let run = |variables: &str, out: &str| {
+        let mpi =
+            "GANTRAIN_MPIRUN=mpirun.openmpi OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo";
+        let before = format!("unset STAND_IN_CONTROL; export {mpi} STAND_IN_CARDS=2 {variables}");
+        let wide = "--set model.resolution=4 --set model.fmap_base=256 --set model.fmap_max=64";
+        let train = format!(
+            "run.toml {wide} --device cuda --ranks 2 --steps 2 --fit plan.toml --out {out}"
+        );
+        Ran::of(project.spawn_after(&before, &train))
+    };
+    run("", "run").exits(0).says("2 ranks, the first on cuda:0 (stand-in card, cuDNN 9.19, NCCL");
+    assert_eq!(project.fit("run")["rank"][0]["device"].as_str(), Some("cuda:1"));
+    let calls = project.read("nccl-0.log");
+    assert_eq!(calls, project.read("nccl-1.log"));
+    let floats = |kind: &str| -> usize {
+        let sizes = calls.lines().filter_map(|line| line.strip_prefix(kind)?.split(' ').next());
+        sizes.map(|size| size.parse::<usize>().unwrap()).sum()
+    };
+    let weights = project.weights("run", 2);
+    let weights = safetensors::SafeTensors::deserialize(&weights).unwrap().tensors();
+    let [trained, averages] = [false, true].map(|is_average| -> usize {
+        let own = weights.iter().filter(|(name, _)| name.starts_with("ema.") == is_average);
+        own.map(|(_, tensor)| tensor.data().len() / 4).sum()
+    });
+    assert_eq!([floats("sum "), floats("broadcast ")], [2 * trained, 2 * trained + averages]);
+
+    run("STAND_IN_NO_WAITS=1", "racing").exits(1).says("NCCL answered: invalid usage");
+    run("GANTRAIN_NCCL=nowhere", "slow").exits(0).says("gradients go through host memory");
+    run("STAND_IN_CARDS=1", "crowded").exits(2).says("have the same card");
+}
+
+#[test]
+#[ignore = "needs the stand-in driver"]
 fn the_doctor_finds_that_the_stand_in_computes_nothing() {
     let project = Project::new(TINY);
     StandIn::open().set(Field::Capacity, 1024 * MIB);

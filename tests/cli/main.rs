@@ -9,6 +9,7 @@ mod eval;
 mod fitting;
 mod import;
 mod integrity;
+mod mpi;
 mod pasted;
 mod recipes;
 mod releases;

@@ -39,7 +39,7 @@ fn assert_close(name: &str, actual: f64, expected: f64, bound: f64) {
 }
 
 #[track_caller]
-fn assert_same_tensors(actual: &Path, expected: &Path, bound: f64) {
+pub fn assert_same_tensors(actual: &Path, expected: &Path, bound: f64) {
     let actual = tensors(actual);
     let expected = tensors(expected);
     assert_eq!(Vec::from_iter(actual.keys()), Vec::from_iter(expected.keys()));
@@ -59,7 +59,7 @@ fn assert_same_picture(actual: &Path, expected: &Path) {
     assert!(actual.iter().zip(expected.iter()).all(|(a, b)| a.abs_diff(*b) <= 1));
 }
 
-fn check(stored: &Path) {
+pub fn copy_run(stored: &Path) -> Project {
     let project = Project::new(&fs::read_to_string(stored.join("run/config.toml")).unwrap());
     for entry in walkdir::WalkDir::new(stored.join("run")) {
         let path = entry.unwrap().into_path();
@@ -68,7 +68,11 @@ fn check(stored: &Path) {
             project.write(name, fs::read(&path).unwrap());
         }
     }
+    project
+}
 
+fn check(stored: &Path) {
+    let project = copy_run(stored);
     project.run("sample run --count 2 --out sample.png").exits(0);
     assert_same_picture(&project.path("sample.png"), &stored.join("sample.png"));
 

@@ -17,23 +17,23 @@ fn project() -> Project {
     ))
 }
 
-fn slurm(command: &str) -> String {
+pub fn slurm(command: &str) -> String {
     let output = Command::new("sh").args(["-c", command]).output().unwrap();
     assert!(output.status.success(), "{command}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }
 
-fn job_state(id: &str) -> String {
+pub fn job_state(id: &str) -> String {
     slurm(&format!("squeue -h -t all -o %T -j {id}")).trim().to_owned()
 }
 
-fn submit(project: &Project, out: &str, arguments: &str) -> String {
+pub fn submit(project: &Project, out: &str, arguments: &str) -> String {
     let words =
         ["submit", "run.toml", "--out", out].into_iter().chain(arguments.split_whitespace());
     Ran::of(project.spawn_words("true", words)).exits(0).output.lines().last().unwrap().to_owned()
 }
 
-fn logs(project: &Project) -> String {
+pub fn logs(project: &Project) -> String {
     let files = project
         .snapshot("")
         .into_iter()
@@ -42,7 +42,7 @@ fn logs(project: &Project) -> String {
 }
 
 #[track_caller]
-fn until(project: &Project, run: &str, holds: impl Fn(&Value) -> bool) {
+pub fn until(project: &Project, run: &str, holds: impl Fn(&Value) -> bool) {
     let started = Instant::now();
     while !project.status(run).first().is_some_and(&holds) {
         assert!(
@@ -56,7 +56,7 @@ fn until(project: &Project, run: &str, holds: impl Fn(&Value) -> bool) {
     }
 }
 
-fn is_training(status: &Value) -> bool {
+pub fn is_training(status: &Value) -> bool {
     status["state"] == "running" && status["step"].as_u64() > Some(1)
 }
 

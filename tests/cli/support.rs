@@ -45,6 +45,10 @@ pub fn preset(name: &str) -> Project {
     )
 }
 
+pub fn signal(id: u32, name: &str) {
+    Command::new("sh").args(["-c", &format!("kill -{name} {id} 2>/dev/null")]).status().unwrap();
+}
+
 impl Project {
     pub fn new(config: &str) -> Self {
         let project = Self(tempfile::tempdir().unwrap());

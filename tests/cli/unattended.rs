@@ -5,7 +5,7 @@ use std::process::{Child, Command};
 use std::thread::sleep;
 use std::time::Duration;
 
-use crate::support::{MIB, Project, Ran, TINY};
+use crate::support::{MIB, Project, Ran, TINY, signal};
 
 /// It holds about 70 MiB when it is whole, and under 40 in chunks.
 const HUNGRY: &str = "recipe = 'pggan'\ndata.path = 'synthetic'\nschedule.start_resolution = 64\n\
@@ -29,10 +29,6 @@ fn resident(id: u32) -> Option<u64> {
             .parse::<u64>()
             .ok()?,
     )
-}
-
-fn signal(id: u32, name: &str) {
-    Command::new("sh").args(["-c", &format!("kill -{name} {id} 2>/dev/null")]).status().unwrap();
 }
 
 /// Sends each worker the signal, if it is to die.

@@ -1,4 +1,4 @@
-// What the stand-in driver shares with the stand-in cuDNN, and with the tests.
+// What the stand-in driver shares with the stand-ins for cuDNN and NCCL, and with the tests.
 #include <stdatomic.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -32,6 +32,9 @@ struct Stream;
 
 // Adds work to a stream. It poisons the card unless that follows all earlier work.
 int stand_in_enqueue(struct Stream *stream);
+// Adds a collective to a stream, if that is not the compute stream and follows all of its work.
+// Until the host has seen the collective finish, reading a result poisons the card.
+int stand_in_communicate(struct Stream *stream);
 // Whether these bytes lie in one live allocation.
 int stand_in_holds(const char *start, size_t bytes);
 // Notes that the allocation around this address no longer holds zeros.

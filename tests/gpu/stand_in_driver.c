@@ -8,6 +8,8 @@
 // STAND_IN_MIB        the card's memory, if that file does not give it
 // STAND_IN_VERSION    the driver's version of CUDA, such as 12080
 // STAND_IN_SM         the compute capability, such as 75 or 120
+// STAND_IN_CARDS      how many cards there are, all alike
+// STAND_IN_NO_WAITS   if 1, a stream does not wait for events, to show that this is noticed
 // STAND_IN_TRACE      a file that gets the counts of launches, waits and the stand-in's own
 //                     nanoseconds, each time that results have been read
 // STAND_IN_KERNELS    a folder that gets a copy of each kernel's PTX
@@ -24,7 +26,7 @@
 
 #include "stand_in.h"
 
-enum { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, ILLEGAL_ADDRESS = 700 };
+enum { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, NOT_READY = 600, ILLEGAL_ADDRESS = 700 };
 enum { HEADER = 512, MOST_BLOCKS = 1 << 16, MOST_FREED = 4096, LARGEST_KEPT = 16 << 20 };
 enum { GRID_SIDE = 65535, BLOCK_THREADS = 1024, BLOCK_DEPTH = 64, SHARED_BYTES = 101376 };
 
@@ -68,10 +70,10 @@ static uint64_t now(void) {
 
 // Order. All work is numbered, and a stream or an event knows the latest work that it follows.
 
-struct Stream { uint64_t follows; };
-struct Event { uint64_t follows, launches; };
-static struct Stream default_stream;
-static _Atomic uint64_t latest_work, finished_work;
+struct Stream { uint64_t follows, collectives; };
+struct Event { uint64_t follows, launches, collectives, queries; };
+static struct Stream default_stream, *compute_stream;
+static _Atomic uint64_t latest_work, finished_work, latest_collective, finished_collective;
 
 static struct Stream *or_default(struct Stream *stream) { return stream ? stream : &default_stream; }
 
@@ -90,6 +92,21 @@ int stand_in_enqueue(struct Stream *stream) {
     card->poisoned = 1;
   }
   stream->follows = ++latest_work;
+  compute_stream = stream;
+  return health();
+}
+
+int stand_in_communicate(struct Stream *stream) {
+  if (!stream || stream == compute_stream || stream->follows < latest_work) return 0;
+  stream->collectives = ++latest_collective;
+  return 1;
+}
+
+// A collective is never over when it is first asked about.
+int cuEventQuery(struct Event *event) {
+  if (event->collectives <= finished_collective) return health();
+  if (!event->queries++) return NOT_READY;
+  finished_collective = event->collectives;
   return health();
 }
 
@@ -100,6 +117,7 @@ int cuStreamSynchronize(struct Stream *stream) { return finish(or_default(stream
 int cuEventSynchronize(struct Event *event) { return finish(event->follows); }
 
 int cuStreamWaitEvent(struct Stream *stream, struct Event *event) {
+  if (setting("STAND_IN_NO_WAITS", 0)) return health();
   if (event->follows > or_default(stream)->follows) or_default(stream)->follows = event->follows;
   return health();
 }
@@ -211,6 +229,7 @@ COPIES(cuMemcpyDtoDAsync_v2)
 
 int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t bytes, struct Stream *stream) {
   is_reading = 1;
+  if (finished_collective < latest_collective) card->races++, card->poisoned = 1;
   return copy(to, from, bytes, stream);
 }
 
@@ -258,7 +277,7 @@ int cuEventCreate(struct Event **event) { *event = calloc(1, sizeof **event); re
 int cuEventDestroy_v2(struct Event *event) { free(event); return SUCCESS; }
 
 int cuEventRecord(struct Event *event, struct Stream *stream) {
-  *event = (struct Event){or_default(stream)->follows, card->launches};
+  *event = (struct Event){or_default(stream)->follows, card->launches, or_default(stream)->collectives, 0};
   return health();
 }
 
@@ -286,7 +305,7 @@ int cuDeviceGetAttribute(int *value, int attribute) {
 
 int cuDeviceGetCount(int *count) {
   const char *visible = getenv("CUDA_VISIBLE_DEVICES");
-  *count = !visible || visible[0] == '0';
+  *count = !visible || visible[0] == '0' ? setting("STAND_IN_CARDS", 1) : 0;
   return SUCCESS;
 }
 
@@ -299,7 +318,7 @@ int cuInit(void) {
 int cuDriverGetVersion(int *version) { *version = setting("STAND_IN_VERSION", 13000); return SUCCESS; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return SUCCESS; }
 int cuDeviceGetName(char *name, int size) { snprintf(name, size, "stand-in card"); return SUCCESS; }
-int cuDeviceGetPCIBusId(char *id, int size) { snprintf(id, size, "0000:01:00.0"); return SUCCESS; }
+int cuDeviceGetPCIBusId(char *id, int size, int device) { snprintf(id, size, "0000:%02x:00.0", device + 1); return SUCCESS; }
 int cuCtxGetStreamPriorityRange(int *least, int *greatest) { *least = *greatest = 0; return SUCCESS; }
 
 int cuGetErrorName(int code, const char **name) {
@@ -319,7 +338,6 @@ GIVES_HANDLE(cuDevicePrimaryCtxRetain)
 GIVES_HANDLE(cuModuleGetFunction)
 
 #define REPORTS_HEALTH(name) int name(void) { return health(); }
-REPORTS_HEALTH(cuEventQuery)
 REPORTS_HEALTH(cuFuncSetAttribute)
 REPORTS_HEALTH(cuMemPoolSetAttribute)
 REPORTS_HEALTH(cuMemPoolTrimTo)

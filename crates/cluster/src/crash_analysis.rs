@@ -1,6 +1,6 @@
 //! Decides whether memory killed the last process, and keeps the lower limit that follows in `kills.json`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
@@ -11,6 +11,7 @@ use gantrain_host::size::MIB;
 use serde::{Deserialize, Serialize};
 
 use super::WorkerStatus;
+use super::heartbeat::folder_of;
 
 const FILE: &str = "kills.json";
 const FORMAT: u32 = 1;
@@ -35,6 +36,8 @@ pub struct WorkerExit {
     pub had_started: bool,
     /// The device of the first worker that opened the run. Later ones must not fall back to another.
     pub device: Option<String>,
+    /// The rank that this is about. The others were only ended because of it.
+    pub rank: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -46,6 +49,9 @@ pub enum ExitKind {
     Aborted,
     Crashed(i32),
     Poisoned,
+    Stalled,
+    /// The launcher of several ranks ended, and no rank had said why.
+    Lost,
 }
 
 impl ExitKind {
@@ -56,6 +62,8 @@ impl ExitKind {
             Self::Aborted => "aborted".to_owned(),
             Self::Crashed(signal) => format!("died of signal {signal}"),
             Self::Poisoned => "lost its device".to_owned(),
+            Self::Stalled => "lost contact with another rank".to_owned(),
+            Self::Lost => "was ended by its launcher".to_owned(),
         }
     }
 }
@@ -82,6 +90,7 @@ pub struct Diagnosis {
 }
 
 pub struct CrashAnalysis {
+    folder: PathBuf,
     kills: Kills,
     /// Set if the last process did not exit by itself.
     pub diagnosis: Option<Diagnosis>,
@@ -95,12 +104,15 @@ impl CrashAnalysis {
         may_change: bool,
         device: &Device,
     ) -> Self {
-        let earlier = read_at_most(&run.join(FILE), MIB)
+        let rank = device.rank();
+        let folder = folder_of(run, rank.index);
+        let is_bystander = worker_exit.is_some_and(|worker_exit| worker_exit.rank != rank.index);
+        let earlier = read_at_most(&folder.join(FILE), MIB)
             .ok()
             .and_then(|text| serde_json::from_slice(&text).ok());
-        let crash_analysis = Self::weigh(
+        let mut crash_analysis = Self::weigh(
             earlier,
-            WorkerStatus::read(run),
+            WorkerStatus::read(&folder).filter(|_| !is_bystander),
             worker_exit,
             may_change,
             device.host_limit(),
@@ -111,13 +123,16 @@ impl CrashAnalysis {
             .learnt_bytes
             .filter(|_| may_change)
             .inspect(|&(bytes, at_most)| device.learn_limit(bytes, at_most));
-        crash_analysis
+        // When a whole job is killed, one report of that is enough.
+        let is_repeat = !rank.is_leader() && worker_exit.is_none();
+        crash_analysis.diagnosis.take_if(|own| is_repeat && own.tightened_to.is_none());
+        Self { folder, ..crash_analysis }
     }
 
-    pub fn record(&self, run: &Path) -> Result<()> {
+    pub fn record(&self) -> Result<()> {
         if self.diagnosis.is_some() {
-            write_text(&run.join(FILE), &serde_json::to_string_pretty(&self.kills)?)?;
-            WorkerStatus::forget(run);
+            write_text(&self.folder.join(FILE), &serde_json::to_string_pretty(&self.kills)?)?;
+            WorkerStatus::forget(&self.folder);
         }
         Ok(())
     }
@@ -153,7 +168,7 @@ impl CrashAnalysis {
         let Some(mut worker_status) =
             worker_status.filter(|worker_status| !worker_status.ended || worker_exit.is_some())
         else {
-            return Self { kills, diagnosis: None };
+            return Self { folder: PathBuf::new(), kills, diagnosis: None };
         };
 
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
@@ -187,7 +202,7 @@ impl CrashAnalysis {
                             share(before, resident) >= SIMILAR && now < at + REMEMBERED_SECONDS
                         }))
             }
-            ExitKind::Crashed(_) | ExitKind::Poisoned => false,
+            ExitKind::Crashed(_) | ExitKind::Poisoned | ExitKind::Stalled | ExitKind::Lost => false,
         };
         if same_limit && exit_kind == ExitKind::Killed && worker_exit.is_some() {
             (kills.latest, kills.latest_step) = (Some((resident, now)), worker_status.step);
@@ -200,6 +215,7 @@ impl CrashAnalysis {
             kills.learnt_bytes.insert((bytes, at_most.max(bytes))).0
         });
         Self {
+            folder: PathBuf::new(),
             kills,
             diagnosis: Some(Diagnosis { cause: exit_kind.describe(), worker_status, tightened_to }),
         }
@@ -237,6 +253,7 @@ fn the_limit_tightens_only_on_evidence() {
                 peak_resident: 0,
                 had_started: true,
                 device: None,
+                rank: 0,
             });
             let crash_analysis = CrashAnalysis::weigh(
                 kills.take(),

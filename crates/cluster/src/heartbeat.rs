@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{Seek, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
@@ -21,6 +21,11 @@ const INTERVAL: Duration = Duration::from_millis(50);
 /// Every record is padded to this and overwrites the last, so a full disk cannot stop it.
 const RECORD_LEN: usize = 512;
 const STACK: usize = 128 << 10;
+
+/// Where a rank keeps `pulse.json` and `kills.json`.
+pub(crate) fn folder_of(run: &Path, rank: usize) -> PathBuf {
+    if rank == 0 { run.to_owned() } else { run.join("ranks").join(rank.to_string()) }
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WorkerStatus {
@@ -64,11 +69,13 @@ pub struct Heartbeat {
 
 impl Heartbeat {
     pub fn start(run: &Path, step: u64, device: &Device) -> Result<Self> {
-        let path = run.join(FILE);
+        let folder = folder_of(run, device.rank().index);
+        let path = folder.join(FILE);
         let limit = device.host_limit();
         let activity = device.activity().clone();
-        let file =
-            File::create(&path).with_context(|| format!("cannot write {}", path.display()))?;
+        let file = fs::create_dir_all(folder)
+            .and_then(|()| File::create(&path))
+            .with_context(|| format!("cannot write {}", path.display()))?;
         let first = WorkerStatus {
             format: FORMAT,
             step,

@@ -2,9 +2,13 @@
 
 mod crash_analysis;
 mod heartbeat;
+#[cfg(target_os = "linux")]
+mod launcher;
 mod signals;
 pub mod slurm;
 pub mod supervisor;
+#[cfg(target_os = "linux")]
+mod worker;
 
 pub use crash_analysis::{CrashAnalysis, WorkerExit};
 pub use heartbeat::{Heartbeat, WorkerStatus};

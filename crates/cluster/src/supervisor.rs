@@ -1,13 +1,20 @@
 //! A small process that runs the same command as a worker, and starts it again when it dies.
 
+use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
+use gantrain_ranks::Launch;
 use serde::{Deserialize, Serialize};
 
 use super::WorkerExit;
 
-const VARIABLE: &str = "GANTRAIN_WORKER";
+pub(crate) const WORKER: &str = "GANTRAIN_WORKER";
+/// Tells a rank's monitor that a supervisor started the launcher, and how the last ranks ended.
+#[cfg(target_os = "linux")]
+pub(crate) const SUPERVISED: &str = "GANTRAIN_SUPERVISED";
+/// What comes before a [`Report`] in a line of a rank's standard output.
+pub(crate) const REPORT: &str = "gantrain-rank-ended ";
 /// The exit code with which a worker asks to be restarted. Users never see it.
 pub const POISONED: u8 = 70;
 
@@ -16,6 +23,32 @@ pub const POISONED: u8 = 70;
 pub struct WorkerArgs {
     supervisor: u32,
     pub worker_exit: Option<WorkerExit>,
+    /// The worker is one of several ranks, and its parent is a monitor.
+    pub is_rank: bool,
+    /// A supervisor waits for this rank's report.
+    reports: bool,
+}
+
+/// How a worker ended. With neither a code nor a signal, that is not known.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Report {
+    pub code: Option<u8>,
+    pub signal: Option<i32>,
+    pub peak_resident: u64,
+    pub was_killed_in_cgroup: bool,
+    pub exhausted_cpu_seconds: Option<u64>,
+    /// Its rank and host, if it ended by itself and not by agreement.
+    pub rank: Option<(usize, String)>,
+}
+
+impl Report {
+    fn print(&self) {
+        let _ = writeln!(
+            std::io::stdout(),
+            "{REPORT}{}",
+            serde_json::to_string(self).unwrap_or_default()
+        );
+    }
 }
 
 pub enum Ending {
@@ -45,117 +78,194 @@ pub enum Stopper {
 
 /// `None` unless this process is a worker. A worker is also set to die with its supervisor.
 pub fn worker_args() -> Option<WorkerArgs> {
-    let worker_args: WorkerArgs = serde_json::from_str(&std::env::var(VARIABLE).ok()?).ok()?;
+    let worker_args: WorkerArgs = serde_json::from_str(&std::env::var(WORKER).ok()?).ok()?;
     system::die_with(worker_args.supervisor);
     Some(worker_args)
 }
 
-/// Runs workers until one exits. `newest_step` tells whether restarts make progress. Returns `None`
-/// on systems other than Linux, which have no supervisor.
-pub fn supervise(run: &Path, newest_step: &dyn Fn() -> u64) -> Option<Result<SupervisorOutcome>> {
-    system::supervise(run, newest_step)
+/// Gives the code that a worker should exit with. A launcher would complain of any but 0, so a
+/// supervisor is told the real one in another way.
+pub fn hand_over(worker_args: &WorkerArgs, code: u8) -> u8 {
+    if !worker_args.reports {
+        return code;
+    }
+    Report { code: Some(code), ..Report::default() }.print();
+    0
 }
+
+pub use system::{launch_once, monitor, supervise};
 
 #[cfg(not(target_os = "linux"))]
 mod system {
+    use super::*;
+
+    const LINUX_ONLY: &str = "several ranks need Linux";
+
     pub fn die_with(_: u32) {}
 
+    /// There is no supervisor here.
     pub fn supervise(
-        _: &super::Path,
+        _: &Path,
+        ranks: usize,
         _: &dyn Fn() -> u64,
-    ) -> Option<super::Result<super::SupervisorOutcome>> {
-        None
+        _: &dyn Fn(&str),
+    ) -> Option<Result<SupervisorOutcome>> {
+        (ranks > 1).then(|| anyhow::bail!(LINUX_ONLY))
+    }
+
+    pub fn launch_once(_: usize) -> Result<Ending> {
+        anyhow::bail!(LINUX_ONLY)
+    }
+
+    pub fn monitor(_: &Launch) -> Result<Result<Ending, u8>> {
+        anyhow::bail!(LINUX_ONLY)
     }
 }
 
 #[cfg(target_os = "linux")]
 mod system {
-    use std::os::unix::process::{CommandExt, ExitStatusExt};
-    use std::process::{Command, ExitStatus};
-
-    use anyhow::Context;
-    use signal_hook::consts::{SIGABRT, SIGCHLD, SIGKILL, SIGTERM, SIGUSR1};
-    use signal_hook::iterator::Signals;
+    use gantrain_host::size::Size;
+    use gantrain_ranks::{STALLED, host_name};
+    use signal_hook::consts::{SIGABRT, SIGKILL, SIGTERM, SIGUSR1};
 
     use super::*;
     use crate::crash_analysis::ExitKind;
-    use crate::{WorkerStatus, signals};
-    use gantrain_device::cgroup_kills;
-    use gantrain_host::size::{KIB, Size};
+    use crate::heartbeat::folder_of;
+    use crate::worker::{self, Watch};
+    use crate::{WorkerStatus, launcher, signals};
 
     const STOPPED: u8 = 75;
     /// The most crashes in a row with no new checkpoint: under one budget, and in all.
     const MOST_DEATHS: (usize, usize) = (3, 16);
 
     pub fn die_with(supervisor: u32) {
-        // SAFETY: these calls take plain numbers, and touch no memory of ours.
-        unsafe {
-            libc::prctl(libc::PR_SET_PDEATHSIG, libc::c_ulong::from(SIGKILL.unsigned_abs()));
-            // The supervisor may have died before that took effect.
-            if libc::getppid().unsigned_abs() != supervisor {
-                libc::raise(SIGKILL);
-            }
-        }
+        worker::die_with(supervisor, SIGKILL)
     }
 
+    /// Runs workers, or so many ranks, until they exit. `newest_step` tells whether restarts make
+    /// progress. Systems other than Linux have no supervisor, and give `None`.
     pub fn supervise(
         run: &Path,
+        ranks: usize,
         newest_step: &dyn Fn() -> u64,
+        say: &dyn Fn(&str),
     ) -> Option<Result<SupervisorOutcome>> {
-        let mut received = Vec::new();
         let stopper = |&signal: &i32| match signal {
             SIGUSR1 => Stopper::TimeLimit,
             SIGTERM => Stopper::Scheduler,
             _ => Stopper::User,
         };
-        Some(keep_alive(run, newest_step, &mut received).map(|ending| SupervisorOutcome {
-            ending,
-            stopped_by: received.iter().map(stopper).max(),
+        Some(Watch::new().and_then(|mut watch| {
+            let ending = keep_alive(run, ranks, newest_step, say, &mut watch)?;
+            Ok(SupervisorOutcome { ending, stopped_by: watch.received.iter().map(stopper).max() })
         }))
+    }
+
+    pub fn launch_once(ranks: usize) -> Result<Ending> {
+        let mut watch = Watch::new()?;
+        let report = launcher::run(ranks, None, &mut watch)?;
+        Ok(report.ending(&watch, false).unwrap_or_else(|kind| report.as_failure(kind)))
+    }
+
+    /// Runs the worker of one rank, which cannot be restarted by itself. Under a supervisor it
+    /// gives only the code to exit with.
+    pub fn monitor(launch: &Launch) -> Result<Result<Ending, u8>> {
+        let supervised = std::env::var(SUPERVISED).ok();
+        let worker_args = WorkerArgs {
+            supervisor: std::process::id(),
+            worker_exit: supervised.as_ref().and_then(|json| serde_json::from_str(json).ok()),
+            is_rank: true,
+            reports: supervised.is_some(),
+        };
+        let mut watch = Watch::new()?;
+        let report = worker::run(&worker_args, &mut watch)?;
+        let report = Report { rank: Some((launch.index, host_name())), ..report };
+        Ok(match report.code {
+            _ if !worker_args.reports => {
+                Ok(report.ending(&watch, true).unwrap_or_else(|kind| report.as_failure(kind)))
+            }
+            Some(0) => Err(0),
+            _ => {
+                report.print();
+                Err(1)
+            }
+        })
+    }
+
+    impl Report {
+        /// The run's ending, or else the way in which the worker died.
+        fn ending(&self, watch: &Watch, had_started: bool) -> Result<Ending, ExitKind> {
+            let was_stopped = !watch.received.is_empty();
+            let has_saved = self.code == Some(STOPPED);
+            if let Some(seconds) = self.exhausted_cpu_seconds
+                && !was_stopped
+                && (has_saved || self.code.is_none())
+            {
+                return Ok(Ending::OutOfCpuTime(seconds, has_saved));
+            }
+            match (self.code, self.signal) {
+                (Some(code), _) if ![POISONED, STALLED].contains(&code) => Ok(Ending::Exited(code)),
+                _ if was_stopped && had_started => Ok(Ending::Unsaved),
+                // It had not begun to train, so nothing is lost.
+                _ if was_stopped => Ok(Ending::Exited(STOPPED)),
+                (Some(POISONED), _) => Err(ExitKind::Poisoned),
+                (Some(_), _) => Err(ExitKind::Stalled),
+                (_, None) => Err(ExitKind::Lost),
+                (_, Some(signal)) if signals::stopping().any(|stopping| stopping == signal) => {
+                    Ok(Ending::Exited(STOPPED))
+                }
+                (_, Some(SIGKILL)) if self.was_killed_in_cgroup => Err(ExitKind::KilledInCgroup),
+                (_, Some(SIGKILL)) => Err(ExitKind::Killed),
+                (_, Some(SIGABRT)) => Err(ExitKind::Aborted),
+                (_, Some(signal)) => Err(ExitKind::Crashed(signal)),
+            }
+        }
+
+        fn describe(&self, kind: ExitKind) -> String {
+            let who = self.rank.as_ref().map(|(rank, host)| format!("rank {rank} on {host}"));
+            format!("{} {}", who.unwrap_or("a rank".to_owned()), kind.describe())
+        }
+
+        fn as_failure(&self, kind: ExitKind) -> Ending {
+            Ending::GaveUp(
+                self.describe(kind),
+                matches!(kind, ExitKind::KilledInCgroup | ExitKind::Aborted),
+            )
+        }
     }
 
     fn keep_alive(
         run: &Path,
+        ranks: usize,
         newest_step: &dyn Fn() -> u64,
-        received: &mut Vec<i32>,
+        say: &dyn Fn(&str),
+        watch: &mut Watch,
     ) -> Result<Ending> {
-        let mut signals = Signals::new(signals::stopping().chain([SIGCHLD]))?;
         let mut worker_exit = None::<WorkerExit>;
         let mut saved = newest_step();
         let mut limits = Vec::new();
         let mut device = None;
         let mut last_step = None::<u64>;
         loop {
-            let kills = cgroup_kills(Path::new("/"));
             let stale = WorkerStatus::read(run);
-            let (status, usage) = run_worker(worker_exit.take(), &mut signals, received)?;
-            let peak_resident = usage.ru_maxrss.unsigned_abs() * KIB;
-            let worker_status = WorkerStatus::read(run).filter(|own| Some(own) != stale.as_ref());
-            let has_saved = status.code() == Some(STOPPED.into());
-            if let Some(seconds) = exhausted_cpu_time(&usage)
-                && received.is_empty()
-                && (has_saved || status.code().is_none())
-            {
-                return Ok(Ending::OutOfCpuTime(seconds, has_saved));
-            }
-            let exit_kind = match (status.code(), status.signal()) {
-                (Some(code), _) if code != i32::from(POISONED) => {
-                    return Ok(Ending::Exited(code as u8));
-                }
-                _ if !received.is_empty() && worker_status.is_some() => return Ok(Ending::Unsaved),
-                // It had not begun to train, so nothing is lost.
-                _ if !received.is_empty() => return Ok(Ending::Exited(STOPPED)),
-                (_, None) => ExitKind::Poisoned,
-                (_, Some(signal)) if signals::stopping().any(|stopping| stopping == signal) => {
-                    return Ok(Ending::Exited(STOPPED));
-                }
-                (_, Some(SIGKILL)) if cgroup_kills(Path::new("/")) > kills => {
-                    ExitKind::KilledInCgroup
-                }
-                (_, Some(SIGKILL)) => ExitKind::Killed,
-                (_, Some(SIGABRT)) => ExitKind::Aborted,
-                (_, Some(signal)) => ExitKind::Crashed(signal),
+            let report = if ranks > 1 {
+                launcher::run(ranks, worker_exit.as_ref(), watch)?
+            } else {
+                let (supervisor, worker_exit) = (std::process::id(), worker_exit.take());
+                worker::run(
+                    &WorkerArgs { supervisor, worker_exit, is_rank: false, reports: false },
+                    watch,
+                )?
             };
+            let of_leader = WorkerStatus::read(run).filter(|own| Some(own) != stale.as_ref());
+            let exit_kind = match report.ending(watch, of_leader.is_some()) {
+                Ok(ending) => return Ok(ending),
+                Err(exit_kind) => exit_kind,
+            };
+            let (rank, peak_resident) =
+                (report.rank.as_ref().map_or(0, |own| own.0), report.peak_resident);
+            let worker_status =
+                of_leader.as_ref().and_then(|_| WorkerStatus::read(&folder_of(run, rank)));
             if std::mem::replace(&mut saved, newest_step()) < saved {
                 limits.clear();
             }
@@ -172,7 +282,9 @@ mod system {
                 .replace(step)
                 .is_some_and(|last| step > last.saturating_add(crate::crash_analysis::FEW_STEPS));
             let is_for_memory = match exit_kind {
-                ExitKind::Crashed(_) | ExitKind::Poisoned => false,
+                ExitKind::Crashed(_) | ExitKind::Poisoned | ExitKind::Stalled | ExitKind::Lost => {
+                    false
+                }
                 ExitKind::Killed => !got_further,
                 ExitKind::KilledInCgroup | ExitKind::Aborted => true,
             };
@@ -186,71 +298,23 @@ mod system {
                     )
                 });
                 let message = format!(
-                    "giving up: the worker died {} times without reaching a new checkpoint. The last one {} {place}, having held {}",
+                    "giving up: the worker died {} times without reaching a new checkpoint. {} {place}, having held {}",
                     limits.len(),
-                    exit_kind.describe(),
+                    match ranks {
+                        1 => format!("The last one {}", exit_kind.describe()),
+                        _ => format!("The last time, {}", report.describe(exit_kind)),
+                    },
                     Size(peak_resident)
                 );
                 return Ok(Ending::GaveUp(message, is_for_memory));
             }
+            if ranks > 1 {
+                say(&format!("{}, so all ranks start again", report.describe(exit_kind)));
+            }
             let had_started = worker_status.is_some();
-            device = device.or(worker_status.map(|worker_status| worker_status.device));
-            worker_exit =
-                Some(WorkerExit { exit_kind, peak_resident, had_started, device: device.clone() });
-        }
-    }
-
-    /// The limit of `ulimit -t`, if the worker has reached it.
-    fn exhausted_cpu_time(usage: &libc::rusage) -> Option<u64> {
-        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-        // SAFETY: the call only fills in a live local.
-        unsafe { libc::getrlimit(libc::RLIMIT_CPU, &raw mut limit) };
-        let seconds = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
-        let used = seconds(usage.ru_utime) + seconds(usage.ru_stime);
-        // The kernel enforces the limit by a coarser clock than the one that it reports.
-        (used >= 0.95 * limit.rlim_cur as f64 - 0.1).then_some(limit.rlim_cur)
-    }
-
-    /// Runs one worker, forwarding signals. Returns its exit status and what it used.
-    fn run_worker(
-        worker_exit: Option<WorkerExit>,
-        signals: &mut Signals,
-        received: &mut Vec<i32>,
-    ) -> Result<(ExitStatus, libc::rusage)> {
-        let worker_args =
-            serde_json::to_string(&WorkerArgs { supervisor: std::process::id(), worker_exit })?;
-        let mut arguments = std::env::args_os();
-        // A long run outlives its executable when gantrain is rebuilt.
-        let program = std::env::current_exe()
-            .ok()
-            .filter(|path| path.exists())
-            .unwrap_or("/proc/self/exe".into());
-        let worker = Command::new(program)
-            .arg0(arguments.next().unwrap_or_default())
-            .args(arguments)
-            .env(VARIABLE, worker_args)
-            .spawn();
-        let id = worker.context("cannot start the worker")?.id().cast_signed();
-        loop {
-            for signal in signals.wait().filter(|&signal| signal != SIGCHLD) {
-                received.push(signal);
-                // SAFETY: the worker has not been reaped, so the id is still its own.
-                unsafe { libc::kill(id, signal) };
-            }
-            // SAFETY: all zeros is a valid `rusage`, and both pointers are to live locals.
-            let (reaped, status, usage) = unsafe {
-                let mut status = 0;
-                let mut usage = std::mem::zeroed::<libc::rusage>();
-                (libc::wait4(id, &raw mut status, libc::WNOHANG, &raw mut usage), status, usage)
-            };
-            match reaped {
-                0 => {}
-                -1 => {
-                    return Err(std::io::Error::last_os_error())
-                        .context("cannot wait for the worker");
-                }
-                _ => return Ok((ExitStatus::from_raw(status), usage)),
-            }
+            device = device.or(of_leader.map(|worker_status| worker_status.device));
+            let device = device.clone();
+            worker_exit = Some(WorkerExit { exit_kind, peak_resident, had_started, device, rank });
         }
     }
 }

@@ -1,5 +1,7 @@
 //! What `gantrain submit` asks Slurm for.
 
+use std::num::NonZeroU16;
+
 use gantrain_host::size::Size;
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +15,8 @@ pub struct Cluster {
     pub memory: Option<Size>,
     pub cpus: Option<usize>,
     pub gpus: Option<Text>,
+    pub nodes: Option<NonZeroU16>,
+    pub ranks_per_node: Option<NonZeroU16>,
     /// Further arguments of sbatch.
     pub options: Vec<String>,
     /// Lines of shell that run before gantrain.
@@ -21,6 +25,21 @@ pub struct Cluster {
     pub save_seconds: u16,
     /// The most jobs that may resume the run after Slurm has killed one.
     pub follow_ups: u16,
+}
+
+impl Cluster {
+    /// The cards on each node.
+    pub fn gpu_count(&self) -> usize {
+        let gpus = self.gpus.as_ref().map(ToString::to_string);
+        gpus.map_or(0, |gpus| gpus.rsplit(':').next().and_then(|own| own.parse().ok()).unwrap_or(1))
+    }
+
+    /// The nodes and the ranks on each, if either is given. By default each card gets a rank.
+    pub fn layout(&self) -> Option<(usize, usize)> {
+        let [nodes, each] =
+            [self.nodes, self.ranks_per_node].map(|own| Some(usize::from(own?.get())));
+        nodes.or(each).map(|_| (nodes.unwrap_or(1), each.unwrap_or(self.gpu_count().max(1))))
+    }
 }
 
 /// Text that people may write as a bare number.
@@ -51,6 +70,8 @@ impl Default for Cluster {
             memory: None,
             cpus: None,
             gpus: None,
+            nodes: None,
+            ranks_per_node: None,
             options: Vec::new(),
             setup: Vec::new(),
             save_seconds: 180,

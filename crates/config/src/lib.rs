@@ -84,6 +84,8 @@ pub struct Fit {
     pub memory: Option<Size>,
     pub remedies: Vec<Remedy>,
     pub patience_seconds: u64,
+    /// How long a rank waits for another before the job is ended.
+    pub stall_seconds: u64,
     pub scratch_dir: Option<PathBuf>,
 }
 
@@ -92,8 +94,9 @@ impl Default for Fit {
         use Remedy::*;
         Self {
             memory: None,
-            remedies: vec![Split, Recompute, Offload, ShrinkBatch, DropPenalty],
+            remedies: vec![Split, Recompute, Shard, Offload, ShrinkBatch, DropPenalty],
             patience_seconds: 300,
+            stall_seconds: 600,
             scratch_dir: None,
         }
     }
@@ -104,6 +107,7 @@ impl Default for Fit {
 pub enum Remedy {
     Split,
     Recompute,
+    Shard,
     Offload,
     ShrinkBatch,
     DropPenalty,

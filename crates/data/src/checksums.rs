@@ -7,11 +7,11 @@
 use std::io::{self, Read, Write};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use anyhow::Result;
 use gantrain_host::error::bad_input;
-use gantrain_host::{DeviceError, HostMemory};
+use gantrain_host::{DeviceError, HostMemory, Rank};
 
 use super::Dataset;
 use super::source::Source;
@@ -35,7 +35,11 @@ pub trait OnDisk: Source {
 
 /// A checksum for each image. It stays empty outside training.
 #[derive(Default)]
-pub struct Checksums(OnceLock<Vec<AtomicU32>>);
+pub struct Checksums {
+    noted: OnceLock<Vec<AtomicU32>>,
+    /// With several ranks, the images that this one has been the first to read, until it tells the others.
+    fresh: OnceLock<Mutex<Vec<(usize, u32)>>>,
+}
 
 impl Checksums {
     /// Notes the checksum of an image that has just been read, and fails if it had another.
@@ -45,19 +49,37 @@ impl Checksums {
         index: usize,
         checksum: impl Fn() -> u32,
     ) -> Result<()> {
-        let Some(noted) = self.0.get() else { return Ok(()) };
+        if self.all().is_empty() {
+            return Ok(());
+        }
         let checksum = checksum().max(UNREAD + 1);
-        match noted[index].compare_exchange(UNREAD, checksum, Relaxed, Relaxed) {
+        if self.note(images, index, checksum)?
+            && let Some(fresh) = self.fresh.get()
+        {
+            fresh.lock().unwrap_or_else(PoisonError::into_inner).push((index, checksum));
+        }
+        Ok(())
+    }
+
+    pub fn take_fresh(&self) -> Vec<(usize, u32)> {
+        let fresh = self.fresh.get().map(|own| own.lock().unwrap_or_else(PoisonError::into_inner));
+        // The list keeps its memory, which the readers' threads have allocated.
+        fresh.map(|mut fresh| fresh.drain(..).collect()).unwrap_or_default()
+    }
+
+    /// Gives whether the image had not been read before.
+    pub fn note(&self, images: &dyn Source, index: usize, checksum: u32) -> Result<bool> {
+        match self.all()[index].compare_exchange(UNREAD, checksum, Relaxed, Relaxed) {
             Err(before) if before != checksum => Err(bad_input!(
                 "{} has changed since this run first read it. Restore it, or go on as another experiment with --allow-changed-data",
                 images.name(index)
             )),
-            _ => Ok(()),
+            noted => Ok(noted.is_ok()),
         }
     }
 
     fn all(&self) -> &[AtomicU32] {
-        self.0.get().map_or(&[], Vec::as_slice)
+        self.noted.get().map_or(&[], Vec::as_slice)
     }
 }
 
@@ -66,14 +88,21 @@ pub struct ReadImages(Vec<Arc<dyn Source>>);
 
 impl Dataset {
     /// From now on, each training image must stay as it is first read.
-    pub fn track_reads(&self, host: &dyn HostMemory) -> Result<ReadImages, DeviceError> {
+    pub fn track_reads(
+        &self,
+        rank: Rank,
+        host: &dyn HostMemory,
+    ) -> Result<ReadImages, DeviceError> {
         let mut tracked = Vec::new();
         for source in self.training.iter().flat_map(|group| group.collection.sources()) {
             // Classes share one source.
             if let Some(files) = source.on_disk().filter(|own| own.checksums().all().is_empty()) {
                 let count = files.len();
                 host.reserve_on_host((count * size_of::<u32>()) as u64)?;
-                files.checksums().0.get_or_init(|| (0..count).map(|_| UNREAD.into()).collect());
+                files.checksums().noted.get_or_init(|| (0..count).map(|_| UNREAD.into()).collect());
+                if rank.count > 1 {
+                    files.checksums().fresh.get_or_init(Mutex::default);
+                }
                 tracked.push(source.clone());
             }
         }

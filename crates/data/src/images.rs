@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use gantrain_host::{DeviceError, HostMemory};
+use gantrain_host::{DeviceError, HostMemory, Rank};
 use gantrain_image::{Part, value_at};
 
 use super::cache::Cache;
@@ -12,6 +12,8 @@ pub struct ImageBatch {
     pub(super) dataset: Arc<Dataset>,
     pub(super) cache: Option<Arc<Cache>>,
     pub(super) request: BatchRequest,
+    /// Only this rank's share has pixels. Every sample has its label.
+    pub(super) rank: Rank,
     pub(super) samples: Vec<Sample>,
 }
 
@@ -21,6 +23,7 @@ pub(super) struct Sample {
     pub label: usize,
     /// The index of the sample's last item.
     pub member: usize,
+    pub is_wanted: bool,
     pub is_read: bool,
 }
 
@@ -35,9 +38,13 @@ impl ImageBatch {
         self.samples.truncate(len);
     }
 
+    pub(super) fn first_read(&self) -> &Sample {
+        &self.samples[self.rank.computed(self.len()).start]
+    }
+
     /// The number of images in each sample.
     pub fn parts(&self) -> usize {
-        self.samples[0].parts.len()
+        self.first_read().parts.len()
     }
 
     /// How many samples came before these.
@@ -47,13 +54,13 @@ impl ImageBatch {
 
     /// The channels, height and width of this part of every sample.
     pub fn dims(&self, part: usize) -> [usize; 3] {
-        let [height, width] = self.samples[0].parts[part].size;
+        let [height, width] = self.first_read().parts[part].size;
         [self.request.shape_of(part).channels, height, width]
     }
 
     /// Whether a part has floats, and not 8-bit shades.
     pub fn is_float(&self, part: usize) -> bool {
-        self.samples[0].parts[part].is_float
+        self.first_read().parts[part].is_float
     }
 
     /// One image's bytes, in CHW order.

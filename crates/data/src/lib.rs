@@ -15,6 +15,7 @@ mod images;
 mod listing;
 mod lists;
 mod loader;
+mod news;
 mod npy;
 mod options;
 mod order;
@@ -39,6 +40,7 @@ pub use gantrain_image::{
 pub use images::ImageBatch;
 pub use lists::TagLists;
 pub use loader::Loader;
+pub use news::LoaderNews;
 pub use options::{DataOptions, Layout};
 pub use order::{BatchRequest, Sampler};
 pub use path::{DataPath, expand_home};

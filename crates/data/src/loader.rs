@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use gantrain_host::error::bad_input;
 use gantrain_host::random::RngKey;
 use gantrain_host::size::KIB;
-use gantrain_host::{HostMemory, meter};
+use gantrain_host::{HostMemory, Rank, meter};
 use gantrain_image::{Part, Read, Remark, Rendering};
 use rayon::prelude::*;
 
@@ -28,8 +28,8 @@ const MOST_READERS: usize = 8;
 const SHARE_OF_BUDGET: u64 = 8;
 const READER_STACK: u64 = 128 * KIB;
 
-struct Reader {
-    dataset: Arc<Dataset>,
+pub(super) struct Reader {
+    pub dataset: Arc<Dataset>,
     key: RngKey,
 }
 
@@ -58,7 +58,7 @@ impl ReaderShare {
 
 pub struct Loader {
     share: ReaderShare,
-    reader: Arc<Reader>,
+    pub(super) reader: Arc<Reader>,
     jobs: SyncSender<ImageBatch>,
     results: Receiver<ImageBatch>,
     in_flight: bool,
@@ -67,7 +67,7 @@ pub struct Loader {
     largest_part: usize,
     /// The names of the files that could not be decoded.
     damaged: BTreeSet<String>,
-    newly_damaged: Vec<(String, String)>,
+    pub(super) newly_damaged: Vec<(String, String)>,
     /// The first file that each remark was made on, until that has been reported.
     remarks: BTreeMap<Remark, Option<String>>,
 }
@@ -133,21 +133,36 @@ impl Loader {
         needed + at_most.saturating_sub(self.share.set_aside(budget))
     }
 
-    /// Loads a batch, and prefetches the next on the assumption that the request stays the same.
-    pub fn load(&mut self, request: BatchRequest, host: &dyn HostMemory) -> Result<ImageBatch> {
+    /// Loads a rank's share of a batch, and prefetches the next on the assumption that the request
+    /// stays the same.
+    pub fn load_share(
+        &mut self,
+        request: BatchRequest,
+        rank: Rank,
+        host: &dyn HostMemory,
+    ) -> Result<ImageBatch> {
         let mut images = loop {
             if !self.in_flight {
-                self.submit(request, host)?;
+                self.submit(request, rank, host)?;
             }
             self.in_flight = false;
             let images = self.results.recv().context("the data loader has stopped")?;
-            if images.request == request {
+            if (images.request, images.rank) == (request, rank) {
                 break images;
             }
         };
         self.complete(&mut images, host)?;
-        self.submit(request.next(self.reader.dataset.epoch_len(request.held_out)), host)?;
+        self.submit(request.next(self.reader.dataset.epoch_len(request.held_out)), rank, host)?;
         Ok(images)
+    }
+
+    pub fn load(&mut self, request: BatchRequest, host: &dyn HostMemory) -> Result<ImageBatch> {
+        self.load_share(request, Rank::ALONE, host)
+    }
+
+    /// The label of a batch's first sample, for which nothing has to be read.
+    pub fn label_of(&self, request: BatchRequest) -> usize {
+        self.reader.dataset.pick(request, self.reader.key, 0).0
     }
 
     /// Loads a batch for a preview, without disturbing the prefetch. If sizes vary, every image
@@ -158,13 +173,14 @@ impl Loader {
         host: &dyn HostMemory,
     ) -> Result<ImageBatch> {
         if request.shape.follows_size() && matches!(request.shape.resize, Resize::Whole(_)) {
-            let mut first = self.allocate(BatchRequest { batch_size: 1, ..request }, host)?;
+            let mut first =
+                self.allocate(BatchRequest { batch_size: 1, ..request }, Rank::ALONE, host)?;
             self.complete(&mut first, host)?;
             let size = first.samples[0].parts[0].size;
             request.shape =
                 Shape { size, resize: Resize::Whole(ResizeTo::Fixed(size)), ..request.shape };
         }
-        let mut images = self.allocate(request, host)?;
+        let mut images = self.allocate(request, Rank::ALONE, host)?;
         self.complete(&mut images, host).map(|()| images)
     }
 
@@ -214,7 +230,8 @@ impl Loader {
         host: &dyn HostMemory,
     ) -> Result<()> {
         let reader = self.reader.clone();
-        for (place, sample) in samples.iter_mut().enumerate().filter(|(_, sample)| !sample.is_read)
+        for (place, sample) in
+            samples.iter_mut().enumerate().filter(|(_, sample)| sample.is_wanted && !sample.is_read)
         {
             reader.read(*request, place, sample, |item, renderings, parts| {
                 self.read_here(item, cache.as_deref(), renderings, parts, host).map(Some)
@@ -230,21 +247,27 @@ impl Loader {
             }
         }
         let sizes = |place: usize| samples[place].parts.iter().map(|part| part.size);
-        let Some(odd) = (1..samples.len()).find(|&place| !sizes(place).eq(sizes(0))) else {
-            return Ok(());
-        };
-        let [first, second] = [0, odd].map(|place| {
-            let names = reader
-                .dataset
-                .pick(*request, reader.key, place)
-                .1
-                .into_iter()
-                .map(|item| item.group.collection.name(item.index));
-            Vec::from_iter(names).join(" with ")
-        });
-        Err(bad_input!(
-            "{first} and {second} are in one batch, but their sizes differ. Choose a `data.preprocess` that crops, or set `train.batch_size = 1`"
-        ))
+        let mut read = (0..samples.len()).filter(|&place| samples[place].is_read);
+        let first = read.next().expect("a batch is never empty");
+        match read.find(|&place| !sizes(place).eq(sizes(first))) {
+            Some(odd) => Err(differing_sizes(&reader, *request, [first, odd])),
+            None => Ok(()),
+        }
+    }
+
+    /// Fails if that is one file too many, or if `is_last` says that no other is left.
+    pub(super) fn note_damage(&mut self, name: &str, cause: &str, is_last: bool) -> Result<()> {
+        if self.damaged.insert(name.to_owned()) {
+            self.newly_damaged.push((name.to_owned(), cause.to_owned()));
+        }
+        if self.damaged.len() > self.reader.dataset.most_damaged() || is_last {
+            return Err(bad_input!(
+                "{} of the {} images cannot be decoded, which is too many to skip. The latest is {name}: {cause}. `gantrain data` lists them all. Mend the data, and start in a new folder",
+                self.damaged.len(),
+                self.reader.dataset.epoch_len(false)
+            ));
+        }
+        Ok(())
     }
 
     fn read_here(
@@ -262,19 +285,8 @@ impl Loader {
             match item.read(cache, renderings, allowance, parts)? {
                 Read::Done => return Ok(item.index),
                 Read::Damaged(name, cause) => {
-                    if self.damaged.insert(name.clone()) {
-                        self.newly_damaged.push((name.clone(), cause.clone()));
-                    }
                     item.skip();
-                    let len = self.reader.dataset.epoch_len(false);
-                    if self.damaged.len() > self.reader.dataset.most_damaged()
-                        || item.index == first
-                    {
-                        return Err(bad_input!(
-                            "{} of the {len} images cannot be decoded, which is too many to skip. The latest is {name}: {cause}. `gantrain data` lists them all. Mend the data, and start in a new folder",
-                            self.damaged.len()
-                        ));
-                    }
+                    self.note_damage(&name, &cause, item.index == first)?;
                 }
                 lack => {
                     lack.reserve(&mut allowance, parts, host)
@@ -287,24 +299,28 @@ impl Loader {
         }
     }
 
-    fn allocate(&self, request: BatchRequest, host: &dyn HostMemory) -> Result<ImageBatch> {
+    fn allocate(
+        &self,
+        request: BatchRequest,
+        rank: Rank,
+        host: &dyn HostMemory,
+    ) -> Result<ImageBatch> {
         let dataset = &self.reader.dataset;
         let count = request.samples(dataset.epoch_len(request.held_out));
         let parts = 0..dataset.parts();
         let bytes = |part| dataset.rendering(request, part).bytes().max(self.largest_part);
-        let each: u64 = parts
-            .clone()
-            .map(|part| {
-                meter::footprint(bytes(part)) + (size_of::<Part>() + size_of::<Sample>()) as u64
-            })
-            .sum();
-        host.reserve_on_host(each * count as u64)?;
-        let part = |part| Part { pixels: Vec::with_capacity(bytes(part)), ..Part::default() };
-        let sample = |_| Sample {
-            parts: parts.clone().map(part).collect(),
-            label: 0,
-            member: 0,
-            is_read: false,
+        let mut own = rank.computed(count);
+        // HiSD gives each sample the next one's image too.
+        own.end += usize::from(matches!(dataset.dataset_kind, DatasetKind::Lists(_)));
+        let is_wanted = |place: usize| own.contains(&place) || own.contains(&(place + count));
+        let pixels: u64 = parts.clone().map(|part| meter::footprint(bytes(part))).sum();
+        let records = parts.len() * (size_of::<Part>() + size_of::<Sample>());
+        host.reserve_on_host(pixels * own.len().min(count) as u64 + (records * count) as u64)?;
+        let sample = |place| {
+            let is_wanted = is_wanted(place);
+            let pixels = |part| Vec::with_capacity(if is_wanted { bytes(part) } else { 0 });
+            let parts = parts.clone().map(|part| Part { pixels: pixels(part), ..Part::default() });
+            Sample { parts: parts.collect(), label: 0, member: 0, is_wanted, is_read: false }
         };
         Ok(ImageBatch {
             cache: self
@@ -313,11 +329,12 @@ impl Loader {
                 .filter(|cache| cache.rendering == dataset.rendering(request, 0)),
             dataset: dataset.clone(),
             request,
+            rank,
             samples: (0..count).map(sample).collect(),
         })
     }
 
-    fn submit(&mut self, request: BatchRequest, host: &dyn HostMemory) -> Result<()> {
+    fn submit(&mut self, request: BatchRequest, rank: Rank, host: &dyn HostMemory) -> Result<()> {
         let rendering = self.reader.dataset.rendering(request, 0);
         if self.cache.as_ref().is_none_or(|cache| cache.rendering != rendering) {
             self.cache = self
@@ -328,12 +345,26 @@ impl Loader {
                 .map(Arc::new);
         }
         self.jobs
-            .send(self.allocate(request, host)?)
+            .send(self.allocate(request, rank, host)?)
             .ok()
             .context("the data loader has stopped")?;
         self.in_flight = true;
         Ok(())
     }
+}
+
+pub(super) fn differing_sizes(
+    reader: &Reader,
+    request: BatchRequest,
+    places: [usize; 2],
+) -> anyhow::Error {
+    let [first, second] = places.map(|place| {
+        let items = reader.dataset.pick(request, reader.key, place).1.into_iter();
+        Vec::from_iter(items.map(|item| item.group.collection.name(item.index))).join(" with ")
+    });
+    bad_input!(
+        "{first} and {second} are in one batch, but their sizes differ. Choose a `data.preprocess` that crops, or set `train.batch_size = 1`"
+    )
 }
 
 impl Reader {
@@ -372,6 +403,10 @@ impl Reader {
         mut read: impl FnMut(Item, [Rendering; 2], &mut [Part]) -> Result<Option<usize>>,
     ) -> Result<()> {
         let (label, items) = self.dataset.pick(request, self.key, place);
+        sample.label = label;
+        if !sample.is_wanted {
+            return Ok(());
+        }
         let mut next = 0;
         for item in items {
             let parts = next..next + item.group.collection.parts();
@@ -382,7 +417,7 @@ impl Reader {
             };
             sample.member = member;
         }
-        (sample.label, sample.is_read) = (label, true);
+        sample.is_read = true;
         Ok(())
     }
 }

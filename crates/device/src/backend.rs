@@ -7,7 +7,7 @@ use gantrain_host::random::RngKey;
 use gantrain_kernels::{AdamRule, Affine, Axis, ConvShape, Resampling, UnaryOp};
 
 use super::tensor::ByteCounter;
-use super::{Dims, Finding, Half, Limit, RawTensor, Result};
+use super::{Dims, Finding, Half, Limit, Ranks, RawTensor, Result};
 
 /// A tensor minus an optional scalar for each plane. A plane is an H×W feature map: one channel of
 /// one sample. The scalars are shaped `[samples, channels, 1, 1]`, `[1, channels, 1, 1]` if all
@@ -182,6 +182,25 @@ pub trait Kernels {
     }
 }
 
+/// A sum of `len` floats over all ranks, or with a `root` their broadcast from that one.
+#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+pub struct CardCall {
+    pub root: Option<usize>,
+    pub source: u64,
+    pub target: u64,
+    pub len: usize,
+}
+
+/// Collectives that go from card to card, beside the computation.
+pub trait CardCollectives {
+    /// Where the tensors are. They are verified, as by [`Backend::verify`].
+    fn addresses(&self, tensors: &[&RawTensor]) -> Result<Vec<u64>>;
+    /// The calls follow all work so far. Their tensors must be kept, and not be used, until
+    /// [`Self::has_finished`].
+    fn enqueue(&self, calls: Vec<CardCall>) -> std::result::Result<(), String>;
+    fn has_finished(&self) -> bool;
+}
+
 /// A backend's memory accounting and error handling. The defaults suit a device that computes
 /// synchronously and cannot fail.
 pub trait Backend {
@@ -201,6 +220,15 @@ pub trait Backend {
 
     fn uses_tf32(&self) -> bool {
         false
+    }
+
+    /// Links this card with those of the other ranks, which all have the same kind of device.
+    fn connect(&self, _ranks: &Ranks, _note: &mut dyn FnMut(String)) -> anyhow::Result<()> {
+        Ok(())
+    }
+
+    fn nccl(&self) -> Option<&dyn CardCollectives> {
+        None
     }
 
     /// Chooses the kernel for a convolution that is about to run, which may change its workspace.

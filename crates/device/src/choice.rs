@@ -14,7 +14,7 @@ use gantrain_host::size::MIB;
 use super::backend::Backend;
 use super::cpu::Cpu;
 use super::gpu_memory::AbsentGpu;
-use super::{Device, Finding, HostLimits, Limit, Memory, Precision, process};
+use super::{Device, Finding, HostLimits, Limit, Memory, Precision, Ranks, process};
 
 /// Each thread has its own workspace, so a small budget cannot feed many.
 const BUDGET_PER_THREAD: u64 = 32 * MIB;
@@ -61,6 +61,8 @@ pub struct DeviceRequest {
     pub budget: Option<Limit>,
     pub host_budget: Option<Limit>,
     pub allows_tf32: bool,
+    /// How many ranks before this one see the same cards. It takes the card that is so many on.
+    pub place: usize,
 }
 
 impl Default for DeviceRequest {
@@ -71,6 +73,7 @@ impl Default for DeviceRequest {
             budget: None,
             host_budget: None,
             allows_tf32: true,
+            place: 0,
         }
     }
 }
@@ -80,11 +83,15 @@ impl Device {
     /// is told why `auto` skipped a GPU backend.
     pub fn open(
         request: DeviceRequest,
+        ranks: Rc<Ranks>,
         stop: Arc<AtomicBool>,
         note: &mut dyn FnMut(String),
     ) -> Result<Self> {
         process::configure_malloc();
-        let gpu = find_gpu(request, note)?;
+        let gpu = find_gpu(DeviceRequest { place: ranks.on_cards().index, ..request }, note)?;
+        if ranks.is_connected() {
+            connect(gpu.as_deref(), &ranks, note)?;
+        }
         if let Some(gpu) =
             gpu.as_ref().filter(|gpu| request.precision == Precision::Bf16 && !gpu.has_bf16())
         {
@@ -99,11 +106,12 @@ impl Device {
         let for_host =
             request.host_budget.into_iter().chain(request.budget.filter(|_| gpu.is_none()));
         let limits = HostLimits::of_this_process(for_host.min_by_key(|limit| limit.bytes));
-        let threads = thread_count(&limits, note);
+        let limits = limits.divided_among(ranks.on_host().count);
+        let threads = thread_count(&limits, ranks.on_cores().count, note);
         gantrain_kernels::start_threads(threads).with_context(|| {
             format!("cannot start {threads} threads; lower RAYON_NUM_THREADS, or raise `ulimit -u` and `ulimit -v`")
         })?;
-        Ok(Self::assemble(request.precision, gpu, limits, stop))
+        Ok(Self::assemble(request.precision, gpu, limits, stop).with_ranks(ranks))
     }
 
     /// Opens another device beside the CPU, or says what is known of it and why it cannot be used.
@@ -157,6 +165,7 @@ impl Device {
             uncounted: 0,
             extra_limit: 0,
             activity: Default::default(),
+            ranks: Ranks::alone(),
             #[cfg(any(test, feature = "testing"))]
             on_reserve: None,
             #[cfg(any(test, feature = "testing"))]
@@ -165,8 +174,25 @@ impl Device {
     }
 }
 
-fn thread_count(limits: &HostLimits, note: &mut dyn FnMut(String)) -> usize {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+/// A rank that had fallen back to the CPU would hold up all others.
+fn connect(gpu: Option<&dyn Backend>, ranks: &Ranks, note: &mut dyn FnMut(String)) -> Result<()> {
+    let names = ranks.all_gather("devices", &gpu.map_or("cpu".to_owned(), Backend::name))?;
+    let kind = |name: &'_ String| name.split(':').next().map(str::to_owned);
+    if let Some(odd) = names.iter().position(|name| kind(name) != kind(&names[0])) {
+        return Err(bad_input!(
+            "{} has {}, and {} has {}. Name one kind with --device, to see what a rank lacks",
+            ranks.name(0),
+            names[0],
+            ranks.name(odd),
+            names[odd]
+        ));
+    }
+    gpu.map_or(Ok(()), |gpu| gpu.connect(ranks, note))
+}
+
+/// `ranks` may run on the same cores.
+fn thread_count(limits: &HostLimits, ranks: usize, note: &mut dyn FnMut(String)) -> usize {
+    let cores = (std::thread::available_parallelism().map_or(1, usize::from) / ranks).max(1);
     let usual = cores.min((limits.tightest(0).bytes / BUDGET_PER_THREAD).max(2) as usize);
     match std::env::var("RAYON_NUM_THREADS").ok().and_then(|count| count.parse().ok()) {
         None | Some(0) => usual,
@@ -216,7 +242,7 @@ fn open_gpu(choice: DeviceChoice, request: DeviceRequest) -> Result<Rc<dyn Backe
         DeviceChoice::Cuda(index) => Ok(Rc::new(super::gpu::cuda::open(index, request)?)),
         #[cfg(feature = "wgpu")]
         DeviceChoice::Wgpu(index) => Ok(Rc::new(super::gpu::wgpu::open(
-            index,
+            index + request.place,
             request.budget,
             request.choice == DeviceChoice::Auto,
         )?)),

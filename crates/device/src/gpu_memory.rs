@@ -15,6 +15,9 @@ const SLACK_SHARE: u64 = 16;
 /// An estimate of what no plan sees: the driver's context, and cuDNN's kernels.
 pub const GPU_CONTEXT: u64 = 1024 * MIB;
 pub const ALIGNMENT: u64 = 512;
+/// A tensor of at most so many elements may wait to be computed. What it keeps alive meanwhile is
+/// within the budget's slack.
+pub const SMALL: usize = 1 << 15;
 /// What cuDNN may take beyond reordered copies of the operands and the result.
 const CUDNN_EXTRA: u64 = 32 * MIB;
 

@@ -5,12 +5,14 @@
 
 mod backend;
 mod choice;
+mod collectives;
 mod cpu;
 mod custom_op;
 mod finding;
 #[cfg(feature = "gpu")]
 pub mod gpu;
 mod gpu_memory;
+mod gradient_sums;
 mod inputs;
 mod ops;
 mod retries;
@@ -33,6 +35,7 @@ pub use backend::{AdamTensors, ConvPass, Draw, MatmulArg};
 /// burn's tensor API, for writing a [`CustomOp`].
 pub use burn::tensor as burn_tensor;
 pub use choice::{DeviceChoice, DeviceRequest};
+pub use collectives::Received;
 pub use custom_op::CustomOp;
 pub use finding::Finding;
 use gantrain_host::scratch::Scratch;
@@ -44,7 +47,9 @@ use gantrain_host::{HostBudget, HostMemory};
 pub use gantrain_kernels::{
     AdamRule, AdamStep, Affine, Axis, ConvConfig, ConvShape, Dims, Function, Resampling, UnaryOp,
 };
+pub use gantrain_ranks::{Ranks, Traffic};
 pub use gpu_memory::GPU_CONTEXT;
+pub use gradient_sums::GradientSums;
 pub use retries::AutotuneRetries;
 pub use stored::SavedTensor;
 use tensor::ByteCounter;
@@ -86,6 +91,7 @@ pub struct Device {
     /// What a dry run adds to the real limit.
     extra_limit: u64,
     activity: Activity,
+    ranks: Rc<Ranks>,
     #[cfg(any(test, feature = "testing"))]
     on_reserve: Option<Rc<dyn Fn(u64) -> Result<()>>>,
     #[cfg(any(test, feature = "testing"))]
@@ -101,6 +107,11 @@ impl Device {
             is_strict: false,
             peak: Rc::default(),
             offloaded_bytes: Rc::default(),
+            ranks: if self.rank().count > 1 {
+                self.ranks.for_dry_run()
+            } else {
+                self.ranks.clone()
+            },
             ..self.clone()
         }
     }
@@ -314,7 +325,7 @@ impl Device {
         // A test's thread ends, so it must not become a member of the pool.
         let _ = rayon::ThreadPoolBuilder::new().build_global();
         let request = DeviceRequest { choice, ..DeviceRequest::default() };
-        Some(Self::open(request, Arc::default(), &mut drop).unwrap())
+        Some(Self::open(request, Ranks::alone(), Arc::default(), &mut drop).unwrap())
     }
 
     /// The CPU in both precisions, or else the GPU.
@@ -326,7 +337,11 @@ impl Device {
     }
 
     pub fn limited(self, limits: HostLimits) -> Self {
-        Self { scratch: self.scratch, ..Self::assemble(self.precision, None, limits, self.stop) }
+        Self {
+            scratch: self.scratch,
+            ranks: self.ranks,
+            ..Self::assemble(self.precision, None, limits, self.stop)
+        }
     }
 
     /// Calls `hook` with the size of each real reservation, which it may refuse.

@@ -23,6 +23,8 @@ enum Place {
     OnDevice(RawTensor),
     /// The offloaded copy, and the original for as long as something else keeps that alive.
     Offloaded(Rc<Offloaded>, Weak<Contents>),
+    /// The state is sharded, and only this other rank holds the tensor.
+    Elsewhere(usize),
 }
 
 pub(super) enum Offloaded {
@@ -59,15 +61,29 @@ impl SavedTensor {
     pub fn on_device(&self) -> Option<RawTensor> {
         match &*self.place.borrow() {
             Place::OnDevice(tensor) => Some(tensor.clone()),
-            Place::Offloaded(..) => None,
+            Place::Offloaded(..) | Place::Elsewhere(_) => None,
         }
+    }
+
+    /// The other rank that holds the tensor, if this one does not.
+    pub fn owner(&self) -> Option<usize> {
+        if let Place::Elsewhere(owner) = *self.place.borrow() { Some(owner) } else { None }
+    }
+
+    pub fn leave_to(&self, owner: usize) {
+        self.place.replace(Place::Elsewhere(owner));
+    }
+
+    /// Takes the value that the tensor has on its owner.
+    pub fn replace(&self, tensor: RawTensor) {
+        self.place.replace(Place::OnDevice(tensor.reshape(self.dims)));
     }
 
     /// The tensor, if it is on the device and nothing else holds it.
     pub(super) fn claimed(&mut self) -> Option<&mut RawTensor> {
         match self.place.get_mut() {
             Place::OnDevice(tensor) => tensor.claim().then_some(tensor),
-            Place::Offloaded(..) => None,
+            Place::Offloaded(..) | Place::Elsewhere(_) => None,
         }
     }
 
@@ -76,6 +92,7 @@ impl SavedTensor {
         let (offloaded, original) = match &mut *self.place.borrow_mut() {
             Place::OnDevice(tensor) => return Ok(tensor.clone()),
             Place::Offloaded(offloaded, original) => (offloaded.clone(), original.upgrade()),
+            Place::Elsewhere(owner) => unreachable!("only rank {owner} holds this tensor"),
         };
         if let Some(contents) = original {
             return Ok(RawTensor::sharing(contents, self.dims));

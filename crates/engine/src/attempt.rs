@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use gantrain_device::{Device, Precision, RawTensor, Result, SavedTensor};
+use gantrain_device::{Device, HostTensor, Precision, RawTensor, Result, SavedTensor};
 use gantrain_host::HostMemory;
 use gantrain_host::random::RngKey;
 
+use crate::buckets::Buckets;
 use crate::schedule::Selection;
 use crate::tape::{NamedTensors, Tape};
 use crate::{LossScale, Offload, Pass, Plans, State, StateEntry, commit};
@@ -32,6 +33,8 @@ pub(crate) struct PassOutputs {
     pub missing_stash: Option<String>,
     /// On a GPU, the bytes of whole batches of images, by the id of their tensor.
     pub uploaded: BTreeMap<u64, Option<RawTensor>>,
+    /// With several ranks, the gradients that are on their way to the others.
+    pub buckets: Option<Buckets>,
     pub jitter: Option<RngKey>,
     pub memory_only: bool,
     /// In fp16, what the gradients are multiplied by on their way back.
@@ -184,8 +187,11 @@ impl<'a> Attempt<'a> {
     /// Checks that the work really succeeded, in one wait. The norm depends on every gradient, so
     /// reading it verifies them all.
     pub fn finish(self) -> Result<Outcome> {
-        let Self { device, state, mut outcome, started, .. } = self;
+        let Self { device, state, batch_size, mut outcome, started, .. } = self;
         outcome.produced.uploaded.clear();
+        if let Some(buckets) = outcome.produced.buckets.take() {
+            buckets.finish(&mut outcome.gradients)?;
+        }
         let unscale = outcome.produced.loss_factor().recip();
         for (name, gradient) in std::mem::take(&mut outcome.gradients) {
             outcome.gradients.insert(name, device.scale(gradient, unscale)?);
@@ -201,12 +207,28 @@ impl<'a> Attempt<'a> {
         let fetched =
             device.fetch(&Vec::from_iter([&squares].into_iter().chain(losses.values())))?;
         device.reserve_on_host(commit::list_bytes(state))?;
+        let totals = agree_on(device, batch_size, fetched.iter().map(HostTensor::sum).collect())?;
         outcome.duration = started.elapsed();
-        outcome.gradient_norm = fetched[0].sum().sqrt();
-        outcome.losses =
-            losses.into_keys().zip(fetched[1..].iter().map(|loss| loss.sum())).collect();
+        outcome.gradient_norm = totals[0].sqrt();
+        outcome.losses = losses.into_keys().zip(totals[1..].iter().copied()).collect();
         Ok(outcome)
     }
+}
+
+/// The last vote of an attempt, after which every rank commits it. It adds up the losses, and gives
+/// all ranks the leader's first value, the squared norm, so that they clip and skip alike.
+fn agree_on(device: &Device, batch_size: usize, own: Vec<f64>) -> Result<Vec<f64>> {
+    if !device.ranks().is_connected() {
+        return Ok(own);
+    }
+    let counts = !device.rank().share(batch_size).is_empty();
+    let bits = Vec::from_iter(own.iter().map(|value| if counts { value.to_bits() } else { 0 }));
+    let all = device.ranks().all_gather("results", &bits)?;
+    let total = |at: usize| {
+        let ranks = if at == 0 { &all[..1] } else { &all };
+        ranks.iter().map(|bits| f64::from_bits(bits[at])).sum()
+    };
+    Ok((0..own.len()).map(total).collect())
 }
 
 #[cfg(any(test, feature = "testing"))]

@@ -7,7 +7,7 @@ use gantrain_device::{AdamRule, AdamStep, AdamTensors, Device, RawTensor, Result
 use gantrain_graph::{Adam, Ema, EpsilonPlacement, SINGULAR_VECTORS, Update};
 
 use super::state::{STASH_PREFIX, ema_name};
-use super::{AdamState, LossScale, Outcome, State, StateEntry};
+use super::{AdamState, Broadcasts, LossScale, Outcome, State, StateEntry};
 
 /// The epsilon of PyTorch's `clip_grad_norm_`.
 const CLIP_EPSILON: f64 = 1e-6;
@@ -57,6 +57,9 @@ pub struct Commit {
     /// The factor that gradient clipping applies.
     gradient_scale: f64,
     changes: VecDeque<Change>,
+    /// With a sharded state, the weights that other ranks step, and the new values to exchange.
+    stepped_elsewhere: Vec<Rc<str>>,
+    broadcasts: Broadcasts,
     loss_scale: Option<LossScale>,
     /// The attempt's peak. Staying under it, a commit adds nothing to what the run needs.
     peak: u64,
@@ -68,12 +71,16 @@ impl Commit {
     pub fn new(update: Update, outcome: Outcome, state: &State) -> Self {
         let lowered = outcome.lowered_loss_scale();
         // As in PyTorch, a skipped update still moves buffers and the EMA.
-        let gradients = outcome.gradients.into_iter().filter(|_| lowered.is_none());
-        let adam_steps = gradients.map(|(name, gradient)| Change::Step(name, gradient));
+        let mut gradients = if lowered.is_none() { outcome.gradients } else { BTreeMap::new() };
+        let broadcasts = Broadcasts::new(state, gradients.keys().map(|name| &**name));
+        let is_elsewhere = |name: &str| state.moments[name].second.owner().is_some();
+        let elsewhere = gradients.extract_if(.., |name, _| is_elsewhere(name));
+        let stepped_elsewhere = elsewhere.map(|(name, _)| name).collect();
+        let adam_steps = gradients.into_iter().map(|(name, gradient)| Change::Step(name, gradient));
         let averages = update.ema.into_iter().filter(|average| average.decay < 1.0).flat_map(
             |Ema { network, decay }| {
                 let names = state.weights.keys().filter(move |name| name.starts_with(network));
-                names.map(move |name| {
+                names.filter(|name| state.ema_weight(name).owner().is_none()).map(move |name| {
                     // An average of unit vectors is shorter than 1, which would shrink σ.
                     let is_copied = SINGULAR_VECTORS.iter().any(|end| name.ends_with(end));
                     Change::Ema(name.clone(), if is_copied { 0.0 } else { decay })
@@ -92,6 +99,8 @@ impl Commit {
                 .clip
                 .map_or(1.0, |most| (most / (outcome.gradient_norm + CLIP_EPSILON)).min(1.0)),
             changes: adam_steps.chain(averages).chain(buffers).collect(),
+            stepped_elsewhere,
+            broadcasts,
             loss_scale: lowered.or(outcome.produced.loss_scale.map(LossScale::after_clean_update)),
             peak: outcome.peaks.into_values().max().unwrap_or(0),
             has_failed: false,
@@ -135,6 +144,11 @@ impl Commit {
             // Only now, so that the new values take the old ones' place on the disk.
             names.iter().try_for_each(|name| state.offload_new(device, name))?;
         }
+        for name in self.stepped_elsewhere.drain(..) {
+            state.moments.get_mut(&*name).into_iter().for_each(|moments| moments.steps += 1);
+            self.has_changed_state = true;
+        }
+        self.broadcasts.apply(device, state)?;
         state.loss_scales.extend(self.loss_scale.map(|own| (self.update.name.to_owned(), own)));
         Ok(())
     }

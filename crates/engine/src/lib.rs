@@ -5,6 +5,7 @@
 //! chunk on the `tape`, which differentiates them.
 
 mod attempt;
+mod buckets;
 mod chunked;
 mod commit;
 mod execute;
@@ -13,6 +14,7 @@ mod loss_scale;
 mod pass;
 mod plan;
 mod schedule;
+mod shards;
 mod state;
 mod tape;
 #[cfg(test)]
@@ -25,5 +27,6 @@ pub use gantrain_graph::{ModelSpec, PENALTY, POOL_PREFIX, Param, Update};
 pub use loss_scale::LossScale;
 pub use pass::Pass;
 pub use plan::{Offload, Plan, Plans};
+pub use shards::{Broadcasts, Shards};
 pub use state::{AdamState, Contents, State, StateEntry, ema_name};
 pub use tape::{Tape, Variable};

@@ -1,4 +1,4 @@
-//! A pass over one batch, in chunks of the plan's size.
+//! A pass over this rank's share of one batch, in chunks of the plan's size.
 
 use std::ops::Range;
 
@@ -14,9 +14,9 @@ pub struct Pass<'a> {
 
 impl<'a> Pass<'a> {
     pub(crate) fn new(tape: Tape<'a>, chunk: usize) -> Self {
-        let batch_size = tape.batch_size;
-        let starts = (0..batch_size).step_by(chunk);
-        Self { tape, ranges: starts.map(|start| start..batch_size.min(start + chunk)).collect() }
+        let own = tape.own_samples();
+        let starts = own.clone().step_by(chunk);
+        Self { tape, ranges: starts.map(|start| start..own.end.min(start + chunk)).collect() }
     }
 
     /// Gradient accumulation: `work` sees one chunk at a time, and each goes forward and backward
@@ -45,6 +45,9 @@ impl<'a> Pass<'a> {
         while self.tape.nodes.len() > height {
             if let Some(node) = self.tape.nodes.pop() {
                 node(self)?;
+            }
+            if self.tape.produced.buckets.is_some() {
+                self.tape.device.ranks().advance();
             }
         }
         Ok(result)

@@ -12,6 +12,8 @@ pub struct Plan {
     /// How many levels of nested segments are checkpointed, and so recomputed in backward.
     pub recompute: u8,
     pub offload: Offload,
+    /// Shards the optimizer state and the EMA across ranks. Once chosen, that holds for the whole run.
+    pub shards: bool,
 }
 
 /// What is offloaded from the device. Each level includes the one before.
@@ -59,6 +61,7 @@ impl fmt::Display for Plan {
             _ => ", recomputing each layer",
         })?;
         f.write_str(match self.offload {
+            Offload::Nothing if self.shards => ", sharding the optimizer state",
             Offload::Nothing => "",
             Offload::State => ", offloading the optimizer state",
             Offload::Activations => ", offloading the optimizer state and activations",

@@ -1,6 +1,6 @@
 //! Everything that training changes: weights, their EMAs, buffers and optimizer moments.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,11 +9,11 @@ use gantrain_host::random::RngKey;
 
 use gantrain_graph::{ModelSpec, POOL_PREFIX, Param};
 
-use crate::LossScale;
 use crate::init::first_value;
+use crate::{LossScale, Shards};
 
 /// The EMA of `gen.x` is the weight `ema.gen.x`.
-const EMA_PREFIX: &str = "ema.";
+pub(crate) const EMA_PREFIX: &str = "ema.";
 
 /// The prefix of values that one update stashes for a later one of the same step.
 pub(crate) const STASH_PREFIX: &str = "carried.";
@@ -69,6 +69,7 @@ pub struct State {
     pub loss_scales: BTreeMap<String, LossScale>,
     /// Whether the [idle](State::is_idle) parts are offloaded.
     pub offloaded: Cell<bool>,
+    pub shards: RefCell<Option<Shards>>,
 }
 
 impl State {
@@ -170,12 +171,12 @@ impl State {
 
     /// The bytes that each step's commits write off the device, when the state is offloaded.
     pub fn bytes_rewritten(&self, device: &Device) -> u64 {
-        let averages = self.weights.iter().filter(|(name, _)| name.starts_with(EMA_PREFIX));
         let parts = self
             .moments
             .values()
             .flat_map(AdamState::tensors)
-            .chain(averages.map(|(_, weight)| &weight.tensor));
+            .chain(self.averages().map(|(_, weight)| &weight.tensor))
+            .filter(|part| part.owner().is_none());
         parts.map(|part| device.precision().bytes(part.dims()) as u64).sum()
     }
 
@@ -203,8 +204,13 @@ impl State {
         self.weights.retain(|name, _| !name.starts_with(STASH_PREFIX));
     }
 
-    /// Offloads what is new under this name, if the state is offloaded.
+    pub(crate) fn averages(&self) -> impl Iterator<Item = (&String, &StateEntry)> {
+        self.weights.iter().filter(|(name, _)| name.starts_with(EMA_PREFIX))
+    }
+
+    /// Frees or offloads what is new under this name, if the state is sharded or offloaded.
     pub(crate) fn offload_new(&self, device: &Device, name: &str) -> Result<()> {
+        self.release(name);
         let weight =
             self.weights.get(name).filter(|_| Self::is_idle(name)).map(|weight| &weight.tensor);
         let parts = self.moments.get(name).into_iter().flat_map(AdamState::tensors).chain(weight);
@@ -221,7 +227,7 @@ impl State {
             .values()
             .flat_map(AdamState::tensors)
             .chain(weights)
-            .filter(|part| part.is_worth_offloading())
+            .filter(|part| part.is_worth_offloading() && part.owner().is_none())
     }
 
     pub(crate) fn entry(&self, name: &str) -> &StateEntry {

@@ -7,12 +7,15 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 use bytemuck::Pod;
-use gantrain_device::Device;
+use gantrain_device::{Device, Ranks};
 use gantrain_host::HostMemory;
 use nalgebra::{DMatrix, Scalar};
 
 const ADVICE: &str =
     "cannot keep the evaluation's working file; set `fit.scratch_dir` to a folder with more room";
+
+/// Less than the workspace that comparing reserves.
+const GATHERED_BYTES: usize = 1 << 20;
 
 pub struct DiskBuffer<T> {
     file: File,
@@ -41,6 +44,26 @@ impl<T: Pod + Scalar> DiskBuffer<T> {
             .and_then(|_| file.read_exact(bytemuck::cast_slice_mut(block.as_mut_slice())))
             .context(ADVICE)?;
         Ok(block)
+    }
+
+    /// Appends the other ranks' rows to the leader's, in the order of the ranks.
+    pub fn gather(&mut self, ranks: &Ranks) -> Result<()> {
+        let own = ranks.rank().index;
+        let counts = ranks.patiently(|| ranks.all_gather("rows", &self.rows))?;
+        let most = (GATHERED_BYTES / (self.width * size_of::<T>())).max(1);
+        for (rank, &rows) in counts.iter().enumerate().skip(1) {
+            for block in (0..rows).step_by(most).map(|start| start..rows.min(start + most)) {
+                if own == 0 {
+                    let mut values = vec![T::zeroed(); block.len() * self.width];
+                    ranks.receive_from(rank, bytemuck::cast_slice_mut(&mut values))?;
+                    self.append(&values)?;
+                } else {
+                    let values = self.read(if own == rank { block } else { 0..0 })?;
+                    ranks.send_to_leader(rank, bytemuck::cast_slice(values.as_slice()))?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// All the rows, in as few blocks of nearly equal size as hold `most` each.

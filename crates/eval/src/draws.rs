@@ -62,20 +62,25 @@ impl EvalSamples {
         loader: &mut Loader,
         device: &Device,
     ) -> Result<Vec<ChwImage>> {
+        let request = self.advance(loader);
+        pipeline.retry("loading an image", |_| {
+            let images = loader.load_preview(request, device)?;
+            self.parts.clone().map(|part| Ok(images.image(0, part, device)?)).collect()
+        })
+    }
+
+    /// Passes over samples without reading them.
+    pub fn skip(&mut self, count: usize, loader: &Loader) {
+        (0..count).for_each(|_| _ = self.advance(loader));
+    }
+
+    /// The request for the next sample that has a wanted label.
+    fn advance(&mut self, loader: &Loader) -> BatchRequest {
         loop {
-            let drawn = pipeline.retry("loading an image", |_| {
-                let images = loader.load_preview(self.request, device)?;
-                let is_wanted =
-                    self.labels.as_ref().is_none_or(|labels| labels.contains(&images.label(0)));
-                is_wanted
-                    .then(|| {
-                        self.parts.clone().map(|part| Ok(images.image(0, part, device)?)).collect()
-                    })
-                    .transpose()
-            })?;
+            let request = self.request;
             self.request.images_seen += 1;
-            if let Some(images) = drawn {
-                return Ok(images);
+            if self.labels.as_ref().is_none_or(|own| own.contains(&loader.label_of(request))) {
+                return request;
             }
         }
     }

@@ -15,6 +15,7 @@ mod tests;
 use gantrain_host::HostMemory;
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Range;
 
 use anyhow::Result;
 use serde::Serialize;
@@ -24,7 +25,7 @@ use disk_buffer::DiskBuffer;
 pub use draws::EvalSamples;
 use gantrain_config::{Eval, Metric};
 use gantrain_data::{ChwImage, Loader};
-use gantrain_device::Device;
+use gantrain_device::{Device, Ranks};
 use gantrain_host::error::bad_input;
 use gantrain_host::random::RngKey;
 use gantrain_recipe::{Inputs, Seed};
@@ -95,7 +96,8 @@ struct SetFeatures<'t> {
 
 impl Evaluation<'_> {
     /// Scores the images of seeds 0, 1, 2 and so on. A `memory_only` pipeline only takes the
-    /// memory, and gives no scores.
+    /// memory, and gives no scores. With several ranks each takes its share of the images, on a
+    /// pipeline that works alone, and only the leader gets scores.
     pub fn run(mut self, pipeline: &mut Pipeline) -> Result<Scores> {
         let generator = pipeline.generator;
         let first = EvalSamples::of_reals(pipeline, self.loader, 0).next(
@@ -132,20 +134,30 @@ impl Evaluation<'_> {
                 "FID and KID need at least 2 images to compare with, and the data has 1; give more with --data"
             ));
         }
+        let alone = Ranks::alone();
+        let ranks = if pipeline.memory_only { &alone } else { self.device.ranks() };
+        let own_real = ranks.rank().share(real);
+        // A batch from noise stays whole, since its images may depend on each other.
+        let batch = pipeline.batch_size();
+        let batches = ranks.rank().share(generated.div_ceil(batch));
+        let own_generated =
+            generated.min(batches.start * batch)..generated.min(batches.end * batch);
         let on_progress = self.on_progress;
-        let total = (real + generated) as f64;
+        let total = (own_real.len() + own_generated.len()) as f64;
 
-        let mut of_real = self.new_features(pipeline, size, inception.as_ref(), "real")?;
-        for done in 1..=real {
+        let network = inception.as_ref();
+        let mut of_real = self.new_features(pipeline, size, network, "real", own_real.start)?;
+        reals.skip(own_real.start, self.loader);
+        for done in 1..=own_real.len() {
             let image = reals.next(pipeline, self.loader, self.device)?.remove(0);
             of_real.add(pipeline, image)?;
             on_progress(done as f64 / total);
         }
         of_real.flush(pipeline)?;
         let mut of_generated =
-            self.new_features(pipeline, size, inception.as_ref(), "generated")?;
-        self.generate(pipeline, inputs, generated, &mut of_generated, &|done| {
-            on_progress((real as f64 + done) / total)
+            self.new_features(pipeline, size, network, "generated", own_generated.start)?;
+        self.generate(pipeline, inputs, own_generated, &mut of_generated, &|done| {
+            on_progress((own_real.len() as f64 + done) / total)
         })?;
 
         let [(real_patches, real_features), (patches, features)] = [of_real, of_generated]
@@ -163,10 +175,12 @@ impl Evaluation<'_> {
         };
         self.compare(
             pipeline,
+            ranks,
             real_patches.zip(patches),
             real_features.zip(features),
             &mut scores,
         )?;
+        ranks.patiently(|| ranks.barrier("scores"))?;
         Ok(scores)
     }
 
@@ -176,6 +190,7 @@ impl Evaluation<'_> {
         size: [usize; 2],
         inception: Option<&'t Inception>,
         set: &str,
+        skipped: usize,
     ) -> Result<SetFeatures<'t>> {
         let channels = pipeline.generator.channels;
         let patches = self
@@ -188,7 +203,7 @@ impl Evaluation<'_> {
                 .map(|disk_buffer| (network, disk_buffer))
         });
         Ok(SetFeatures {
-            patches: patches.transpose()?,
+            patches: patches.transpose()?.map(|patches| patches.after(skipped)),
             features: features.transpose()?,
             waiting: Vec::new(),
         })
@@ -198,19 +213,20 @@ impl Evaluation<'_> {
         &mut self,
         pipeline: &mut Pipeline,
         mut inputs: EvalSamples,
-        count: usize,
+        seeds: Range<usize>,
         collected: &mut SetFeatures,
         on_progress: &dyn Fn(f64),
     ) -> Result<()> {
         let from_noise = pipeline.generator.inputs == Inputs::None;
-        let (subjects, each) = if from_noise { (1, count) } else { (count, 1) };
+        let (subjects, each) = if from_noise { (1, seeds.len()) } else { (seeds.len(), 1) };
+        inputs.skip(if from_noise { 0 } else { seeds.start }, self.loader);
         for subject in 0..subjects {
             let images = if from_noise {
                 Vec::new()
             } else {
                 inputs.next(pipeline, self.loader, self.device)?
             };
-            let seed = |index: usize| Seed::new((subject + index) as u64);
+            let seed = |index: usize| Seed::new((seeds.start + subject + index) as u64);
             pipeline.make(
                 (each, &seed),
                 &images,
@@ -224,16 +240,30 @@ impl Evaluation<'_> {
     fn compare(
         &self,
         pipeline: &mut Pipeline,
-        patches: Option<(Patches, Patches)>,
-        features: Option<(DiskBuffer<f32>, DiskBuffer<f32>)>,
+        ranks: &Ranks,
+        mut patches: Option<(Patches, Patches)>,
+        mut features: Option<(DiskBuffer<f32>, DiskBuffer<f32>)>,
         scores: &mut Scores,
     ) -> Result<()> {
+        let reserve = |pipeline: &mut Pipeline, bytes: u64| {
+            pipeline.retry("comparing the pictures", |device| Ok(device.reserve_on_host(bytes)?))
+        };
+        if ranks.is_connected() {
+            reserve(pipeline, swd::WORKSPACE)?;
+            patches
+                .iter_mut()
+                .try_for_each(|(a, b)| a.gather(ranks).and_then(|()| b.gather(ranks)))?;
+            features
+                .iter_mut()
+                .try_for_each(|(a, b)| a.gather(ranks).and_then(|()| b.gather(ranks)))?;
+        }
+        if !ranks.rank().is_leader() {
+            return Ok(());
+        }
         let for_features = features
             .as_ref()
             .map_or(0, |(real, generated)| distances::workspace([real, generated]));
-        pipeline.retry("comparing the pictures", |device| {
-            Ok(device.reserve_on_host(for_features.max(swd::WORKSPACE))?)
-        })?;
+        reserve(pipeline, for_features.max(swd::WORKSPACE))?;
         if pipeline.memory_only {
             return Ok(());
         }

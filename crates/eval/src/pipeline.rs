@@ -35,6 +35,20 @@ pub fn batch_for([height, width]: [usize; 2]) -> usize {
 }
 
 impl Pipeline<'_> {
+    /// How many images are generated together.
+    pub fn batch_size(&self) -> usize {
+        match self.generator.inputs {
+            Inputs::None => batch_for(self.stage.request().shape.size),
+            _ => 1,
+        }
+    }
+
+    /// The dimensions of an image that is made from these inputs.
+    pub fn dims_for(&self, inputs: &[ChwImage]) -> [usize; 3] {
+        let size = inputs.first().map_or_else(|| self.stage.request().shape.size, ChwImage::size);
+        [self.generator.channels, size[0], size[1]]
+    }
+
     /// Generates an image from `inputs` for each of `count` seeds, and passes it to `take`.
     /// `on_progress` is called with how many are done.
     pub fn make(
@@ -44,10 +58,9 @@ impl Pipeline<'_> {
         on_progress: &dyn Fn(f64),
         take: &mut dyn FnMut(&mut Self, usize, ChwImage) -> Result<()>,
     ) -> Result<()> {
-        let size = inputs.first().map_or_else(|| self.stage.request().shape.size, ChwImage::size);
-        let batch = if self.generator.inputs == Inputs::None { batch_for(size) } else { 1 };
+        let batch = self.batch_size();
         let (stage, is_float) = (self.stage, self.keeps_floats);
-        let dims = [self.generator.channels, size[0], size[1]];
+        let dims = self.dims_for(inputs);
         for first in (0..count).step_by(batch) {
             let seeds = Vec::from_iter((first..count.min(first + batch)).map(seed));
             let blanks = |device: &Device| {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use gantrain_data::ChwImage;
-use gantrain_device::{Device, meter};
+use gantrain_device::{Device, Ranks, meter};
 use gantrain_host::HostMemory;
 use gantrain_host::random::RngKey;
 use gantrain_host::size::MIB;
@@ -32,6 +32,8 @@ pub struct Patches {
     /// The pyramid's levels, finest first, with the shorter side of each.
     levels: Vec<(usize, DiskBuffer<i16>)>,
     key: RngKey,
+    /// The images that come before these, on other ranks.
+    skipped: usize,
 }
 
 impl Patches {
@@ -41,7 +43,15 @@ impl Patches {
             Some(side / 2).filter(|&half| half >= SMALLEST_LEVEL)
         });
         let levels = sides.map(|side| Ok((side, DiskBuffer::new(channels * AREA, device)?)));
-        Ok(Self { levels: levels.collect::<Result<_>>()?, key })
+        Ok(Self { levels: levels.collect::<Result<_>>()?, key, skipped: 0 })
+    }
+
+    pub fn after(self, skipped: usize) -> Self {
+        Self { skipped, ..self }
+    }
+
+    pub fn gather(&mut self, ranks: &Ranks) -> Result<()> {
+        self.levels.iter_mut().try_for_each(|(_, level)| level.gather(ranks))
     }
 
     pub fn add(&mut self, image: &ChwImage, device: &Device) -> Result<()> {
@@ -53,7 +63,7 @@ impl Patches {
         device
             .reserve_on_host(3 * meter::footprint(4 * area) + meter::footprint(2 * depth * len))?;
         let mut rows = vec![0; depth * len];
-        let key = self.key.at(self.levels[0].1.rows);
+        let key = self.key.at(self.skipped * PATCHES + self.levels[0].1.rows);
         let shade = |index: usize| match image.is_float {
             true => (image.value(index) as f32 + 1.0) * 127.5,
             false => image.pixels[index].into(),

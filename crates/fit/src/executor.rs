@@ -33,8 +33,11 @@ pub struct FitPolicy {
 
 impl FitPolicy {
     pub fn new(auto_fit: bool, fit: &Fit, device: &Device) -> Self {
-        let is_possible =
-            |remedy: &Remedy| *remedy != Remedy::Offload || device.offload_target().is_some();
+        let is_possible = |remedy: &Remedy| match remedy {
+            Remedy::Offload => device.offload_target().is_some(),
+            Remedy::Shard => device.rank().count > 1,
+            _ => true,
+        };
         Self {
             auto_fit,
             remedies: fit.remedies.iter().copied().filter(is_possible).collect(),
@@ -105,6 +108,7 @@ impl Executor {
         imported: Vec<Deviation>,
     ) -> Self {
         record.tf32 = device.uses_tf32();
+        record.set_ranks(device.rank().count);
         record.move_to(device.name(), device.threads(), device.limit().bytes);
         Self {
             device,
@@ -149,6 +153,12 @@ impl Executor {
         let found =
             Vec::from_iter(fork.record.passes.iter().filter(|pass| is_exact(&pass.stage)).cloned());
         self.record.replace_passes(found);
+        self.record.sharded = fork.record.sharded;
+    }
+
+    /// On the leader, takes note of another rank's plans.
+    pub fn note_rank(&mut self, rank: usize, record: FitFile) {
+        self.record.note_rank(rank, self.device.ranks().host(rank), record);
     }
 
     pub fn room_for_state(&self) -> u64 {
@@ -217,8 +227,13 @@ impl Executor {
                 }
                 Err(device_error) => device_error,
             };
-            if self.recover(task, pass, device_error, &mut history, listener)? == Next::SmallerBatch
-            {
+            self.device.ranks().abandon()?;
+            let has_failed = device_error != DeviceError::Abandoned;
+            let next = match has_failed {
+                true => self.recover(task, pass, device_error, &mut history, listener)?,
+                false => Next::Retry,
+            };
+            if self.agree(task, has_failed, next)? == Next::SmallerBatch {
                 return Ok(None);
             }
         }
@@ -278,8 +293,10 @@ impl Executor {
             self.pass_history.iter().filter(|_| self.policy.auto_fit).filter_map(is_due).collect();
         for pass in due {
             let old = self.record.plan(task.stage, pass);
-            let found = self
-                .search(task, pass, limit, |search| search.choose(&self.policy.exact_remedies()));
+            // Sharding takes all ranks, and relaxing is this one's own affair.
+            let mut remedies = self.policy.exact_remedies();
+            remedies.retain(|&remedy| remedy != Remedy::Shard);
+            let found = self.search(task, pass, limit, |search| search.choose(&remedies));
             let plan = if let Some(Change::Replan(plan)) = found { plan } else { old };
             self.record.choose(task.stage, pass, task.batch_size, plan, limit);
             if plan != old {
@@ -332,6 +349,7 @@ impl Executor {
         consult(&Search {
             pass,
             batch_size: task.batch_size,
+            rank: self.device.rank(),
             accepts_batch: task.accepts_batch,
             peak: &peak,
             ceiling,
@@ -353,11 +371,14 @@ impl Executor {
         };
         // The state stays where it is for a dry run, so moving it is counted here.
         let [on_device, offloaded] = task.state.idle_bytes(&device);
+        let shards = task.run_mode != RunMode::Sampling
+            && (self.record.sharded || plans.values().any(|plan| plan.shards));
+        let of_others = if shards { task.state.bytes_of_others(&device) } else { 0 };
         peaks.values_mut().for_each(|peak| {
             *peak = if Offload::offloads_state(plans) {
                 peak.saturating_sub(on_device)
             } else {
-                *peak + offloaded
+                (*peak + offloaded).saturating_sub(of_others)
             }
         });
         DryRun { peaks, offloaded_bytes: device.offloaded_bytes() }

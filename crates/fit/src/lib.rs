@@ -1,5 +1,6 @@
 //! Decides which plan to use: runs work, and answers running out of memory with a remedy.
 
+mod agreement;
 mod event;
 mod executor;
 mod leak;
@@ -9,6 +10,7 @@ mod recovery;
 mod remedy;
 mod shortage;
 
+pub use agreement::{conclude, ending_of, explained};
 pub use event::{Cause, Event, Listener, NoListener};
 pub use executor::{Executor, FitPolicy, Task};
 pub use leak::Leak;

@@ -6,12 +6,15 @@ use std::path::Path;
 use anyhow::Result;
 use gantrain_config::Remedy;
 use gantrain_engine::{Offload, Plan, Plans};
+use gantrain_host::Rank;
 use gantrain_host::error::bad_input;
 use gantrain_host::files::{check_toml_size, decode_text, read_at_most};
 use gantrain_host::size::MIB;
 use serde::{Deserialize, Serialize};
 
 const FORMAT: u32 = 1;
+/// More passes of other ranks than this would bring the file near the size that is refused.
+const MOST_OTHER_PASSES: usize = 1000;
 const HEADING: &str =
     "# How this run is computed. gantrain reuses it on resume, or elsewhere with --fit.\n";
 
@@ -29,10 +32,30 @@ pub struct FitFile {
     pub threads: usize,
     #[serde(default)]
     pub limit_bytes: u64,
+    /// The number of ranks, if there are several. The other fields are then those of rank 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ranks: Option<usize>,
+    /// Whether the ranks share out the optimizer state and the EMA.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub sharded: bool,
     #[serde(default)]
     pub deviations: Vec<Deviation>,
     #[serde(default, rename = "pass")]
     pub passes: Vec<PassRecord>,
+    #[serde(default, rename = "rank", skip_serializing_if = "Vec::is_empty")]
+    other_ranks: Vec<RankRecord>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct RankRecord {
+    rank: usize,
+    host: String,
+    device: String,
+    threads: usize,
+    limit_bytes: u64,
+    #[serde(rename = "pass", skip_serializing_if = "Vec::is_empty")]
+    passes: Vec<PassRecord>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -110,6 +133,7 @@ impl PassRecord {
             chunk: (self.chunk != self.batch_size).then_some(self.chunk),
             recompute: self.recompute,
             offload: self.offload,
+            shards: false,
         }
     }
 }
@@ -133,8 +157,9 @@ impl FitFile {
             ));
         }
         let record: Self = toml::from_str(&text).map_err(not_a_plan)?;
-        if let Some(pass) =
-            record.passes.iter().find(|pass| pass.chunk == 0 || pass.recompute > Plan::DEEPEST)
+        let of_others = record.other_ranks.iter().flat_map(|rank| &rank.passes);
+        if let Some(pass) = (record.passes.iter().chain(of_others))
+            .find(|pass| pass.chunk == 0 || pass.recompute > Plan::DEEPEST)
         {
             return Err(bad_input!(
                 "{name}: the pass `{}` at {} needs a `chunk` of at least 1 and a `recompute` from 0 to {}",
@@ -147,8 +172,50 @@ impl FitFile {
     }
 
     pub fn to_toml(&self) -> Result<String> {
-        let complete = Self { format: FORMAT, exact: self.deviations.is_empty(), ..self.clone() };
+        let mut complete =
+            Self { format: FORMAT, exact: self.deviations.is_empty(), ..self.clone() };
+        let mut count: usize = self.other_ranks.iter().map(|rank| rank.passes.len()).sum();
+        // With very many ranks, only the plans that differ from rank 0's are listed.
+        for rank in complete.other_ranks.iter_mut().rev() {
+            if count > MOST_OTHER_PASSES {
+                count -= rank.passes.len();
+                rank.passes.retain(|pass| pass.plan() != self.plan(&pass.stage, &pass.name));
+                count += rank.passes.len();
+            }
+        }
         Ok(format!("{HEADING}{}", toml::to_string(&complete)?))
+    }
+
+    /// The record as one rank of so many takes it up: with its own plans, or else with rank 0's.
+    pub fn for_rank(mut self, rank: Rank) -> Self {
+        if self.ranks.unwrap_or(1) != rank.count {
+            // Each rank's share changes, so its plans are due to be reconsidered.
+            for pass in &mut self.passes {
+                (pass.peak_bytes, pass.chosen_for_bytes) = (0, pass.chosen_for_bytes.map(|_| 0));
+            }
+            (self.other_ranks, self.sharded) = (Vec::new(), self.sharded && rank.count > 1);
+        }
+        if rank.is_leader() {
+            return self;
+        }
+        let mut all = std::mem::take(&mut self.other_ranks).into_iter();
+        if let Some(RankRecord { device, passes, .. }) = all.find(|own| own.rank == rank.index) {
+            self.device = device;
+            self.replace_passes(passes);
+        }
+        self
+    }
+
+    pub(super) fn set_ranks(&mut self, count: usize) {
+        self.ranks = (count > 1).then_some(count);
+    }
+
+    pub(super) fn note_rank(&mut self, rank: usize, host: &str, record: Self) {
+        let Self { device, threads, limit_bytes, passes, .. } = record;
+        let host = host.to_owned();
+        self.other_ranks.retain(|own| own.rank != rank);
+        self.other_ranks.push(RankRecord { rank, host, device, threads, limit_bytes, passes });
+        self.other_ranks.sort_by_key(|own| own.rank);
     }
 
     pub fn plans(&self, stage: &str) -> Plans {
@@ -192,8 +259,9 @@ impl FitFile {
         plan: Plan,
         for_bytes: u64,
     ) {
+        self.sharded |= plan.shards;
         self.set_plan(stage, name, batch_size, plan).chosen_for_bytes =
-            (plan != Plan::default()).then_some(for_bytes);
+            (Plan { shards: false, ..plan } != Plan::default()).then_some(for_bytes);
     }
 
     fn set_plan(
@@ -236,8 +304,9 @@ impl FitFile {
 
     /// Takes plans from a `--fit` file, except where this run has its own that fit `limit_bytes`.
     /// They never relax: whoever names a plan wants that plan.
-    pub fn import_plans(&mut self, imported: Vec<PassRecord>, limit_bytes: u64) {
-        for new in imported {
+    pub fn import_plans(&mut self, imported: Self, limit_bytes: u64) {
+        self.sharded |= imported.sharded;
+        for new in imported.passes {
             if !self
                 .pass(&new.stage, &new.name)
                 .is_some_and(|own| (1..=limit_bytes).contains(&own.peak_bytes))

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use gantrain_config::Remedy;
 use gantrain_device::{AutotuneRetries, DeviceError, Limit, LimitSource};
-use gantrain_engine::{Offload, PENALTY, RunMode};
+use gantrain_engine::{Offload, PENALTY, Plan, RunMode};
 use gantrain_host::HostMemory;
 use gantrain_host::size::Size;
 
@@ -275,12 +275,13 @@ impl Executor {
             Change::Replan(plan) => {
                 let old = self.record.plan(stage, pass);
                 let remedy = match plan {
+                    _ if plan.shards => Remedy::Shard,
                     _ if plan.offload > old.offload => Remedy::Offload,
                     _ if plan.recompute > old.recompute => Remedy::Recompute,
                     _ => Remedy::Split,
                 };
                 self.record.choose(stage, pass, batch_size, plan, ceiling);
-                let change = self.describe_plan(task, pass);
+                let change = self.describe_plan(task, pass, plan);
                 let exact = self.record.deviations.is_empty();
                 listener.notify(
                     step,
@@ -311,8 +312,7 @@ impl Executor {
         Ok(Next::Retry)
     }
 
-    fn describe_plan(&self, task: &Task, pass: &str) -> String {
-        let plan = self.record.plan(task.stage, pass);
+    fn describe_plan(&self, task: &Task, pass: &str, plan: Plan) -> String {
         let forecast = self.dry_run(task, &self.plans(task), task.batch_size);
         let text = format!("now {plan} ({})", Size(forecast.peaks.get(pass).copied().unwrap_or(0)));
         let Some(place) = self.device.offload_target().filter(|_| plan.offload != Offload::Nothing)

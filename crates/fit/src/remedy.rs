@@ -2,6 +2,7 @@
 
 use gantrain_config::Remedy;
 use gantrain_engine::{Offload, PENALTY, Plan};
+use gantrain_host::Rank;
 
 /// A plan is preferred if it leaves one part in this many of the limit free.
 const HEADROOM: u64 = 32;
@@ -21,6 +22,7 @@ pub enum Change {
 pub struct Search<'a> {
     pub pass: &'a str,
     pub batch_size: usize,
+    pub rank: Rank,
     /// `None` if the batch may not shrink.
     pub accepts_batch: Option<&'a dyn Fn(usize) -> bool>,
     pub peak: &'a dyn Fn(Plan, usize) -> u64,
@@ -33,7 +35,7 @@ impl Search<'_> {
         (1..=remedies.len()).find_map(|count| {
             let allowed = &remedies[..count];
             match allowed[count - 1] {
-                Remedy::Split | Remedy::Recompute | Remedy::Offload => {
+                Remedy::Split | Remedy::Recompute | Remedy::Shard | Remedy::Offload => {
                     self.best_plan(allowed, self.batch_size).map(Change::Replan)
                 }
 
@@ -53,10 +55,12 @@ impl Search<'_> {
     /// chunks at each moment of a pass, so the highest of those moments grows no slower than that.
     fn estimate(&self, plan: Plan, batch_size: usize) -> u64 {
         let chunk = plan.chunk_of(batch_size);
-        let mut sizes = CHUNKS_FOR_ESTIMATE.into_iter().map(|chunks| chunks * chunk);
+        let mut sizes =
+            CHUNKS_FOR_ESTIMATE.into_iter().map(|chunks| chunks * chunk * self.rank.count);
         let is_accepted =
             |&size: &usize| self.accepts_batch.is_none_or(|own| own(size) && own(2 * size));
-        let Some(size) = sizes.find(is_accepted).filter(|_| batch_size / chunk > MANY_CHUNKS)
+        let Some(size) =
+            sizes.find(is_accepted).filter(|_| batch_size / self.rank.count / chunk > MANY_CHUNKS)
         else {
             return (self.peak)(plan, batch_size);
         };
@@ -82,16 +86,16 @@ impl Search<'_> {
     /// The plan that fits with the least offloading, then the least recomputation, then the fewest
     /// chunks.
     fn best_plan(&self, allowed: &[Remedy], batch_size: usize) -> Option<Plan> {
+        let share = self.rank.computed(batch_size).len();
         let within = |ceiling: u64, whole: Plan| {
             let fits = |chunk| self.fits(Plan { chunk, ..whole }, batch_size, ceiling);
             if fits(None) {
                 return Some(whole);
             }
-            let sizes: Vec<_> =
-                (1..batch_size).filter(|_| allowed.contains(&Remedy::Split)).collect();
+            let sizes: Vec<_> = (1..share).filter(|_| allowed.contains(&Remedy::Split)).collect();
             let largest = last_that(&sizes, |chunk| fits(Some(chunk)))?;
             // As many chunks of equal size cost the same time and less memory.
-            let even = batch_size.div_ceil(batch_size.div_ceil(largest));
+            let even = share.div_ceil(share.div_ceil(largest));
             Some(Plan { chunk: Some(if fits(Some(even)) { even } else { largest }), ..whole })
         };
         let ceilings = [self.ceiling - self.ceiling / HEADROOM, self.ceiling];
@@ -113,14 +117,17 @@ impl Search<'_> {
 /// The allowed plans that do not split the batch, in order of preference.
 pub(super) fn unsplit_plans(allowed: &[Remedy]) -> impl Iterator<Item = Plan> + use<> {
     let deepest = if allowed.contains(&Remedy::Recompute) { Plan::DEEPEST } else { 0 };
-    let offloads = Offload::ALL.into_iter().take(if allowed.contains(&Remedy::Offload) {
-        Offload::ALL.len()
-    } else {
-        1
-    });
-    offloads.flat_map(move |offload| {
-        (0..=deepest).map(move |recompute| Plan { chunk: None, recompute, offload })
-    })
+    let levels = [
+        (Offload::Nothing, false, true),
+        (Offload::Nothing, true, allowed.contains(&Remedy::Shard)),
+        (Offload::State, false, allowed.contains(&Remedy::Offload)),
+        (Offload::Activations, false, allowed.contains(&Remedy::Offload)),
+    ];
+    levels.into_iter().filter(|&(.., is_allowed)| is_allowed).flat_map(
+        move |(offload, shards, _)| {
+            (0..=deepest).map(move |recompute| Plan { chunk: None, recompute, offload, shards })
+        },
+    )
 }
 
 /// The largest size that fits, by bisection, since memory grows with size. The result has been seen
@@ -145,6 +152,7 @@ mod tests {
         Search {
             pass,
             batch_size: 14,
+            rank: Rank::ALONE,
             accepts_batch: Some(&|size| size % 2 == 0),
             peak: &peak,
             ceiling,
@@ -164,8 +172,15 @@ mod tests {
             (1000 * plan.chunk_of(batch_size) + 20 * batch_size) as u64
         };
         let choose = |ceiling| {
-            Search { pass: "", batch_size: 100_000, accepts_batch: None, peak: &peak, ceiling }
-                .choose(&[Split])
+            Search {
+                pass: "",
+                batch_size: 100_000,
+                rank: Rank::ALONE,
+                accepts_batch: None,
+                peak: &peak,
+                ceiling,
+            }
+            .choose(&[Split])
         };
         assert_eq!(choose(2_000_000), None);
         assert!(chunks_run.get() < 2000, "{chunks_run:?}");
@@ -179,7 +194,8 @@ mod tests {
         assert_eq!(choose("generator", 1_000, &[Split, Recompute]), plan(Some(1), 1));
         assert_eq!(choose("generator", 530, &[Split, Recompute]), plan(Some(1), 2));
         let exact = [Split, Recompute, Remedy::Offload];
-        let offloading = Plan { chunk: Some(1), recompute: 2, offload: Offload::State };
+        let offloading =
+            Plan { chunk: Some(1), recompute: 2, offload: Offload::State, shards: false };
         assert_eq!(choose("generator", 530, &exact), plan(Some(1), 2));
         assert_eq!(choose("generator", 529, &exact), Some(Change::Replan(offloading)));
         assert_eq!(choose("generator", 519, &exact), None);

@@ -10,6 +10,7 @@ pub mod meter;
 mod precision;
 pub mod process;
 pub mod random;
+mod rank;
 pub mod scratch;
 pub mod size;
 mod system_limits;
@@ -17,6 +18,7 @@ pub mod testing;
 
 pub use budget::HostBudget;
 pub use limit::{Limit, LimitSource, Memory};
-pub use memory::{DeviceError, HostMemory};
+pub use memory::{DeviceError, Ending, HostMemory};
 pub use precision::{Half, Precision, pixel_value};
+pub use rank::Rank;
 pub use system_limits::{HostLimits, cgroup_kills};

@@ -2,6 +2,8 @@
 
 use std::fs::File;
 
+use serde::{Deserialize, Serialize};
+
 use crate::Limit;
 use crate::size::Size;
 
@@ -21,6 +23,22 @@ pub enum DeviceError {
     Poisoned(String),
     #[error("{0}")]
     Scratch(String),
+    /// Another rank's attempt has failed, so all of them try again.
+    #[error("another rank could not finish its part")]
+    Abandoned,
+    /// A rank has come to an error, which ends all of them.
+    #[error("{1}")]
+    RankEnded(Ending, String),
+}
+
+/// The kinds of error that have an exit code of their own. A later one outweighs an earlier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Ending {
+    Stopped,
+    DoesNotFit,
+    BadInput,
+    Failed,
+    Poisoned,
 }
 
 /// The host's budget, for code that allocates and does not compute.

@@ -18,6 +18,8 @@ pub struct HostLimits {
     fixed: Vec<Limit>,
     /// A user who names a budget has decided what to do about other processes.
     heed_free_memory: bool,
+    /// The ranks on this host, which divide the limits that they share.
+    ranks: u64,
 }
 
 impl HostLimits {
@@ -27,17 +29,22 @@ impl HostLimits {
             root: PathBuf::from("/"),
             fixed: requested.into_iter().chain(slurm).chain(resource_limits()).collect(),
             heed_free_memory: requested.is_none(),
+            ranks: 1,
         }
+    }
+
+    pub fn divided_among(self, ranks: usize) -> Self {
+        Self { ranks: ranks as u64, ..self }
     }
 
     pub fn exactly(bytes: u64) -> Self {
         let fixed = vec![Limit::on_host(bytes, LimitSource::Flag)];
-        Self { root: PathBuf::from("/nonexistent"), fixed, heed_free_memory: false }
+        Self { root: PathBuf::from("/nonexistent"), fixed, heed_free_memory: false, ranks: 1 }
     }
 
     /// Reads the limits from a mock of `/` at `root`.
     pub fn under(root: &Path) -> Self {
-        Self { root: root.into(), fixed: Vec::new(), heed_free_memory: true }
+        Self { root: root.into(), fixed: Vec::new(), heed_free_memory: true, ranks: 1 }
     }
 
     /// Whether thread stacks count against a limit before they are used.
@@ -49,7 +56,19 @@ impl HostLimits {
     /// The limits now. `own` is what this process already holds, which it may keep using.
     pub fn all(&self, own: u64) -> impl Iterator<Item = Limit> + use<> {
         let free = self.heed_free_memory.then(|| free_memory(&self.root, own)).flatten();
-        self.fixed.clone().into_iter().chain(cgroup(&self.root, own)).chain(free)
+        let ranks = self.ranks;
+        let divided = move |limit: Limit| {
+            let bytes = match limit.source {
+                LimitSource::Slurm => limit.bytes / ranks,
+                // What the other ranks hold has been taken off already.
+                LimitSource::Cgroup | LimitSource::FreeMemory => {
+                    limit.bytes.min(own) + limit.bytes.saturating_sub(own) / ranks
+                }
+                _ => limit.bytes,
+            };
+            Limit { bytes, ..limit }
+        };
+        self.fixed.clone().into_iter().chain(cgroup(&self.root, own)).chain(free).map(divided)
     }
 
     pub fn tightest(&self, own: u64) -> Limit {
@@ -195,8 +214,13 @@ mod tests {
         }
         let fixed =
             requested.map(|bytes| Limit::on_host(bytes, LimitSource::Flag)).into_iter().collect();
-        HostLimits { root: root.path().into(), fixed, heed_free_memory: requested.is_none() }
-            .tightest(own)
+        HostLimits {
+            root: root.path().into(),
+            fixed,
+            heed_free_memory: requested.is_none(),
+            ranks: 1,
+        }
+        .tightest(own)
     }
 
     const UNIFIED: [(&str, &str); 5] = [
@@ -256,6 +280,17 @@ mod tests {
     #[test]
     fn free_memory_is_the_limit_of_last_resort() {
         assert_eq!(tightest(&[], None, 0), Limit::on_host(31 * GIB, LimitSource::FreeMemory));
+    }
+
+    #[test]
+    fn ranks_divide_the_hosts_memory_and_not_their_own_budgets() {
+        let root = tempfile::tempdir().unwrap();
+        fs::create_dir(root.path().join("proc")).unwrap();
+        fs::write(root.path().join("proc/meminfo"), "MemAvailable: 31457280 kB\n").unwrap();
+        let fixed = [LimitSource::Flag, LimitSource::Slurm].map(|own| Limit::on_host(8 * GIB, own));
+        let limits = HostLimits { fixed: fixed.into(), ..HostLimits::under(root.path()) };
+        let bytes = Vec::from_iter(limits.divided_among(4).all(2 * GIB).map(|limit| limit.bytes));
+        assert_eq!(bytes, [8 * GIB, 2 * GIB, 2 * GIB + 29 * GIB / 4]);
     }
 
     #[test]

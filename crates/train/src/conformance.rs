@@ -124,7 +124,7 @@ impl Work<'_> {
             let levels = (0..=Plan::DEEPEST).map(|recompute| (recompute, Offload::Nothing));
             let offloading = device.offload_target().map(|_| (Plan::DEEPEST, Offload::Activations));
             for (recompute, offload) in levels.chain(offloading) {
-                let plan = Plan { chunk, recompute, offload };
+                let plan = Plan { chunk, recompute, offload, shards: false };
                 self.check_plan(device, plan, &expected).with_context(|| format!("with {plan}"))?;
             }
         }

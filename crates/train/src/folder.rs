@@ -25,7 +25,7 @@ pub const CONFIG_HEADING: &str = "# Written by gantrain: every setting of this r
 pub struct RunFolder {
     root: PathBuf,
     /// The system releases the lock when the process ends, however it ends.
-    _lock: File,
+    _lock: Option<File>,
     pub lockable: bool,
 }
 
@@ -69,7 +69,12 @@ impl RunFolder {
             // Some cluster file systems are mounted without locks.
             Err(TryLockError::Error(_)) => false,
         };
-        Ok(Self { root: root.to_owned(), _lock: lock, lockable })
+        Ok(Self { root: root.to_owned(), _lock: Some(lock), lockable })
+    }
+
+    /// For a rank that only reads the folder, under the leader's lock.
+    pub fn unlocked(root: &Path) -> Self {
+        Self { root: root.to_owned(), _lock: None, lockable: true }
     }
 
     pub fn root(&self) -> &Path {

@@ -77,6 +77,9 @@ impl Script<'_> {
             "exec {} --out \"$run\" \"$config\"",
             Vec::from_iter(words.map(for_shell)).join(" ")
         );
+        if let Some((nodes, each)) = self.cluster.layout() {
+            command += &format!(" --ranks {}", nodes * each);
+        }
         if self.trains {
             command += &format!(
                 r#" --job-script {} --follow-ups "$follow_ups" ${{after_job:+--after-job "$after_job"}}"#,
@@ -93,6 +96,7 @@ impl Script<'_> {
             .name
             .replace(|letter: char| !letter.is_alphanumeric() && !"._-".contains(letter), "_");
         let folder = text_of(self.path.parent().unwrap_or(self.path))?.replace('%', "%%");
+        let layout = cluster.layout().filter(|_| self.trains);
         let valued = [
             ("--job-name", Some(name)),
             ("--output", Some(format!("{folder}/{}.log", if is_array { "%A_%a" } else { "%j" }))),
@@ -104,6 +108,8 @@ impl Script<'_> {
             ("--constraint", cluster.constraint.clone()),
             ("--time", cluster.time.as_ref().map(ToString::to_string)),
             ("--mem", cluster.memory.map(|size| format!("{}M", size.0.div_ceil(MIB)))),
+            ("--nodes", layout.map(|(nodes, _)| nodes.to_string())),
+            ("--ntasks-per-node", layout.map(|(_, each)| each.to_string())),
             ("--cpus-per-task", cluster.cpus.map(|cpus| cpus.to_string())),
             (
                 "--gres",

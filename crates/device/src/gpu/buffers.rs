@@ -11,11 +11,7 @@ use std::rc::Rc;
 use cubecl::prelude::{BufferArg, Client};
 use cubecl::server::Handle;
 
-use crate::gpu_memory;
-
-/// A tensor of at most so many elements may wait to be computed. What it keeps alive meanwhile is
-/// within the budget's slack.
-pub const SMALL: usize = 1 << 15;
+use crate::gpu_memory::{self, SMALL};
 
 /// So many bytes of the smallest buffers may stay in the cache at the peak, also within the slack.
 const ALWAYS_KEPT: u64 = 4 << 20;

@@ -33,12 +33,15 @@ const FOR_THE_DRIVER: u64 = 64 * MIB;
 struct Cuda {
     /// `None` where the driver has no memory pools. cubecl then allocates synchronously.
     pool: Option<CUmemoryPool>,
+    card: sys::CUdevice,
 }
 
 pub fn open(index: usize, request: DeviceRequest) -> Result<Gpu, String> {
     let libdevice = libdevice();
     configure_runtime();
-    let version = check_driver(index)?;
+    let (version, count) = check_driver(index)?;
+    // A scheduler may show each rank only its own card, under the same number.
+    let index = (index + request.place) % count;
     let device = tensor::Device::cuda(index);
     error_hook::starting(|| {
         let (driver, [major, minor]) = attach(index).map_err(|error| {
@@ -142,8 +145,8 @@ fn cards() -> String {
     Vec::from_iter(all.map(|index| format!("cuda:{index} is {}", name(index)))).join("; ")
 }
 
-/// Gives the version of CUDA that the driver supports.
-fn check_driver(index: usize) -> Result<i32, String> {
+/// Gives the version of CUDA that the driver supports, and the number of cards.
+fn check_driver(index: usize) -> Result<(i32, usize), String> {
     // SAFETY: this only loads the system's driver library, as any CUDA program does.
     if !unsafe { sys::is_culib_present() } {
         return Err("no NVIDIA driver was found (libcuda); install one, or under Slurm ask for a node with a GPU".to_owned());
@@ -173,7 +176,7 @@ fn check_driver(index: usize) -> Result<i32, String> {
         .map(|gpus| format!(" with CUDA_VISIBLE_DEVICES={gpus:?}"))
         .unwrap_or_default();
     match count {
-        _ if index < count => Ok(version),
+        _ if index < count => Ok((version, count)),
         0 => Err(format!("the driver sees no card{visible}")),
         1 => Err(format!("the driver sees only cuda:0{visible}")),
         _ => Err(format!("the driver sees only cuda:0 to cuda:{}{visible}", count - 1)),
@@ -192,7 +195,7 @@ fn attach(index: usize) -> Result<(Cuda, [i32; 2]), cuda::DriverError> {
     let read = |attribute| unsafe { cuda::device::get_attribute(gpu, attribute) };
     let major = read(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
     let minor = read(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-    Ok((Cuda { pool: pool.flatten() }, [major, minor]))
+    Ok((Cuda { pool: pool.flatten(), card: gpu }, [major, minor]))
 }
 
 /// cubecl offers this mode only for the length of a closure, so a thread stays inside one forever.
@@ -215,6 +218,13 @@ fn bypass_pools(device: &tensor::Device) {
 }
 
 impl Driver for Cuda {
+    fn bus_id(&self) -> Option<String> {
+        let mut id = [0u8; 32];
+        // SAFETY: the card came from the driver, and the buffer has that length.
+        unsafe { sys::cuDeviceGetPCIBusId(id.as_mut_ptr().cast(), 32, self.card) };
+        Some(String::from_utf8_lossy(&id).into_owned())
+    }
+
     fn available(&self, held: u64) -> Option<(u64, LimitSource)> {
         let mut cached = 0u64;
         if let Some(pool) = self.pool {

@@ -8,7 +8,7 @@ use burn_cubecl::tensor::CubeTensor;
 use gantrain_host::size::MIB;
 use gantrain_kernels::{AdamRule, ConvShape};
 
-use super::buffers::{Buffer, SMALL};
+use super::buffers::Buffer;
 use super::cube::copy::{self, Columns};
 use super::cube::fused::{self, Reduction};
 use super::cube::lines::{self, Kind};
@@ -17,6 +17,7 @@ use super::expr::{Expr, Op, Repeat, Window};
 use super::memory::{Gpu, cube_device};
 use super::program::Job;
 use crate::backend::{AdamTensors, Centered, ConvPass, Kernels};
+use crate::gpu_memory::SMALL;
 use crate::{Affine, Axis, Dims, Draw, Half, MatmulArg, RawTensor, Resampling, UnaryOp};
 
 /// cubecl waits for the GPU after an upload of over 10 MiB.

@@ -32,6 +32,11 @@ pub trait Driver {
     fn available(&self, held: u64) -> Option<(u64, LimitSource)>;
     /// Hands back whatever the driver keeps cached beyond `bytes`.
     fn keep_at_most(&self, _bytes: u64) {}
+    /// The address on the PCI bus of a card that NCCL can use.
+    #[cfg(feature = "cuda")]
+    fn bus_id(&self) -> Option<String> {
+        None
+    }
 }
 
 pub struct Abilities {
@@ -49,6 +54,8 @@ pub struct Gpu {
     pub(super) abilities: Abilities,
     #[cfg(feature = "cuda")]
     pub(super) cudnn: Option<super::cudnn::Cudnn>,
+    #[cfg(feature = "cuda")]
+    pub(super) nccl: std::cell::OnceCell<super::nccl::Nccl>,
     pub(super) findings: Vec<Finding>,
     pub(super) device: tensor::Device,
     name: String,
@@ -107,6 +114,8 @@ impl Gpu {
             abilities,
             #[cfg(feature = "cuda")]
             cudnn: None,
+            #[cfg(feature = "cuda")]
+            nccl: Default::default(),
             findings: Vec::new(),
             device,
             name,
@@ -215,12 +224,30 @@ impl Backend for Gpu {
         let mut parts = vec![self.queue.client.properties().identity.name.clone()];
         #[cfg(feature = "cuda")]
         parts.extend(self.cudnn.as_ref().map(|cudnn| cudnn.library.name()));
+        parts.extend(self.nccl().map(|_| "NCCL".to_owned()));
         parts.extend(self.uses_tf32().then(|| "TF32".to_owned()));
         format!("{} ({})", self.name, parts.join(", "))
     }
 
     fn findings(&self) -> Vec<Finding> {
         self.findings.clone()
+    }
+
+    #[cfg(feature = "cuda")]
+    fn connect(&self, ranks: &crate::Ranks, note: &mut dyn FnMut(String)) -> anyhow::Result<()> {
+        if let Some(card) = self.driver.bus_id()
+            && let Some(nccl) = super::nccl::Nccl::connect(self, card, ranks, note)?
+        {
+            self.nccl.get_or_init(|| nccl);
+            // NCCL's own buffers have taken some of the card.
+            self.read_limit();
+        }
+        Ok(())
+    }
+
+    #[cfg(feature = "cuda")]
+    fn nccl(&self) -> Option<&dyn crate::backend::CardCollectives> {
+        self.nccl.get().map(|_| self as _)
     }
 
     fn has_bf16(&self) -> bool {

@@ -21,6 +21,8 @@ mod error_hook;
 mod expr;
 mod kernels;
 mod memory;
+#[cfg(feature = "cuda")]
+mod nccl;
 mod program;
 #[cfg(feature = "cuda")]
 mod python;

@@ -6,7 +6,13 @@ fn open(request: DeviceRequest) -> Device {
     let choice = std::env::var("GANTRAIN_TEST_DEVICE").expect("it names a card").parse().unwrap();
     // A test's thread ends, so it must not become a member of the pool.
     let _ = rayon::ThreadPoolBuilder::new().build_global();
-    Device::open(DeviceRequest { choice, ..request }, Default::default(), &mut drop).unwrap()
+    Device::open(
+        DeviceRequest { choice, ..request },
+        crate::Ranks::alone(),
+        Default::default(),
+        &mut drop,
+    )
+    .unwrap()
 }
 
 pub fn gpu_with_budget(bytes: u64) -> Device {

@@ -31,11 +31,14 @@ pub fn run(
     tape.set_precision_for(own);
 
     if let Op::MinibatchStddev { group_size, per_pixel } = own.op {
+        let is_shared_out = tape.has_other_ranks();
+        let whole = if is_shared_out { whole.map_linear(|x| tape.all_gather(x))? } else { whole };
         let output = Stddev::new(group_size, per_pixel, whole.dims()).forward(tape, whole)?;
+        let output = if is_shared_out { output.map_linear(|x| tape.own_part(x))? } else { output };
         let chunks = rechunk(tape, vec![output], &all, &ranges)?;
         return Ok(ChunkedTensor::of(chunks.into_iter().map(DualTensor::save).collect()));
     }
-    let mean = whole.map_linear(|x| tape.mean_to(x, own.dims))?;
+    let mean = whole.map_linear(|x| tape.batch_mean(x, own.dims))?;
     tape.tap(tensor, &mean.primal)?;
     context.batch_means.borrow_mut().entry(own.id).or_insert_with(|| mean.primal.tensor.clone());
     Ok(ChunkedTensor { chunks: vec![mean.save()], is_shared: true })

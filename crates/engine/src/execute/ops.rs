@@ -24,7 +24,10 @@ pub fn apply<'a>(
     let Some(x) = inputs.next() else {
         return Ok(match &own.op {
             Op::Input(source) => tape.input_from(own.id, [dims[1], dims[2], dims[3]], source)?,
-            Op::Param(param) => tape.param(param)?,
+            Op::Param(param) => {
+                tape.watch_use(param);
+                tape.param(param)?
+            }
             Op::SpectralNorm(norm) => spectral::weight(tape, context, own.id, norm)?,
             _ => panic!("a loop's state is used outside the loop"),
         }

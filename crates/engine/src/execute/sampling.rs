@@ -18,7 +18,7 @@ const ITERATIONS_FOR_MEMORY: usize = 2;
 
 impl Attempt<'_> {
     /// `write` gets the number of an output and its next value. Each output's values come in
-    /// order. `on_progress` receives how much of a long loop is done, from 0 to 1.
+    /// order, for the samples that this rank computes. `on_progress` receives how much of a long loop is done, from 0 to 1.
     pub fn infer(
         &mut self,
         pass: &'static str,
@@ -57,7 +57,7 @@ pub fn iterate<'a>(
 ) -> Result<DualTensor> {
     let is_dry_run = tape.device.is_dry_run();
     let is_cut_short = tape.produced.memory_only || is_dry_run;
-    let share = tape.mode.samples as f64 / (tape.batch_size * count) as f64;
+    let share = tape.mode.samples as f64 / (tape.own_samples().len() * count) as f64;
     let mut state = vec![start.save()];
     for iteration in 0..if is_cut_short { count.min(ITERATIONS_FOR_MEMORY) } else { count } {
         tape.device.reserve_on_host(GRAPH_BYTES)?;

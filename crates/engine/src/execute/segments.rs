@@ -170,8 +170,12 @@ pub fn run_chunk<'a>(
         let outputs = match &item.kind {
             ChunkOp::Identity => inputs,
             ChunkOp::Load(tensor) => {
-                let rows = tape.rows_of(node(tensor));
-                let tensor = context.held.borrow()[&node(tensor).id].rows(&rows, tape.device)?;
+                // Only this rank's samples are held.
+                let own = node(tensor);
+                let first = if own.is_shared { 0 } else { tape.own_samples().start * own.dims[0] };
+                let rows = tape.rows_of(own);
+                let rows = rows.start - first..rows.end - first;
+                let tensor = context.held.borrow()[&own.id].rows(&rows, tape.device)?;
                 vec![SavedDual::of(tensor.into())]
             }
             ChunkOp::Compute(tensor) => {

@@ -7,6 +7,7 @@ use gantrain_host::HostMemory;
 
 use super::segments::run_program;
 use super::{Context, GRAPH_BYTES, penalty, spectral};
+use crate::buckets::Buckets;
 use crate::chunked::{ChunkedTensor, SavedDual};
 use crate::schedule::{Group, Purpose, Root, Schedule};
 use crate::state::STASH_PREFIX;
@@ -38,19 +39,25 @@ impl Attempt<'_> {
                 context.held.borrow_mut().insert(node(tensor).id, stashed(tape, tensor, name)?);
             }
             spectral::iterate(tape, &context, &schedule.power_iterations)?;
+            if tape.has_other_ranks() {
+                tape.produced.buckets = Some(Buckets::new(tape, &schedule.groups)?);
+            }
             Ok(schedule)
         })?;
 
         let completions = spectral::completions(&context, &schedule.groups);
-        for (group, completed) in schedule.groups.iter().zip(completions) {
+        for (index, (group, completed)) in schedule.groups.iter().zip(completions).enumerate() {
             self.pass(if group.is_penalty { PENALTY } else { name }, |pass| {
                 match group.has_loss() {
-                    true => run_group(pass, &context, group)?,
-                    false => pass.frozen(|pass| run_group(pass, &context, group))?,
+                    true => run_group(pass, &context, index, group)?,
+                    false => pass.frozen(|pass| run_group(pass, &context, index, group))?,
                 }
                 context.held.borrow_mut().retain(|id, _| !group.releases.contains(id));
                 let tape = &mut pass.tape;
-                completed.into_iter().try_for_each(|own| spectral::complete(tape, &context, own))
+                completed
+                    .into_iter()
+                    .try_for_each(|own| spectral::complete(tape, &context, own))?;
+                tape.end_group(index)
             })?;
         }
         if schedule.running_means.is_empty() {
@@ -63,7 +70,12 @@ impl Attempt<'_> {
     }
 }
 
-fn run_group<'a>(pass: &mut Pass<'a>, context: &'a Context<'a>, group: &Group) -> Result<()> {
+fn run_group<'a>(
+    pass: &mut Pass<'a>,
+    context: &'a Context<'a>,
+    number: usize,
+    group: &Group,
+) -> Result<()> {
     let mut results = vec![ChunkedTensor::default(); group.roots.len()];
     let mut on_root = |tape: &mut Tape<'a>, index: usize, value: DualTensor| {
         take_root(tape, &group.roots[index], value, &mut results[index].chunks)
@@ -73,6 +85,10 @@ fn run_group<'a>(pass: &mut Pass<'a>, context: &'a Context<'a>, group: &Group) -
     } else {
         let roots = Vec::from_iter(group.roots.iter().map(|root| &root.tensor));
         let program = context.compile(&pass.tape, &roots, &[], group.size)?;
+        let samples = pass.tape.own_samples().len();
+        if let Some(buckets) = &mut pass.tape.produced.buckets {
+            buckets.expect(number, &program, samples);
+        }
         run_program(pass, context, &program, Vec::new(), &mut on_root)?;
     }
 
@@ -80,12 +96,16 @@ fn run_group<'a>(pass: &mut Pass<'a>, context: &'a Context<'a>, group: &Group) -
     for (Root { tensor, purpose }, result) in group.roots.iter().zip(results) {
         let (held, result) = match purpose {
             Purpose::Hold => (tensor, result),
-            Purpose::Pool(pool) => (pool, exchange(tape, pool, result)),
+            Purpose::Pool(pool) => {
+                let images = exchange(tape, pool, whole_batch(tape, tensor, result)?);
+                let own = images[tape.own_samples()].iter().cloned().map(SavedDual::of);
+                (pool, ChunkedTensor::of(own.collect()))
+            }
             Purpose::Stash(name) => {
                 let [rows, channels, height, width] = node(tensor).dims;
-                for (sample, value) in result.chunks.into_iter().enumerate() {
+                for (sample, value) in whole_batch(tape, tensor, result)?.into_iter().enumerate() {
                     let shape = [rows * channels, height, width];
-                    tape.set_buffer(&stash_name(name, sample), &shape, value.primal.tensor);
+                    tape.set_buffer(&stash_name(name, sample), &shape, value);
                 }
                 continue;
             }
@@ -94,6 +114,12 @@ fn run_group<'a>(pass: &mut Pass<'a>, context: &'a Context<'a>, group: &Group) -
         context.held.borrow_mut().insert(node(held).id, result);
     }
     Ok(())
+}
+
+/// What goes into the state is the same on every rank, so each needs all samples.
+fn whole_batch(tape: &Tape, tensor: &Tensor, own: ChunkedTensor) -> Result<Vec<SavedTensor>> {
+    let own = own.chunks.into_iter().map(|sample| sample.primal.tensor).collect();
+    if node(tensor).is_shared { Ok(own) } else { tape.all_samples(own) }
 }
 
 /// Seeds a loss, or adds the chunk to `kept`. What goes into the state is kept sample by sample,
@@ -139,7 +165,7 @@ fn stash_name(name: &str, sample: usize) -> String {
 /// Its outcome says so, and must not be committed.
 fn stashed(tape: &mut Tape, tensor: &Tensor, name: &str) -> Result<ChunkedTensor> {
     let own = node(tensor);
-    let samples = if own.is_shared { 1 } else { tape.batch_size };
+    let samples = if own.is_shared { 0..1 } else { tape.own_samples() };
     let sample = |sample| {
         let name = stash_name(name, sample);
         match tape
@@ -153,20 +179,20 @@ fn stashed(tape: &mut Tape, tensor: &Tensor, name: &str) -> Result<ChunkedTensor
             }
         }
     };
-    (0..samples).map(sample).collect::<Result<_>>().map(ChunkedTensor::of)
+    samples.map(sample).collect::<Result<_>>().map(ChunkedTensor::of)
 }
 
-fn exchange(tape: &mut Tape, pool: &Tensor, mut images: ChunkedTensor) -> ChunkedTensor {
+fn exchange(tape: &mut Tape, pool: &Tensor, mut images: Vec<SavedTensor>) -> Vec<SavedTensor> {
     let pool = node(pool);
     let Op::ImagePool(exchanges) = &pool.op else { unreachable!("only a pool exchanges") };
-    for (image, exchange) in images.chunks.iter_mut().zip(exchanges) {
+    for (image, exchange) in images.iter_mut().zip(exchanges) {
         let (Exchange::Store(slot) | Exchange::Swap(slot)) = exchange else { continue };
         let old = tape.latest(slot).filter(|_| matches!(exchange, Exchange::Swap(_))).cloned();
-        let new = image.primal.tensor.clone();
+        let new = image.clone();
         tape.set_buffer(slot, &new.dims()[1..], new);
         // Images of different sizes cannot share a batch.
         if let Some(old) = old.filter(|old| old.shape == pool.dims[1..]) {
-            image.primal.tensor = old.tensor.reshape(pool.dims);
+            *image = old.tensor.reshape(pool.dims);
         }
     }
     images

@@ -47,7 +47,12 @@ impl<'p> Partition<'p> {
         let tail = self.segment(&(head.end..self.instructions.len()), items);
         let mut head = self.batch_items(head, true);
         mark_last_uses(&mut head, &tail.inputs);
-        Program { head, tail }
+        let trained = self.instructions.iter().filter(|own| own.needs_gradient);
+        let weight_uses = trained.filter_map(|own| match own.op() {
+            Some(Op::Param(param)) => Some(param.name.clone()),
+            _ => None,
+        });
+        Program { head, tail, weight_uses: weight_uses.collect() }
     }
 
     fn batch_items(&self, range: Range<usize>, has_blocks: bool) -> Vec<Item<BatchOp>> {

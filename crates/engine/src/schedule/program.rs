@@ -11,6 +11,8 @@ use gantrain_graph::Tensor;
 pub struct Program {
     pub head: Vec<Item<BatchOp>>,
     pub tail: Segment<TailOp>,
+    /// The name of a trained weight for each time that it is read.
+    pub weight_uses: Vec<Rc<str>>,
 }
 
 pub struct Segment<K> {

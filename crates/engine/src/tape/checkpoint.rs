@@ -2,7 +2,7 @@
 
 use gantrain_device::Result;
 
-use super::{DualTensor, Mode, Slot, Tape};
+use super::{DualTensor, Mode, Slot, SumLog, Tape};
 use crate::Pass;
 use crate::chunked::{ChunkedTensor, SavedDual};
 
@@ -98,10 +98,16 @@ impl<'a> Pass<'a> {
         };
         let mode = Mode { recompute, ..outer };
         let saved = inputs.clone();
+        self.tape.sum_log = SumLog::Noting(Vec::new());
         let mut outputs =
             self.in_mode(Mode { recording: false, ..mode }, |pass| body(pass, inputs))?;
+        let SumLog::Noting(sums) = std::mem::take(&mut self.tape.sum_log) else {
+            unreachable!("such blocks do not nest")
+        };
         let replay = move |pass: &mut Self| {
+            pass.tape.sum_log = SumLog::Replaying(sums.into_iter());
             let mut outputs = body(pass, saved)?;
+            pass.tape.sum_log = SumLog::Off;
             Ok(outputs.iter_mut().flat_map(ChunkedTensor::slots).map(Option::take).collect())
         };
         let slots = outputs.iter_mut().flat_map(ChunkedTensor::slots).collect();

@@ -3,6 +3,7 @@
 //! It is a stack of closures that the pass owns, so dropping it frees everything, and a
 //! checkpointed segment or a chunk can push its own work on top and unwind just that.
 
+mod across_ranks;
 mod buffers;
 mod cat;
 mod checkpoint;
@@ -15,6 +16,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
+use across_ranks::SumLog;
 pub(crate) use cat::gather;
 pub(crate) use checkpoint::ChunkBody;
 use foldhash::HashMap;
@@ -143,6 +145,7 @@ pub struct Tape<'a> {
     offloaded_gradients: HashMap<u64, SavedTensor>,
     weight_gradients: &'a mut NamedTensors,
     slots_made: u64,
+    sum_log: SumLog,
 }
 
 impl<'a> Tape<'a> {
@@ -155,7 +158,8 @@ impl<'a> Tape<'a> {
         weight_gradients: &'a mut NamedTensors,
         produced: &'a mut PassOutputs,
     ) -> Self {
-        let is_whole = plan.chunk_of(batch_size) == batch_size;
+        let own = device.rank().computed(batch_size);
+        let is_whole = plan.chunk_of(own.len()) == own.len();
         let has_room = is_whole && recompute == 0 && offload == Offload::Nothing;
         if !has_room {
             produced.uploaded.clear();
@@ -167,8 +171,8 @@ impl<'a> Tape<'a> {
                 recording: run_mode != RunMode::Sampling,
                 weights_frozen: false,
                 recompute,
-                first_sample: 0,
-                samples: batch_size,
+                first_sample: own.start,
+                samples: own.len(),
             },
             state,
             batch_size,
@@ -181,6 +185,7 @@ impl<'a> Tape<'a> {
             offloaded_gradients: HashMap::default(),
             weight_gradients,
             slots_made: 0,
+            sum_log: SumLog::Off,
         }
     }
 

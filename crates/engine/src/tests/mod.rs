@@ -64,6 +64,6 @@ fn noise(seed: u64, shape: [usize; 3]) -> Tensor {
 fn plans() -> impl Iterator<Item = Plan> {
     [None, Some(1), Some(3)].into_iter().flat_map(|chunk| {
         [(0, Offload::Nothing), (1, Offload::Nothing), (2, Offload::Activations)]
-            .map(|(recompute, offload)| Plan { chunk, recompute, offload })
+            .map(|(recompute, offload)| Plan { chunk, recompute, offload, shards: false })
     })
 }

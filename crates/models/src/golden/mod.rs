@@ -124,7 +124,7 @@ fn subject(case: &Case) -> Result<Box<dyn Subject>> {
 fn plans(batch_size: usize) -> Vec<(Plan, Plan)> {
     let uneven = (2..batch_size).find(|&chunk| !batch_size.is_multiple_of(chunk));
     let chunks = [None, Some(1)].into_iter().chain(uneven.map(Some));
-    let plan = |chunk, recompute, offload| Plan { chunk, recompute, offload };
+    let plan = |chunk, recompute, offload| Plan { chunk, recompute, offload, shards: false };
     let uniform = chunks.flat_map(|chunk| {
         (0..=Plan::DEEPEST).map(move |recompute| plan(chunk, recompute, Offload::Nothing))
     });

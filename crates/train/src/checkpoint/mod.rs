@@ -6,5 +6,6 @@ pub mod loaded_model;
 pub mod manifest;
 pub mod progress;
 pub mod reader;
+pub mod sharded;
 pub mod store;
 pub mod tensor_file;

@@ -49,7 +49,13 @@ impl OpenCheckpoint {
         wanted: &dyn Fn(&str) -> bool,
         device: &Device,
     ) -> Result<BTreeMap<String, StateEntry>> {
-        let read = tensor_file::read(&self.weights, self.weights_crc32, device, wanted, |_| false);
+        let read = tensor_file::read(
+            &self.weights,
+            self.weights_crc32,
+            device,
+            wanted,
+            &mut |_, _| Ok(()),
+        );
         read.context(WEIGHTS).map_err(|error| unreadable(&self.folder, error))
     }
 }

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use flate2::{CrcReader, CrcWriter};
 use gantrain_data::ReadImages;
-use gantrain_device::{Device, DeviceError, HostTensor};
-use gantrain_engine::{AdamState, State, StateEntry};
+use gantrain_device::{Device, DeviceError, HostTensor, SavedTensor};
+use gantrain_engine::{AdamState, Shards, State, StateEntry, ema_name};
 use gantrain_host::error::{BadInput, bad_input};
 use gantrain_host::files::{hidden_sibling, sync_folder, write_durably};
 
@@ -21,8 +21,8 @@ use crate::folder::CHECKPOINTS;
 pub const WEIGHTS: &str = "weights.safetensors";
 pub const OPTIMIZER: &str = "optimizer.safetensors";
 pub const READ_IMAGES: &str = "data.crc32";
-const FIRST_MOMENT: &str = "first.";
-const SECOND_MOMENT: &str = "second.";
+pub const FIRST_MOMENT: &str = "first.";
+pub const SECOND_MOMENT: &str = "second.";
 const REPLACED: &str = "replaced";
 /// Weights that grow by this factor from one checkpoint to the next may have diverged. A false
 /// alarm only keeps one more checkpoint.
@@ -43,9 +43,14 @@ pub struct Checkpoints {
 }
 
 impl Checkpoints {
+    pub fn new(folder: PathBuf, config: String) -> Self {
+        Self { folder, config }
+    }
+
     /// Finishes or undoes what a killed process left half done. The caller holds the run's lock.
-    pub fn open(folder: PathBuf, config: String) -> Result<Self> {
-        for (name, path) in entries(&folder)? {
+    pub fn tidy(&self) -> Result<()> {
+        let folder = &self.folder;
+        for (name, path) in entries(folder)? {
             let Some((original, suffix)) = name
                 .strip_prefix('.')
                 .and_then(|name| name.split_once('.'))
@@ -61,7 +66,12 @@ impl Checkpoints {
             };
             tidied.with_context(|| format!("cannot clear {}", path.display()))?;
         }
-        Ok(Self { folder, config })
+        Ok(())
+    }
+
+    /// The size of the newest checkpoint's tensors.
+    pub fn newest_bytes(&self) -> Result<u64> {
+        Ok(list(&self.folder)?.last().map_or(0, |path| file_sizes(path).iter().sum()))
     }
 
     /// A checkpoint taken between two updates has its step's name, until the finished step's
@@ -117,10 +127,15 @@ impl Checkpoints {
 
     /// Loads the newest intact checkpoint. If it would take the device past `room`, it is loaded
     /// offloaded.
-    pub fn restore(&self, device: &Device, room: u64) -> Result<Option<Restored>> {
+    pub fn restore(
+        &self,
+        device: &Device,
+        room: u64,
+        is_sharded: bool,
+    ) -> Result<Option<Restored>> {
         let mut damaged = Vec::new();
         for path in list(&self.folder)?.into_iter().rev() {
-            match read(&path, device, room) {
+            match read(&path, device, room, is_sharded) {
                 Ok((state, info)) => return Ok(Some(Restored { path, state, info, damaged })),
                 Err(error) if is_damage(&error) => damaged.push((path, error)),
                 Err(error) => return Err(error.context(format!("loading {}", path.display()))),
@@ -267,7 +282,16 @@ pub fn is_checkpoint(folder: &Path) -> bool {
     folder.join(MANIFEST).is_file()
 }
 
-fn read(folder: &Path, device: &Device, room: u64) -> Result<(State, CheckpointInfo)> {
+fn file_sizes(folder: &Path) -> [u64; 2] {
+    [WEIGHTS, OPTIMIZER].map(|file| fs::metadata(folder.join(file)).map_or(0, |file| file.len()))
+}
+
+fn read(
+    folder: &Path,
+    device: &Device,
+    room: u64,
+    is_sharded: bool,
+) -> Result<(State, CheckpointInfo)> {
     let (manifest, _) = Manifest::read(folder)?;
     let open = |name: &'static str| File::open(folder.join(name)).context(name);
     if let Some(checksum) = manifest.data_crc32 {
@@ -277,15 +301,23 @@ fn read(folder: &Path, device: &Device, room: u64) -> Result<(State, CheckpointI
     }
     let named = folder.file_name().and_then(|name| step_of(name.to_str()?));
     ensure!(named == Some(manifest.info.progress.step_reached()), "{MANIFEST} is for another step");
-    let sizes = [WEIGHTS, OPTIMIZER]
-        .map(|file| fs::metadata(folder.join(file)).map_or(0, |file| file.len()));
-    let offloaded = device.occupied() + sizes[0] + sizes[1] > room;
+    let sizes = file_sizes(folder);
+    let sharers = if is_sharded { device.rank().count as u64 } else { 1 };
+    let offloaded = device.occupied() + sizes[0] + sizes[1] / sharers > room;
+    let mut shards = is_sharded.then(|| Shards::new(device.rank()));
+    let mut place = |weight: Option<&str>, is_idle: bool, tensor: &SavedTensor| {
+        shards.as_mut().zip(weight).into_iter().for_each(|(own, name)| own.release(name, tensor));
+        if offloaded && is_idle {
+            tensor.offload(device)?;
+        }
+        Ok(())
+    };
     let weights = tensor_file::read(
         &open(WEIGHTS)?,
         manifest.weights_crc32,
         device,
         |_| true,
-        |name| offloaded && State::is_idle(name),
+        &mut |name, tensor| place(name.strip_prefix(&ema_name("")), State::is_idle(name), tensor),
     )
     .context(WEIGHTS)?;
     let mut stored = tensor_file::read(
@@ -293,7 +325,7 @@ fn read(folder: &Path, device: &Device, room: u64) -> Result<(State, CheckpointI
         manifest.optimizer_crc32,
         device,
         |_| true,
-        |_| offloaded,
+        &mut |name, tensor| place(name.split_once('.').map(|(_, weight)| weight), true, tensor),
     )
     .context(OPTIMIZER)?;
     let mut moments = BTreeMap::new();
@@ -312,6 +344,7 @@ fn read(folder: &Path, device: &Device, room: u64) -> Result<(State, CheckpointI
             optimizer_resets: manifest.optimizer_era,
             loss_scales: manifest.loss_scales,
             offloaded: offloaded.into(),
+            shards: shards.into(),
         },
         manifest.info,
     ))

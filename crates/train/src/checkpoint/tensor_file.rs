@@ -48,21 +48,20 @@ pub fn write(
     file.write_all(&header)?;
     file.write_all(&vec![0; size_of::<i64>() * counters.len()])?;
     for (name, tensor) in tensors {
-        let values = tensor.tensor.fetch(device)?;
+        let values = super::sharded::fetch(name, &tensor.tensor, device)?;
         inspect(name, &values)?;
         file.write_all(values.bytes())?;
     }
     Ok(file.crc().sum())
 }
 
-/// Only the `wanted` tensors are kept, and those that `offloads` accepts are offloaded as they
-/// arrive.
+/// Only the `wanted` tensors are kept. `place` sees each as it arrives, and may move it off the device.
 pub fn read(
     mut file: &File,
     checksum: u32,
     device: &Device,
     wanted: impl Fn(&str) -> bool,
-    offloads: impl Fn(&str) -> bool,
+    place: &mut dyn FnMut(&str, &SavedTensor) -> Result<()>,
 ) -> Result<BTreeMap<String, StateEntry>> {
     file.rewind()?;
     let file_len = file.metadata()?.len();
@@ -89,9 +88,7 @@ pub fn read(
         ensure!(info.dtype == dtype(device), "`{name}` is {}, not {}", info.dtype, dtype(device));
         let tensor =
             SavedTensor::from(device.read_from(StateEntry::dims_for(&info.shape), &mut file)??);
-        if offloads(&name) {
-            tensor.offload(device)?;
-        }
+        place(&name, &tensor)?;
         tensors.insert(name, StateEntry { shape: info.shape.clone(), tensor });
     }
     ensure!(file.crc().sum() == checksum, "its checksum is wrong");

@@ -6,10 +6,10 @@ use std::path::Path;
 
 use anyhow::Result;
 use gantrain_data::{ChwImage, DataOptions};
-use gantrain_device::{self as device, Device, meter};
-use gantrain_host::HostMemory;
+use gantrain_device::{self as device, Device, Ranks, meter};
 use gantrain_host::files::write_atomically;
 use gantrain_host::size::KIB;
+use gantrain_host::{HostMemory, Rank};
 
 /// Smaller images are enlarged to this, without smoothing.
 const SMALLEST_CELL: usize = 64;
@@ -114,6 +114,24 @@ impl Grid {
     /// Appends a value in [−1, 1].
     pub fn set_next(&mut self, place: usize, value: f64) {
         self.strip[place].pixels.push(ChwImage::shade(value));
+    }
+
+    /// Each rank has appended the samples that it computed. This gives the leader all of them.
+    pub fn gather(&mut self, ranks: &Ranks) -> device::Result<()> {
+        let rank = ranks.rank();
+        for Place { channels, pixels } in self.strip.iter_mut().filter(|_| ranks.is_connected()) {
+            let each = *channels * self.size[0] * self.size[1];
+            for index in 1..rank.count.min(self.samples) {
+                let share = Rank { index, ..rank }.share(self.samples);
+                if rank.is_leader() {
+                    pixels.resize(share.end * each, 0);
+                    ranks.receive_from(index, &mut pixels[share.start * each..])?;
+                } else {
+                    ranks.send_to_leader(index, pixels)?;
+                }
+            }
+        }
+        Ok(())
     }
 
     pub fn write(&self, path: &Path, device: &Device) -> Result<()> {

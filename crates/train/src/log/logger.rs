@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use gantrain_device::Limit;
+use gantrain_device::{Limit, Ranks};
 use gantrain_eval::Scores;
 use gantrain_fit::{self as fit, Listener};
 use gantrain_host::files::{read_line, write_atomically};
 use gantrain_host::size::{MIB, Size};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::folder::{EVENTS, METRICS, RunFolder, SCORES, TENSORBOARD, is_in_use};
 use crate::log::status::json_lines;
@@ -76,12 +76,16 @@ pub enum Event {
         limit_bytes: u64,
         synthetic: bool,
         epoch: usize,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        ranks: Option<usize>,
     },
     Resume {
         device: String,
         limit_bytes: u64,
         checkpoint: String,
         epoch: usize,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        ranks: Option<usize>,
     },
     DamagedCheckpoint {
         moved_to: String,
@@ -280,33 +284,62 @@ fn for_each_line(
     Ok(())
 }
 
-pub struct RunLogger<'d> {
+struct Files {
     metrics: Log,
     events: Log,
     tensorboard: SummaryWriter,
+}
+
+/// An event of one rank, on its way to the leader's log.
+#[derive(Serialize, Deserialize)]
+pub struct Forwarded {
+    step: u64,
+    event: serde_json::Value,
+    line: Option<String>,
+    is_recovery: bool,
+}
+
+pub struct RunLogger<'d> {
+    /// Only the leader has them.
+    files: Option<Files>,
+    /// With several ranks, this one's number and host.
+    origin: Option<(usize, String)>,
+    outbox: Vec<Forwarded>,
     pub display: &'d mut dyn Display,
-    /// Remedies taken by this process.
+    /// Remedies taken by this process, and on the leader by the other ranks.
     pub recoveries: usize,
 }
 
 impl<'d> RunLogger<'d> {
     /// Metrics after `step` are dropped, since those steps will be taken again. Events are all
     /// kept.
-    pub fn open(folder: &RunFolder, step: u64, display: &'d mut dyn Display) -> Result<Self> {
-        let metrics = Log::open(folder.path(METRICS), step)?;
-        let events = Log::open(folder.path(EVENTS), u64::MAX)?;
+    pub fn open(
+        folder: &RunFolder,
+        step: u64,
+        ranks: &Ranks,
+        display: &'d mut dyn Display,
+    ) -> Result<Self> {
+        let open = || {
+            anyhow::Ok(Files {
+                metrics: Log::open(folder.path(METRICS), step)?,
+                events: Log::open(folder.path(EVENTS), u64::MAX)?,
+                tensorboard: SummaryWriter::new(folder.path(TENSORBOARD), step + 1),
+            })
+        };
+        let rank = ranks.rank();
         Ok(Self {
-            metrics,
-            events,
-            tensorboard: SummaryWriter::new(folder.path(TENSORBOARD), step + 1),
+            files: rank.is_leader().then(open).transpose()?,
+            origin: ranks.is_connected().then(|| (rank.index, ranks.host(rank.index).to_owned())),
+            outbox: Vec::new(),
             display,
             recoveries: 0,
         })
     }
 
     pub fn metrics(&mut self, metrics: &Metrics) -> Result<()> {
+        let Some(files) = &mut self.files else { return Ok(()) };
         self.display.logged(metrics);
-        self.metrics.append(metrics)?;
+        files.metrics.append(metrics)?;
         let groups = [("loss", &metrics.loss), ("grad_norm", &metrics.grad_norm)];
         let named = groups.into_iter().flat_map(|(group, values)| {
             values.iter().map(move |(name, &value)| (format!("{group}/{name}"), value))
@@ -315,34 +348,81 @@ impl<'d> RunLogger<'d> {
             ("memory/peak_mib", metrics.peak_bytes as f64 / MIB as f64),
             ("time/step_seconds", metrics.step_seconds),
         ];
-        self.tensorboard
-            .write(metrics.step, named.chain(others.map(|(name, value)| (name.to_owned(), value))))
+        let scalars = named.chain(others.map(|(name, value)| (name.to_owned(), value)));
+        files.tensorboard.write(metrics.step, scalars)
     }
 
     pub fn scores(&mut self, run: &Path, scores: &Scores) -> Result<()> {
+        let Some(files) = &mut self.files else { return Ok(()) };
         self.display.line(&format!("step {}: {scores}", scores.step));
         record_scores(run, scores)?;
-        self.tensorboard
-            .write(scores.step, scores.named().map(|(name, score)| (format!("eval/{name}"), score)))
+        let scalars = scores.named().map(|(name, score)| (format!("eval/{name}"), score));
+        files.tensorboard.write(scores.step, scalars)
     }
 
+    /// Most events happen on every rank alike, and only the leader's are kept.
     pub fn event(&mut self, step: u64, event: Event) -> Result<()> {
-        self.announce(step, &event, event.line())
+        match event {
+            Event::Restart { .. } | Event::DataWarning { .. } => {
+                self.announce_own(step, &event, event.line(), false)
+            }
+            _ => self.announce(step, &event, event.line()),
+        }
+    }
+
+    pub fn take_outbox(&mut self) -> Vec<Forwarded> {
+        std::mem::take(&mut self.outbox)
+    }
+
+    pub fn receive(
+        &mut self,
+        Forwarded { step, event, line, is_recovery }: Forwarded,
+    ) -> Result<()> {
+        self.recoveries += usize::from(is_recovery);
+        self.announce(step, &event, line)
+    }
+
+    /// For what happens to one rank.
+    fn announce_own(
+        &mut self,
+        step: u64,
+        event: &impl Serialize,
+        line: Option<String>,
+        is_recovery: bool,
+    ) -> Result<()> {
+        let Some((rank, host)) = &self.origin else {
+            self.recoveries += usize::from(is_recovery);
+            return self.announce(step, event, line);
+        };
+        let mut event = serde_json::to_value(event)?;
+        (event["rank"], event["host"]) = ((*rank).into(), host.as_str().into());
+        let line = line.map(|line| format!("rank {rank} on {host}: {line}"));
+        let forwarded = Forwarded { step, event, line, is_recovery };
+        if self.files.is_some() {
+            return self.receive(forwarded);
+        }
+        self.outbox.push(forwarded);
+        Ok(())
     }
 
     fn announce(&mut self, step: u64, event: &impl Serialize, line: Option<String>) -> Result<()> {
+        let Some(files) = &mut self.files else { return Ok(()) };
         if let Some(line) = line {
             self.display.line(&format!("step {step}: {line}"));
         }
-        self.events.append_event(step, event)
+        files.events.append_event(step, event)
     }
 }
 
 impl Listener for RunLogger<'_> {
     fn notify(&mut self, step: u64, event: fit::Event) -> Result<()> {
-        if let fit::Event::Remedy { cause, .. } = &event {
-            self.recoveries += usize::from(!matches!(cause, fit::Cause::FitFile));
+        match &event {
+            fit::Event::Remedy { cause: fit::Cause::FitFile, .. } => {
+                self.announce(step, &event, event.line())
+            }
+            own => {
+                self.announce_own(step, own, own.line(), matches!(own, fit::Event::Remedy { .. }))
+            }
         }
-        self.announce(step, &event, event.line())
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod plan;
 pub mod preflight;
+pub mod ranks;
 pub mod start;
 pub mod step;
 pub mod step_context;
@@ -10,6 +11,7 @@ pub mod verify;
 
 use anyhow::Result;
 use gantrain_config::Config;
+use gantrain_fit::conclude;
 use trainer::{RunSummary, Trainer};
 
 impl Trainer<'_> {
@@ -17,7 +19,9 @@ impl Trainer<'_> {
     pub fn run(mut self) -> (RunSummary, Result<()>) {
         let trained = self.run_preflight().and_then(|()| self.train());
         let trained = trained.map_err(|error| self.with_budget_advice(error));
+        let trained = conclude(self.device.ranks(), trained);
         let closed = self.close(&trained);
+        let closed = conclude(self.device.ranks(), closed);
         // A failure to save matters more than the signal that asked for the save.
         let result = match (trained, closed) {
             (Err(cause), Err(unsaved)) => {
@@ -38,7 +42,7 @@ impl Trainer<'_> {
                     self.log_metrics()?;
                 }
                 // Saving comes first, so that a preview that cannot fit loses nothing.
-                if done || is_due(step, train.checkpoint_every) || self.checkpoint_is_old() {
+                if done || is_due(step, train.checkpoint_every) || self.checkpoint_is_old()? {
                     self.save_checkpoint()?;
                 }
                 if done || is_due(step, train.sample_every) {

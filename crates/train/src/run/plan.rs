@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use gantrain_device::Device;
+use gantrain_device::{Device, Traffic};
 use gantrain_eval::InceptionFile;
 use gantrain_fit::SAMPLE;
 use gantrain_fit::{Executor, FitFile, Listener};
@@ -12,6 +12,7 @@ use gantrain_recipe::Experiment;
 
 use crate::folder::{CONFIG, CONFIG_HEADING, FIT, RunFolder};
 use crate::run::preflight::{Preflight, Seconds, StageSpan};
+use crate::run::ranks::check_batches;
 use crate::run::start::check_history;
 
 /// Where the plans go in a folder whose `fit.toml` belongs to its training.
@@ -27,6 +28,8 @@ pub struct RunForecast {
     /// The stage that was really tried, and its times.
     pub timed: Option<(String, Seconds)>,
     pub total_seconds: Option<f64>,
+    /// With several ranks, what each exchanges in a step of the last stage.
+    pub traffic: Option<Traffic>,
 }
 
 /// Forecasts the run. Without `measures` it only dry-runs, and gives no times.
@@ -48,6 +51,7 @@ pub fn plan(
 
     let mut executor = Executor::fitting(device, &config.fit);
     let spans = StageSpan::all_ahead(&**recipe, epoch, 0, last_step.unwrap_or(u64::MAX));
+    check_batches(&**recipe, &spans, device.rank().count)?;
     let inception = InceptionFile::for_training(&config.eval, device, &mut |_| {})?;
     let mut preflight = Preflight {
         experiment,
@@ -60,6 +64,8 @@ pub fn plan(
     let (dry_executor, checkpoint_bytes) = preflight
         .dry_run(&executor, &spans, 0, 0)
         .map_err(|error| preflight.with_budget_advice(error, &executor, &spans, 0))?;
+    let last = spans.last().filter(|_| device.rank().count > 1);
+    let traffic = last.map(|&last| preflight.traffic(&dry_executor, last)).transpose()?;
     let mut record = dry_executor.record().clone();
     let steps = spans.iter().map(|span| span.steps).sum::<u64>();
     let offloaded_bytes =
@@ -93,5 +99,6 @@ pub fn plan(
         offloaded_bytes,
         timed,
         total_seconds,
+        traffic,
     })
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use gantrain_data::Loader;
-use gantrain_device::Device;
+use gantrain_device::{Device, Traffic};
 use gantrain_engine::{Commit, Outcome, State};
 use gantrain_eval::InceptionFile;
 use gantrain_fit::SAMPLE;
@@ -183,7 +183,6 @@ impl Preflight<'_> {
     ) -> Result<Seconds> {
         let stage = self.experiment.recipe.stage(span.position());
         let device = executor.device().clone();
-        let mut seconds = Seconds::new();
         let mut context = StepContext {
             executor,
             listener: &mut ExactOnly(listener),
@@ -194,26 +193,8 @@ impl Preflight<'_> {
             key: self.key,
         };
         context.prepare(state)?;
-        let spec = stage.spec();
-        for &update in spec.updates.iter().filter(|_| trains) {
-            let outcome = loop {
-                let batch = context.load(span.start, None)?;
-                if let Some(outcome) = context.compute(&update, &batch, state)? {
-                    break outcome;
-                }
-            };
-            let shares = shares(&outcome);
-            let started = Instant::now() - outcome.duration;
-            context.commit(&spec, &mut Commit::new(update, outcome, state), state)?;
-            seconds.extend(
-                shares
-                    .into_iter()
-                    .map(|(pass, share)| (pass, share * started.elapsed().as_secs_f64())),
-            );
-        }
-        if trains {
-            state.end_step();
-        }
+        let mut seconds =
+            if trains { take_step(&mut context, state, span)? } else { Seconds::new() };
         let done = Cell::new(1.0);
         let (_, outcome) =
             context.preview(state, self.experiment.config.train.sample_count, true, &|share| {
@@ -225,10 +206,48 @@ impl Preflight<'_> {
             context.evaluate(state, eval, self.inception, true, &drop)?;
         }
         context.retry("checkpoint", "saving a checkpoint", |_| {
-            Ok(state.tensors().try_for_each(|tensor| tensor.fetch(&device).map(drop))?)
+            let mut own = state.tensors().filter(|tensor| tensor.owner().is_none());
+            Ok(own.try_for_each(|tensor| tensor.fetch(&device).map(drop))?)
         })?;
         Ok(seconds)
     }
+
+    /// What a rank sums and broadcasts in one step of this span, under the executor's plans.
+    pub fn traffic(&mut self, executor: &Executor, span: StageSpan) -> Result<Traffic> {
+        let device = self.device.dry_run();
+        let mut context = StepContext {
+            executor: &mut executor.fork(device.clone()),
+            listener: &mut NoListener,
+            loader: self.loader,
+            device: self.device,
+            stage: &*self.experiment.recipe.stage(span.position()),
+            step: self.step,
+            key: self.key,
+        };
+        let mut state = State::default();
+        context.prepare(&mut state)?;
+        take_step(&mut context, &mut state, span).map(|_| device.ranks().traffic())
+    }
+}
+
+fn take_step(context: &mut StepContext, state: &mut State, span: StageSpan) -> Result<Seconds> {
+    let mut seconds = Seconds::new();
+    let spec = context.stage.spec();
+    for &update in &spec.updates {
+        let outcome = loop {
+            let batch = context.load(span.start, None)?;
+            if let Some(outcome) = context.compute(&update, &batch, state)? {
+                break outcome;
+            }
+        };
+        let shares = shares(&outcome);
+        let started = Instant::now() - outcome.duration;
+        context.commit(&spec, &mut Commit::new(update, outcome, state), state)?;
+        let elapsed = started.elapsed().as_secs_f64();
+        seconds.extend(shares.into_iter().map(|(pass, share)| (pass, share * elapsed)));
+    }
+    state.end_step();
+    Ok(seconds)
 }
 
 fn shares(outcome: &Outcome) -> Seconds {
@@ -304,8 +323,9 @@ impl Trainer<'_> {
         drop(dry_executor);
 
         let stage = experiment.recipe.stage(last.position()).name();
+        let is_untried = !self.executor.record().has_fitted(&stage, SAMPLE);
         if spans.iter().map(|span| span.steps).sum::<u64>() < self.fewest_preflight_steps
-            || self.executor.record().has_fitted(&stage, SAMPLE)
+            || !self.device.ranks().any("preflight", is_untried)?
         {
             return Ok(());
         }
@@ -322,8 +342,8 @@ impl Trainer<'_> {
     }
 
     fn read_state(&self) -> Result<State> {
-        let restored =
-            self.saving.checkpoints.restore(&self.device, self.executor.room_for_state())?;
+        let (room, is_sharded) = (self.executor.room_for_state(), self.executor.record().sharded);
+        let restored = self.saving.checkpoints.restore(&self.device, room, is_sharded)?;
         let position = restored.as_ref().map_or((0, 0), |own| own.info.progress.position());
         ensure!(
             position == self.progress.position(),

@@ -1,5 +1,6 @@
 //! Opens a run, new or resumed. Nothing in its folder changes until every check has passed.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
@@ -23,7 +24,8 @@ use crate::checkpoint::progress::Progress;
 use crate::checkpoint::store::{self, Checkpoints, READ_IMAGES, Restored};
 use crate::folder::{CHECKPOINTS, CONFIG, CONFIG_HEADING, FIT, GIVEN_FIT, METRICS, RunFolder};
 use crate::log::logger::{Display, Event, RunLogger, has_saved};
-use crate::run::preflight::FEWEST_STEPS;
+use crate::run::preflight::{FEWEST_STEPS, StageSpan};
+use crate::run::ranks;
 use crate::run::trainer::{Logging, Saving, Start, Trainer};
 
 /// How many of the images that a run has read are checked when it resumes. Training checks the rest.
@@ -48,6 +50,8 @@ impl<'s> Trainer<'s> {
         display: &'s mut dyn Display,
     ) -> Result<Self> {
         let Experiment { config, recipe, resolved, .. } = experiment;
+        let rank = device.rank();
+        ranks::check_commands(experiment, &options, &device)?;
         let imported = import_record(options.fit_file.as_deref(), &config.fit)?;
         let inception =
             InceptionFile::for_training(&config.eval, &device, &mut |line| display.line(line))?;
@@ -58,23 +62,23 @@ impl<'s> Trainer<'s> {
             has_run.then(|| experiment.earlier_datasets(&device).next()).flatten().ok_or(error)
         })?;
 
-        let folder = RunFolder::open(&options.out)?;
         let config_text = format!("{CONFIG_HEADING}{}", toml::to_string(resolved)?);
-        let checkpoints = Checkpoints::open(folder.path(CHECKPOINTS), config_text.clone())?;
+        let checkpoints = Checkpoints::new(options.out.join(CHECKPOINTS), config_text.clone());
+        let folder = open_folder(&options.out, &checkpoints, &device)?;
         let has_trained = check_history(folder.root(), experiment)?;
-        let crash_analysis = CrashAnalysis::analyze(
-            folder.root(),
-            options.worker_exit.as_ref(),
-            options.auto_fit,
-            &device,
-        );
+        let worker_exit = options.worker_exit.as_ref();
+        let crash_analysis =
+            CrashAnalysis::analyze(folder.root(), worker_exit, options.auto_fit, &device);
         let has_record = has_trained && folder.path(FIT).exists();
-        let mut record =
+        let record =
             if has_record { FitFile::read(&folder.path(FIT))? } else { FitFile::default() };
-        record.import_plans(imported.passes.clone(), device.limit().bytes);
+        let mut record = record.for_rank(rank);
+        record.import_plans(imported.clone().for_rank(rank), device.limit().bytes);
         let policy = FitPolicy::new(options.auto_fit, &config.fit, &device);
+        let need = device.occupied() + checkpoints.newest_bytes()?;
+        record.sharded = policy.shards(&record, need, &device)?;
         let restored = device.retry_autotune(|| {
-            checkpoints.restore(&device, policy.room_for_state(&record, &device))
+            checkpoints.restore(&device, policy.room_for_state(&record, &device), record.sharded)
         })?;
         if let Some(before) = restored.as_ref().map(|restored| &restored.info.data) {
             let is_same = |dataset: &Dataset| dataset.fingerprint().matches(before);
@@ -84,9 +88,17 @@ impl<'s> Trainer<'s> {
             dataset.use_ranges(before.ranges);
         }
         let data = dataset.fingerprint();
-        let read_images = dataset.track_reads(&device)?;
+        let read_images = dataset.track_reads(rank, &device)?;
         let check = |restored| check_data(restored, &data, &read_images, &options, &device);
         let has_new_data = restored.as_ref().map(check).transpose()? == Some(true);
+        let has_new_data = device.ranks().any("changed data", has_new_data)?;
+        if has_new_data {
+            read_images.forget();
+        }
+        let begun = restored.as_ref().map(|own| own.info.progress.clone()).unwrap_or_default();
+        let steps_left = options.last_step.unwrap_or(u64::MAX).saturating_sub(begun.step);
+        let spans = StageSpan::all_ahead(&**recipe, data.images as u64, begun.images, steps_left);
+        ranks::check_batches(&**recipe, &spans, rank.count)?;
         let initial = restored.is_none().then(|| InitialWeights::open(experiment)).transpose()?;
         let load = |initial: &InitialWeights| {
             device
@@ -107,9 +119,12 @@ impl<'s> Trainer<'s> {
         let about_data = dataset.describe();
         let loader = experiment.loader(dataset, &device)?;
 
-        folder.write_text(CONFIG, &config_text)?;
-        if options.fit_file.is_some() {
-            folder.write_text(GIVEN_FIT, &imported.to_toml()?)?;
+        ranks::check_findings(&data, begun.position(), &device)?;
+        if rank.is_leader() {
+            folder.write_text(CONFIG, &config_text)?;
+            if options.fit_file.is_some() {
+                folder.write_text(GIVEN_FIT, &imported.to_toml()?)?;
+            }
         }
         introduce(display, experiment, &data, &folder, &device);
         about_data.iter().for_each(|line| display.line(line));
@@ -123,13 +138,9 @@ impl<'s> Trainer<'s> {
         record.deviations.iter().for_each(|deviation| {
             display.line(&format!("WARNING: this run is not exact: {deviation}"))
         });
-        let mut logger = RunLogger::open(
-            &folder,
-            restored.as_ref().map_or(0, |restored| restored.info.progress.step),
-            display,
-        )?;
+        let mut logger = RunLogger::open(&folder, begun.step, device.ranks(), display)?;
         let last_checkpoint = restored.as_ref().map(|restored| restored.path.clone());
-        crash_analysis.record(folder.root())?;
+        crash_analysis.record()?;
         if let Some(diagnosis) = crash_analysis.diagnosis {
             let worker_status = diagnosis.worker_status;
             let restart = Event::Restart {
@@ -182,6 +193,16 @@ impl<'s> Trainer<'s> {
     }
 }
 
+/// The leader locks and tidies the folder before any other rank reads it.
+fn open_folder(root: &Path, checkpoints: &Checkpoints, device: &Device) -> Result<RunFolder> {
+    let folder = match device.rank().is_leader() {
+        true => RunFolder::open(root).and_then(|folder| checkpoints.tidy().map(|()| folder))?,
+        false => RunFolder::unlocked(root),
+    };
+    device.ranks().patiently(|| device.ranks().barrier("folder"))?;
+    Ok(folder)
+}
+
 /// Whether the data has changed since the checkpoint, which is an error unless the user allows it.
 fn check_data(
     restored: &Restored,
@@ -201,10 +222,7 @@ fn check_data(
         read_images.check_again(most, device)
     });
     match checked {
-        Err(error) if options.allows_changed_data && error.is::<BadInput>() => {
-            read_images.forget();
-            Ok(true)
-        }
+        Err(error) if options.allows_changed_data && error.is::<BadInput>() => Ok(true),
         checked => checked.map(|()| false),
     }
 }
@@ -270,7 +288,14 @@ fn introduce(
         experiment.recipe.describe(),
         folder.root().display()
     ));
-    display.line(&format!("{}; memory limit {}", device.describe(), device.limit()));
+    let ranks = device.ranks();
+    let hosts = BTreeSet::from_iter((0..ranks.rank().count).map(|rank| ranks.host(rank)));
+    let among = match (ranks.rank().count, hosts.len()) {
+        (1, _) => String::new(),
+        (count, 1) => format!("{count} ranks, the first on "),
+        (count, hosts) => format!("{count} ranks on {hosts} hosts, the first on "),
+    };
+    display.line(&format!("{among}{}; memory limit {}", device.describe(), device.limit()));
     if !folder.lockable {
         display.line("WARNING: this file system has no locks, so nothing keeps a second process out of the run folder");
     }
@@ -284,16 +309,24 @@ fn begin(
     device: &Device,
 ) -> Result<(State, Progress)> {
     let limit_bytes = device.limit().bytes;
+    let rank = device.rank();
+    let ranks = (rank.count > 1).then_some(rank.count);
     let device = device.name();
     let Some(Restored { path, state, info, damaged }) = restored else {
         logger.event(
             0,
-            Event::Start { device, limit_bytes, synthetic: data.synthetic, epoch: data.images },
+            Event::Start {
+                device,
+                limit_bytes,
+                synthetic: data.synthetic,
+                epoch: data.images,
+                ranks,
+            },
         )?;
         return Ok(Default::default());
     };
     let step = info.progress.step;
-    for (path, cause) in damaged {
+    for (path, cause) in damaged.into_iter().filter(|_| rank.is_leader()) {
         let moved_to = checkpoints.set_aside(&path)?.display().to_string();
         logger.event(step, Event::DamagedCheckpoint { moved_to, cause: format!("{cause:#}") })?;
     }
@@ -304,6 +337,7 @@ fn begin(
             limit_bytes,
             checkpoint: path.display().to_string(),
             epoch: data.images,
+            ranks,
         },
     )?;
     Ok((state, info.progress))

@@ -169,8 +169,10 @@ impl Trainer<'_> {
             let norm = outcome.gradient_norm;
             let mut commit = Commit::new(*update, outcome, state);
             let resets = state.optimizer_resets != spec.optimizer_resets;
+            let is_sharded = state.is_sharded();
             let applied = context.commit(spec, &mut commit, state);
-            self.saving.torn = applied.is_err() && (resets || commit.has_changed_state());
+            self.saving.torn =
+                applied.is_err() && (resets || commit.has_changed_state() || is_sharded);
             applied?;
             self.progress.next_update += 1;
             self.progress.begun_with.get_or_insert(batch.batch_size);

@@ -8,14 +8,15 @@ use gantrain_config::Eval;
 use gantrain_data::{BatchRequest, Loader, MOST_BANDS};
 use gantrain_device::{Device, DeviceError};
 use gantrain_engine::{
-    Attempt, Commit, GRAPH_BYTES, ModelSpec, Outcome, POOL_PREFIX, Param, RunMode, State, Update,
+    Attempt, Broadcasts, Commit, GRAPH_BYTES, ModelSpec, Outcome, POOL_PREFIX, Param, RunMode,
+    State, Update,
 };
 use gantrain_eval::pipeline::Pipeline;
 use gantrain_eval::{Evaluation, InceptionFile, Scores};
 use gantrain_fit::{AuxTask, DoesNotFit, EVAL, Executor, Listener, SAMPLE, Task};
-use gantrain_host::HostMemory;
 use gantrain_host::error::bad_input;
 use gantrain_host::random::RngKey;
+use gantrain_host::{HostMemory, Rank};
 use gantrain_recipe::{Batch, SampleOptions, Stage};
 
 use crate::log::grid::Grid;
@@ -50,6 +51,9 @@ impl StepContext<'_> {
         );
         let device = self.executor.device().clone();
         let key = self.key.named("weights");
+        if device.rank().count > 1 {
+            self.executor.shard_if_large(state, whole_need(state, &device, &spec, key)?)?;
+        }
         let room = self.executor.room_for_state();
         let prepared = self.retry("state", "holding the weights and optimizer state", |_| {
             prepare(state, &device, &spec, key, room)
@@ -71,16 +75,17 @@ impl StepContext<'_> {
         let device = self.device;
         let batch_size =
             self.executor.record().batch_size(&self.stage.name(), configured.batch_size);
-        let mut images = self.retry("data", "loading a batch", |loader| {
-            loader.load(
-                BatchRequest {
-                    images_seen,
-                    batch_size: begun_with.unwrap_or(batch_size),
-                    ..configured
-                },
-                device,
-            )
-        })?;
+        let loaded_size = begun_with.unwrap_or(batch_size);
+        let request = BatchRequest { images_seen, batch_size: loaded_size, ..configured };
+        // The shares of a shrunken batch are not those of the one that it is cut from.
+        let rank = if loaded_size == batch_size { device.rank() } else { Rank::ALONE };
+        let mut images = self
+            .retry("data", "loading a batch", |loader| loader.load_share(request, rank, device))?;
+        let ranks = self.executor.device().ranks();
+        if ranks.is_connected() {
+            let news = ranks.all_gather("data", &self.loader.take_news(&images))?;
+            self.loader.merge_news(&images, &news)?;
+        }
         images.truncate(batch_size);
         let key = self.key.named("steps").with(self.step);
         Ok(LoadedBatch { images: Batch::new(images, key), batch_size })
@@ -157,11 +162,12 @@ impl StepContext<'_> {
         let Self { stage, device, step, key, .. } = *self;
         let key = key.named("samples");
         let request = stage.preview_request(count);
+        let computing = self.executor.device().clone();
         let (samples, strip) = self.retry_preview(|loader| {
             let images = request.map(|request| loader.load_preview(request, device)).transpose()?;
             let batch = images.map(|images| Batch::new(images, key));
             let samples = batch.as_ref().map_or(count, Batch::size);
-            device.reserve_on_host(GRAPH_BYTES)?;
+            computing.reserve_on_host(GRAPH_BYTES)?;
             Ok((samples, stage.preview(samples, batch.as_ref(), key)))
         })?;
         let shapes = Vec::from_iter(strip.iter().map(|images| images.shape()));
@@ -197,8 +203,28 @@ impl StepContext<'_> {
             work: &work,
         };
         let outcome =
-            self.executor.run(&task, self.listener)?.expect("a preview's batch does not shrink");
-        Ok((grid.into_inner(), outcome))
+            self.with_whole_ema(state, |context| context.executor.run(&task, context.listener))?;
+        let mut grid = grid.into_inner();
+        grid.gather(self.executor.device().ranks())?;
+        Ok((grid, outcome.expect("a preview's batch does not shrink")))
+    }
+
+    /// If the state is sharded, every rank holds all of the EMA for the length of `work`.
+    fn with_whole_ema<T>(
+        &mut self,
+        state: &State,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        if !state.is_sharded() {
+            return work(self);
+        }
+        let device = self.executor.device().clone();
+        let mut broadcasts = Broadcasts::of_averages(state);
+        let gathered =
+            self.retry("state", "holding the EMA", |_| Ok(broadcasts.apply(&device, state)?));
+        let result = gathered.and_then(|()| work(self));
+        state.shard(device.rank());
+        result
     }
 
     pub fn evaluate(
@@ -212,20 +238,23 @@ impl StepContext<'_> {
         let Self { stage, device, step, .. } = *self;
         let options = &SampleOptions::default();
         let generator = &stage.generator_for(options)?;
-        let mut pipeline = Pipeline {
-            keeps_floats: false,
-            executor: self.executor,
-            listener: self.listener,
-            stage,
-            state,
-            step,
-            options,
-            generator,
-            pass: EVAL,
-            memory_only,
-        };
-        Evaluation { settings, inception, loader: self.loader, device, on_progress }
-            .run(&mut pipeline)
+        self.with_whole_ema(state, |Self { executor, listener, loader, .. }| {
+            executor.alone(|executor| {
+                let mut pipeline = Pipeline {
+                    keeps_floats: false,
+                    executor,
+                    listener: *listener,
+                    stage,
+                    state,
+                    step,
+                    options,
+                    generator,
+                    pass: EVAL,
+                    memory_only,
+                };
+                Evaluation { settings, inception, loader, device, on_progress }.run(&mut pipeline)
+            })
+        })
     }
 
     pub fn retry_preview<T>(&mut self, work: impl FnMut(&mut Loader) -> Result<T>) -> Result<T> {
@@ -264,17 +293,21 @@ fn prepare(
         ));
     }
 
-    let whole_need = |state: &State| {
-        let dry_run = device.dry_run();
-        state.clone().prepare(&dry_run, spec, key).map(|()| dry_run.take_peak())
-    };
-    if whole_need(state)? > room {
+    if whole_need(state, device, spec, key)? > room {
         state.set_offloaded(device, true)?;
     }
     match state.prepare(device, spec, key) {
-        Err(DeviceError::OutOfMemory { needed, limit }) => {
-            Err(DeviceError::OutOfMemory { needed: whole_need(state)?.max(needed), limit }.into())
+        Err(DeviceError::OutOfMemory { needed, limit }) => Err(DeviceError::OutOfMemory {
+            needed: whole_need(state, device, spec, key)?.max(needed),
+            limit,
         }
+        .into()),
         prepared => Ok(prepared?),
     }
+}
+
+fn whole_need(state: &State, device: &Device, spec: &ModelSpec, key: RngKey) -> Result<u64> {
+    let dry_run = device.dry_run();
+    state.clone().prepare(&dry_run, spec, key)?;
+    Ok(dry_run.take_peak())
 }

@@ -7,16 +7,18 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use gantrain_cluster::Heartbeat;
 use gantrain_data::{Fingerprint, Loader, ReadImages};
-use gantrain_device::{Device, DeviceError, Limit};
+use gantrain_device::{Device, DeviceError, Limit, SavedTensor};
 use gantrain_engine::{Plan, State};
 use gantrain_eval::InceptionFile;
-use gantrain_fit::{AuxTask, Deviation, Executor};
+use gantrain_fit::{AuxTask, Deviation, Executor, ending_of};
+use gantrain_host::Ending;
 use gantrain_host::random::RngKey;
 use gantrain_recipe::{Experiment, SchedulePoint, Stage};
 
 use crate::Diverged;
 use crate::checkpoint::manifest::CheckpointInfo;
 use crate::checkpoint::progress::Progress;
+use crate::checkpoint::sharded;
 use crate::checkpoint::store::Checkpoints;
 use crate::folder::{FIT, RunFolder, SAMPLES, SCORES};
 use crate::log::logger::{Event, Metrics, RunLogger, Status};
@@ -65,8 +67,8 @@ pub(crate) struct Saving {
     pub saved_position: (u64, usize),
     /// The number of deviations in the newest checkpoint.
     pub saved_deviations: usize,
-    /// The plans and the number of deviations in `fit.toml`.
-    pub saved_plans: Option<(Vec<Plan>, usize)>,
+    /// This rank's plans, its number of deviations and its sharding, as `fit.toml` has them.
+    pub saved_plans: Option<(Vec<Plan>, usize, bool)>,
     pub last_checkpoint: Option<PathBuf>,
 }
 
@@ -145,10 +147,17 @@ impl<'s> Trainer<'s> {
     }
 
     /// Checkpoints say whether a run is exact, so one that lacks a deviation is old too.
-    pub(crate) fn checkpoint_is_old(&self) -> bool {
+    pub(crate) fn checkpoint_is_old(&self) -> Result<bool> {
         let minutes = self.experiment.config.train.checkpoint_minutes;
-        (minutes > 0.0 && self.saving.saved_at.elapsed().as_secs_f64() >= 60.0 * minutes)
-            || self.executor.record().deviations.len() > self.saving.saved_deviations
+        let is_old = (minutes > 0.0
+            && self.saving.saved_at.elapsed().as_secs_f64() >= 60.0 * minutes)
+            || self.executor.record().deviations.len() > self.saving.saved_deviations;
+        self.as_on_leader("checkpoint", is_old)
+    }
+
+    /// For a choice that depends on a clock or on the run's files.
+    fn as_on_leader(&self, purpose: &str, own: bool) -> Result<bool> {
+        Ok(self.device.ranks().any(purpose, own && self.device.rank().is_leader())?)
     }
 
     pub(crate) fn log_metrics(&mut self) -> Result<()> {
@@ -175,9 +184,13 @@ impl<'s> Trainer<'s> {
         Ok(())
     }
 
-    /// Returns whether there was anything to save.
+    /// Returns whether this rank has saved anything.
     fn add_checkpoint(&mut self) -> Result<bool> {
-        if self.saving.torn || self.progress.position() == self.saving.saved_position {
+        let is_leader = self.device.rank().is_leader();
+        // Unless the state is sharded, the leader's copy is all that is needed.
+        let is_torn = self.saving.torn && (is_leader || self.state.is_sharded());
+        let has_moved = self.progress.position() != self.saving.saved_position;
+        if self.device.ranks().any("torn", is_torn)? || !self.as_on_leader("moved", has_moved)? {
             return Ok(false);
         }
         self.save_record()?;
@@ -194,15 +207,19 @@ impl<'s> Trainer<'s> {
             step: self.progress.step_reached(),
             must_finish: true,
         };
-        let save = || {
-            self.saving.checkpoints.save(
-                &self.state,
-                info.clone(),
-                &self.read_images,
-                &self.device.ignoring_signals(),
-            )
-        };
-        let path = self.executor.retry(aux_task, &mut self.log.logger, save)?;
+        let device = &self.device.ignoring_signals();
+        let logger = &mut self.log.logger;
+        if !is_leader {
+            let mut fetch = |own: &SavedTensor| {
+                self.executor.retry(aux_task, logger, || Ok(own.fetch(device)?))
+            };
+            return sharded::serve(&self.state, device, &mut fetch).map(|()| false);
+        }
+        let save =
+            || self.saving.checkpoints.save(&self.state, info.clone(), &self.read_images, device);
+        let saved = self.executor.retry(aux_task, logger, save);
+        let dismissed = sharded::dismiss(device);
+        let path = saved?;
         self.saving.saved_deviations = info.deviations.len();
         (self.saving.saved_position, self.saving.saved_at) =
             (self.progress.position(), Instant::now());
@@ -211,40 +228,25 @@ impl<'s> Trainer<'s> {
             Event::Checkpoint { path: path.display().to_string() },
         )?;
         self.saving.last_checkpoint = Some(path);
-        Ok(true)
-    }
-
-    /// Writes `fit.toml` if a plan or deviation changed. Peaks creep up by a few bytes, which is
-    /// not worth a write at every step.
-    pub(crate) fn save_new_plans(&mut self) -> Result<()> {
-        let record = self.executor.record();
-        let plans =
-            Some((record.passes.iter().map(|pass| pass.plan()).collect(), record.deviations.len()));
-        if plans != self.saving.saved_plans {
-            self.save_record()?;
-            self.saving.saved_plans = plans;
-        }
-        Ok(())
-    }
-
-    pub(crate) fn save_record(&self) -> Result<()> {
-        self.folder.write_text(FIT, &self.executor.record().to_toml()?)
+        dismissed.map(|()| true)
     }
 
     pub(crate) fn draw_samples(&mut self) -> Result<()> {
         let step = self.progress.step;
         let folder = self.folder.path(SAMPLES);
         let path = folder.join(format!("step-{step:08}.png"));
-        if step >= self.start.first_step || !path.exists() {
+        if self.as_on_leader("preview", step >= self.start.first_step || !path.exists())? {
             let stage = self.stage();
             let count = self.experiment.config.train.sample_count;
             let on_progress = self.log.logger.display.on_progress(format!("step {step}: sampling"));
             let (mut context, state) = self.step_context(&*stage, step);
             let (grid, _) = context.preview(state, count, false, &on_progress)?;
             let device = context.device;
-            fs::create_dir_all(&folder)
-                .with_context(|| format!("cannot create {}", folder.display()))?;
-            context.retry_preview(|_| grid.write(&path, device))?;
+            if device.rank().is_leader() {
+                fs::create_dir_all(&folder)
+                    .with_context(|| format!("cannot create {}", folder.display()))?;
+                context.retry_preview(|_| grid.write(&path, device))?;
+            }
             self.log.logger.event(step, Event::Sample { path: path.display().to_string() })?;
             self.save_new_plans()?;
         }
@@ -255,9 +257,9 @@ impl<'s> Trainer<'s> {
     pub(crate) fn evaluate(&mut self) -> Result<()> {
         let step = self.progress.step;
         let experiment = self.experiment;
-        if step < self.start.first_step
-            && json_lines(&self.folder.path(SCORES)).any(|scores| scores["step"] == step)
-        {
+        let is_done = step < self.start.first_step
+            && json_lines(&self.folder.path(SCORES)).any(|scores| scores["step"] == step);
+        if self.as_on_leader("scores", is_done)? {
             return Ok(());
         }
         let stage = self.stage();
@@ -278,10 +280,10 @@ impl<'s> Trainer<'s> {
 
     pub(crate) fn close(&mut self, trained: &Result<()>) -> Result<()> {
         self.executor.forget_deviations_from(self.progress.step_reached() + 1);
-        match trained.as_ref().map_err(|error| (error, error.downcast_ref())) {
+        match trained.as_ref().map_err(|error| (error, ending_of(error))) {
             // A poisoned GPU cannot be read, so the last checkpoint has to do.
-            Err((_, Some(DeviceError::Poisoned(_)))) => {}
-            Ok(()) | Err((_, Some(DeviceError::Stopped))) => self.save_checkpoint()?,
+            Err((_, Ending::Poisoned)) => {}
+            Ok(()) | Err((_, Ending::Stopped)) => self.save_checkpoint()?,
             // The state of a run that has failed may be ruined, so it displaces no older checkpoint.
             Err((cause, _)) => match self.add_checkpoint() {
                 Err(error) if !(error.is::<Diverged>() && cause.is::<Diverged>()) => {

@@ -72,7 +72,7 @@ pub fn verify(
     let mut policy = FitPolicy::new(fit_file.is_none(), &config.fit, device);
     let mut record = FitFile::default();
     policy.remedies.retain(|remedy| remedy.is_exact());
-    record.import_plans(imported.passes, device.limit().bytes);
+    record.import_plans(imported.for_rank(device.rank()), device.limit().bytes);
     let mut executor = Executor::new(device.clone(), policy, record, Vec::new());
     let mut loader = experiment.loader(dataset, device)?;
     let mut state = State::default();

@@ -59,10 +59,9 @@ fn manifests_and_plans() {
     let manifest = out.path().join("checkpoints/step-00000001/manifest.json");
     let plan = out.path().join("fit.toml");
     let checkpoints =
-        crate::checkpoint::store::Checkpoints::open(out.path().join("checkpoints"), String::new())
-            .unwrap();
+        crate::checkpoint::store::Checkpoints::new(out.path().join("checkpoints"), String::new());
     try_all(&fs::read_to_string(&manifest).unwrap(), 400, |text| {
-        fs::write(&manifest, text).is_ok() && checkpoints.restore(&device, u64::MAX).is_ok()
+        fs::write(&manifest, text).is_ok() && checkpoints.restore(&device, u64::MAX, false).is_ok()
     });
     try_all(&fs::read_to_string(&plan).unwrap(), 400, |text| {
         fs::write(&plan, text).is_ok() && FitFile::read(&plan).is_ok()

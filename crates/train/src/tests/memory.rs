@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use gantrain_device::{DeviceError, HostLimits, Precision, meter};
-use gantrain_engine::{Attempt, Offload, Plan, Plans, RunMode};
+use gantrain_engine::{Attempt, Plan, Plans, RunMode};
 use gantrain_host::size::KIB;
 use gantrain_recipe::{Batch, SchedulePoint};
 
@@ -219,7 +219,7 @@ fn a_dry_run_finds_the_real_peaks_and_leaner_plans_lower_them() {
             };
             let whole = peaks(&device, Plan::default());
             for plan in [(None, 0), (None, 1), (None, 2), (Some(3), 0), (Some(1), 2)]
-                .map(|(chunk, recompute)| Plan { chunk, recompute, offload: Offload::Nothing })
+                .map(|(chunk, recompute)| Plan { chunk, recompute, ..Plan::default() })
             {
                 for ((pass, real), predicted) in peaks(&device, plan)
                     .into_iter()

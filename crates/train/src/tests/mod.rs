@@ -7,9 +7,11 @@ mod half;
 mod histories;
 mod mangled;
 mod memory;
+mod ranks;
 mod resume;
 
 use crate::log::logger::Silent;
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
@@ -20,6 +22,7 @@ use gantrain_host::testing::in_own_process;
 use gantrain_recipe::Experiment;
 
 use super::{Options, Trainer};
+use crate::checkpoint::store::{self, OPTIMIZER, WEIGHTS};
 
 /// Steps 1 to 4 are at 4 px, 5 to 11 fade to 8 px, and 16 to 20 fade to 16 px.
 const TINY: &str = r#"
@@ -133,4 +136,24 @@ fn json_lines(path: &Path) -> Vec<serde_json::Value> {
         .lines()
         .map(|line| serde_json::from_str(line).unwrap())
         .collect()
+}
+
+/// The newest checkpoint's weights, moments and counts of Adam's steps.
+fn saved_state(run: &Path) -> anyhow::Result<BTreeMap<String, Vec<f64>>> {
+    let Some(newest) = store::list(&run.join("checkpoints"))?.pop() else {
+        anyhow::bail!("nothing saved")
+    };
+    let mut state = BTreeMap::new();
+    for file in [WEIGHTS, OPTIMIZER] {
+        let bytes = fs::read(newest.join(file))?;
+        for (name, tensor) in safetensors::SafeTensors::deserialize(&bytes)?.tensors() {
+            let values = tensor.data().as_chunks().0.iter().map(|&x| f64::from_le_bytes(x));
+            state.insert(name, values.collect());
+        }
+    }
+    let steps = crate::checkpoint::manifest::Manifest::read(&newest)?.0.optimizer_steps;
+    state.extend(
+        steps.into_iter().map(|(name, steps)| (format!("steps.{name}"), vec![steps as f64])),
+    );
+    Ok(state)
 }

@@ -25,7 +25,7 @@ use super::memory::Gpu;
 use crate::backend::{Backend, ConvPass, Kernels};
 use crate::{ConvConfig, Dims, Half, RawTensor};
 
-type Server = <CudaRuntime as Runtime>::Server;
+pub(super) type Server = <CudaRuntime as Runtime>::Server;
 
 /// How far cuDNN may be from burn's f32 kernels, in relative norm. TF32 causes about 4e-4.
 const TOLERANCE: f32 = 5e-3;
@@ -49,7 +49,7 @@ fn raise(Refusal(text): Refusal) {
 
 /// cubecl keeps its stream private, and shows it only in this text. Its version is pinned, and the
 /// stand-in driver fails a test if this is the wrong stream.
-fn stream_of(server: &Server) -> Result<usize, Refusal> {
+pub(super) fn stream_of(server: &Server) -> Result<usize, Refusal> {
     let text = format!("{server:?}");
     let address = |rest: &str| {
         usize::from_str_radix(rest.split(|own: char| !own.is_ascii_hexdigit()).next()?, 16).ok()

@@ -1,4 +1,4 @@
-//! A simulator of histories: seeded sequences of stops, kills, resumes and faults.
+//! A simulator of histories: seeded sequences of stops, kills, resumes and faults, on varying ranks.
 //!
 //! The oracle is an undisturbed run in f64. A history must end with the same state, or say why not.
 
@@ -7,14 +7,13 @@ mod session;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use gantrain_host::random::RngKey;
 use gantrain_host::testing::largest_difference;
 use session::{Fault, Session};
 
 use super::*;
 use crate::RunStatus;
-use crate::checkpoint::store::{self, OPTIMIZER, WEIGHTS};
 
 /// PGGAN's variant and how often its schedule is read. The other recipes follow these.
 const GROWING: [(&str, u64); 6] =
@@ -63,7 +62,7 @@ impl Oracle {
         let last_step = if recipe < GROWING.len() { 13 } else { 4 };
         let out = tempfile::tempdir().unwrap();
         let (reservations, result) =
-            Session::calm(last_step).run(&experiment_of(recipe, false), out.path(), &[]);
+            Session::calm(last_step).run(&|| experiment_of(recipe, false), out.path(), &[]);
         result.unwrap();
         let lines = json_lines(&out.path().join("metrics.jsonl"));
         let mut stages =
@@ -71,24 +70,6 @@ impl Oracle {
         stages.dedup();
         Self { last_step, stages, reservations, state: saved_state(out.path()).unwrap() }
     }
-}
-
-/// The newest checkpoint's weights, moments and counts of Adam's steps.
-fn saved_state(run: &Path) -> Result<BTreeMap<String, Vec<f64>>> {
-    let Some(newest) = store::list(&run.join("checkpoints"))?.pop() else { bail!("nothing saved") };
-    let mut state = BTreeMap::new();
-    for file in [WEIGHTS, OPTIMIZER] {
-        let bytes = fs::read(newest.join(file))?;
-        for (name, tensor) in safetensors::SafeTensors::deserialize(&bytes)?.tensors() {
-            let values = tensor.data().as_chunks().0.iter().map(|&x| f64::from_le_bytes(x));
-            state.insert(name, values.collect());
-        }
-    }
-    let steps = crate::checkpoint::manifest::Manifest::read(&newest)?.0.optimizer_steps;
-    state.extend(
-        steps.into_iter().map(|(name, steps)| (format!("steps.{name}"), vec![steps as f64])),
-    );
-    Ok(state)
 }
 
 impl History {
@@ -109,13 +90,14 @@ impl History {
     }
 
     fn check(&self, oracle: &Oracle) -> Result<()> {
-        let experiment = experiment_of(self.recipe, self.allows_inexact);
+        let open = || experiment_of(self.recipe, self.allows_inexact);
+        let experiment = open();
         let folder = tempfile::tempdir()?;
         let out = &folder.path().join("run");
         let has = |is_it: fn(&Fault) -> bool| self.sessions.iter().any(|own| is_it(&own.fault));
         let is_damaged = has(|fault| matches!(fault, Fault::Damage(_)));
         for session in self.sessions.iter().chain([&Session::calm(oracle.last_step)]) {
-            if let (_, Err(error)) = session.run(&experiment, out, &oracle.stages) {
+            if let (_, Err(error)) = session.run(&open, out, &oracle.stages) {
                 let text = format!("{error:#}");
                 let causes = ["is damaged", "use a newer gantrain"];
                 if is_damaged && causes.iter().any(|cause| text.contains(cause)) {
@@ -163,6 +145,7 @@ impl History {
                 None,
                 Some(Session { fault: Fault::None, ..own }),
                 Some(Session { plan: None, ..own }),
+                Some(Session { ranks: 1, faulty_rank: 0, ..own }),
             ];
             options
                 .into_iter()

@@ -1,4 +1,4 @@
-//! One process's turn at a run, and what goes wrong in it.
+//! One job's turn at a run, and what goes wrong in it.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -6,9 +6,10 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering;
 
 use anyhow::anyhow;
-use gantrain_device::{DeviceError, HostLimits, Precision};
+use gantrain_device::{DeviceError, HostLimits, Precision, Ranks};
 use gantrain_fit::DoesNotFit;
 use gantrain_host::size::KIB;
+use gantrain_ranks::on_threads;
 
 use super::*;
 
@@ -20,7 +21,11 @@ pub struct Session {
     pub last_step: u64,
     /// The chunk, recomputation and offloading that `--fit` gives every pass.
     pub plan: Option<(u64, u64, &'static str)>,
+    pub ranks: usize,
+    pub is_sharded: bool,
     pub fault: Fault,
+    /// The rank that the fault falls on, unless it is the disk's.
+    pub faulty_rank: usize,
 }
 
 /// `at` counts the session's reservations of memory.
@@ -72,7 +77,15 @@ impl Fault {
 
 impl Session {
     pub fn calm(last_step: u64) -> Self {
-        Self { auto_fit: true, last_step, plan: None, fault: Fault::None }
+        Self {
+            auto_fit: true,
+            last_step,
+            plan: None,
+            ranks: 1,
+            is_sharded: false,
+            fault: Fault::None,
+            faulty_rank: 0,
+        }
     }
 
     pub fn draw(key: RngKey, oracle: &Oracle) -> Self {
@@ -89,7 +102,11 @@ impl Session {
         };
         let offload = ["nothing", "state", "borders"][below("offload", 3) as usize];
         let plan = (1 + below("chunk", 3), below("recompute", 3), offload);
+        let ranks = [1, 1, 2, 3][below("ranks", 4) as usize];
         Self {
+            ranks,
+            is_sharded: below("sharded", 2) == 0,
+            faulty_rank: below("faulty rank", ranks as u64) as usize,
             auto_fit: below("auto-fit", 4) > 0,
             last_step: oracle.last_step.min(1 + below("steps", 3 * oracle.last_step / 2)),
             plan: (below("plan", 4) == 0).then_some(plan),
@@ -97,34 +114,53 @@ impl Session {
         }
     }
 
-    /// Also gives the number of reservations.
-    pub fn run(self, experiment: &Experiment, out: &Path, stages: &[String]) -> (u64, Result<()>) {
-        let fit_file = self.plan.map(|(chunk, recompute, offload)| {
-            let passes = stages.iter().flat_map(|stage| PASSES.map(|pass| {
+    /// Also gives the leader's number of reservations.
+    pub fn run(
+        self,
+        open: &(dyn Fn() -> Experiment + Sync),
+        out: &Path,
+        stages: &[String],
+    ) -> (u64, Result<()>) {
+        let passes = self.plan.into_iter().flat_map(|(chunk, recompute, offload)| {
+            stages.iter().flat_map(move |stage| PASSES.map(|pass| {
                 format!("[[pass]]\nname = '{pass}'\nstage = '{stage}'\nchunk = {chunk}\nrecompute = {recompute}\noffload = '{offload}'\n")
-            }));
+            }))
+        });
+        let is_sharded = self.is_sharded && self.ranks > 1;
+        let fit_file = (self.plan.is_some() || is_sharded).then(|| {
             let file = out.with_file_name("plans.toml");
-            fs::write(&file, format!("format = 1\n{}", String::from_iter(passes))).unwrap();
-            file
+            let text = format!("format = 1\nsharded = {is_sharded}\n{}", String::from_iter(passes));
+            fs::write(&file, text).map(|()| file).unwrap()
         });
         if let Fault::Damage(seed) = self.fault {
             damage(out, RngKey::new(seed));
         }
-        let count = Rc::new(Cell::new(0));
         let options = Options { auto_fit: self.auto_fit, fit_file, ..options(out, self.last_step) };
-        let ended = catch_unwind(AssertUnwindSafe(|| {
-            let mut silent = Silent;
-            let device = self.faulty_device(count.clone());
-            let mut trainer = Trainer::start(experiment, options, device, &mut silent)?;
-            trainer.fewest_preflight_steps = 0;
-            trainer.run().1
-        }));
-        limit_file_size(libc::RLIM_INFINITY);
-        let after_panic = |panic: Box<dyn std::any::Any + Send>| match panic.is::<Killed>() {
-            true => Ok(()),
-            false => Err(anyhow!("it panicked")),
+        let train = |ranks: Rc<Ranks>| {
+            let (experiment, mut silent, count) = (open(), Silent, Rc::new(Cell::new(0)));
+            let is_faulty = ranks.rank().index == self.faulty_rank;
+            let own = if is_faulty { self } else { Self { fault: Fault::None, ..self } };
+            let device = own.faulty_device(count.clone()).with_ranks(ranks.clone());
+            let trained = Trainer::start(&experiment, options.clone(), device, &mut silent)
+                .and_then(|mut trainer| {
+                    trainer.fewest_preflight_steps = 0;
+                    trainer.run().1
+                });
+            (count.get(), gantrain_fit::conclude(&ranks, trained))
         };
-        (count.get(), ended.unwrap_or_else(after_panic))
+        let ended = match self.ranks {
+            1 => vec![catch_unwind(AssertUnwindSafe(|| train(Ranks::alone())))],
+            count => on_threads(count, train),
+        };
+        limit_file_size(libc::RLIM_INFINITY);
+        let (results, panics): (Vec<_>, Vec<_>) = ended.into_iter().partition(Result::is_ok);
+        let panics = Vec::from_iter(panics.into_iter().filter_map(Result::err));
+        let mut results = results.into_iter().flatten();
+        match &panics[..] {
+            [] => results.next().unwrap(),
+            _ if panics.iter().any(|panic| panic.is::<Killed>()) => (0, Ok(())),
+            _ => (0, Err(anyhow!("it panicked or stalled"))),
+        }
     }
 
     fn faulty_device(self, count: Rc<Cell<u64>>) -> Device {
