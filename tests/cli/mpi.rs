@@ -112,27 +112,24 @@ fn each_rank_fits_its_own_budget_and_all_agree_with_one_process() {
     ] {
         let project = preset(name);
         let train = format!(
-            "run.toml --auto-fit --steps 2 --set train.precision=f64 --set train.batch_size=8 --set train.sample_count=2 {changes}"
+            "run.toml --auto-fit --steps 2 --set train.precision=f64 --set train.batch_size=16 --set train.sample_count=2 {changes}"
         );
         project.run(&format!("{train} --out alone")).exits(0);
         project.run(&format!("{train} --out roomy --ranks 2")).exits(0);
         let peaks = project.peaks("roomy");
         let most = peaks.values().max().unwrap();
         // The launcher gives each rank a command of its own.
-        for (out, cuts) in [("two", &[0, 3][..]), ("three", &[3, 0, 5])] {
-            let commands = cuts.iter().map(|cut| {
-                format!(
-                    "-n 1 \"$@\" --memory {}",
-                    most - cut * MIB + 4 * MIB * u64::from(*cut == 0)
-                )
-            });
+        for (out, budgets) in [("two", &[120, 88][..]), ("three", &[88, 120, 92])] {
+            let commands = budgets
+                .iter()
+                .map(|percent| format!("-n 1 \"$@\" --memory {}", most * percent / 100));
             let before =
                 format!("set -- \"$GANTRAIN_MPIRUN\" {}", Vec::from_iter(commands).join(" : "));
             Ran::of(project.spawn_after(&before, &format!("{train} --out {out}")))
                 .exits(0)
                 .says("exact       yes");
             assert_same_tensors(&weights(&project, out, 2), &weights(&project, "alone", 2), 1e-9);
-            assert_eq!(project.fit(out)["rank"].as_array().unwrap().len(), cuts.len() - 1);
+            assert_eq!(project.fit(out)["rank"].as_array().unwrap().len(), budgets.len() - 1);
         }
         let remedies = project.events("two", "remedy");
         assert!(
@@ -146,7 +143,7 @@ fn each_rank_fits_its_own_budget_and_all_agree_with_one_process() {
 #[ignore = "needs MPI; see scripts/test-mpi"]
 fn an_inexact_remedy_of_one_rank_holds_for_all() {
     let project = preset("lofgan-small");
-    let train = "run.toml --auto-fit --steps 2 --set train.precision=f64 --set train.batch_size=8 --set train.sample_count=1";
+    let train = "run.toml --auto-fit --steps 1 --set train.precision=f64 --set train.batch_size=8 --set train.sample_count=1";
     project.run(&format!("{train} --ranks 2 --out roomy")).exits(0);
     let peaks = project.peaks("roomy");
     for (remedies, pass, change) in [
@@ -161,7 +158,7 @@ fn an_inexact_remedy_of_one_rank_holds_for_all() {
         let ran = Ran::of(project.spawn_after(&before, &format!("{train} --out {pass}"))).exits(0);
         ran.says("rank 1 on ").says(&format!("NO: {change}"));
         project.run(&format!("{train} --fit {pass}/fit.toml --out alone-{pass}")).exits(0);
-        let [shared, alone] = [pass, &format!("alone-{pass}")].map(|run| weights(&project, run, 2));
+        let [shared, alone] = [pass, &format!("alone-{pass}")].map(|run| weights(&project, run, 1));
         assert_same_tensors(&shared, &alone, 1e-9);
     }
 }
@@ -350,7 +347,8 @@ fn slurm_a_job_of_ranks_survives_a_kill_and_a_requeue_and_saves_when_cancelled()
             "--out",
             out,
         ]);
-        srun.env("SLURM_MPI_TYPE", std::env::var("GANTRAIN_TEST_PMI").unwrap());
+        srun.env("SLURM_MPI_TYPE", std::env::var("GANTRAIN_TEST_PMI").unwrap())
+            .env("RAYON_NUM_THREADS", "2");
         assert!(
             srun.arg(format!("--steps={steps}"))
                 .current_dir(project.path(""))

@@ -260,6 +260,10 @@ mod system {
             let of_leader = WorkerStatus::read(run).filter(|own| Some(own) != stale.as_ref());
             let exit_kind = match report.ending(watch, of_leader.is_some()) {
                 Ok(ending) => return Ok(ending),
+                Err(ExitKind::Lost) if of_leader.is_none() && worker_exit.is_none() => {
+                    let message = "MPI could not start the ranks, and its own message is above";
+                    return Ok(Ending::GaveUp(message.to_owned(), false));
+                }
                 Err(exit_kind) => exit_kind,
             };
             let (rank, peak_resident) =

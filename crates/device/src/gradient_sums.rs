@@ -44,9 +44,9 @@ struct Bucket {
 
 impl GradientSums {
     /// `samples` is the size of the whole batch.
-    pub fn begin(device: &Device, samples: usize) -> Result<Self> {
+    pub fn begin(device: &Device, update: &str, samples: usize) -> Result<Self> {
         let queue = Rc::<RefCell<Queue>>::default();
-        device.ranks.vote(tag("gradients", [samples]), &[])?;
+        device.ranks.vote(tag(update, [samples]), &[])?;
         if device.ranks.is_connected() {
             device.ranks.in_background(sum_all(device.clone(), queue.clone()));
         }

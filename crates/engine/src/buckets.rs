@@ -37,7 +37,7 @@ struct Uses {
 }
 
 impl Buckets {
-    pub fn new(tape: &Tape, groups: &[Group]) -> Result<Self> {
+    pub fn new(tape: &Tape, update: &str, groups: &[Group]) -> Result<Self> {
         let mut open = HashMap::<Rc<str>, Uses>::default();
         for (last_group, group) in groups.iter().enumerate().filter(|(_, group)| group.has_loss()) {
             let tensors = ancestors(group.roots.iter().map(|root| &root.tensor), &|_| false);
@@ -75,7 +75,7 @@ impl Buckets {
             waiting.back_mut().expect("a bucket is open").push(name.clone());
             bytes += tape.device.precision().bytes([uses.elements, 1, 1, 1]);
         }
-        Ok(Self { sums: GradientSums::begin(tape.device, tape.batch_size)?, waiting, open })
+        Ok(Self { sums: GradientSums::begin(tape.device, update, tape.batch_size)?, waiting, open })
     }
 
     /// Call it before a group that is one program, which runs on so many samples.

@@ -27,7 +27,9 @@ const FILES: [(&str, MpiFamily); 4] = [
 const INSTALL: &str = "Install one, such as with `apt install openmpi-bin`, `conda install mpich` or `module load openmpi`";
 const SRUN: &str = "Give srun --mpi=pmix for Open MPI, or --mpi=pmi2 for MPICH and Intel MPI";
 const SEPARATE: &str = "For separate runs, pass --ranks 1";
-/// MPICH sometimes hangs in `MPI_Finalize`, when all work is done.
+/// MPICH over TCP hangs in `MPI_Finalize` if one rank gets there while another is still polling.
+const BEFORE_FINALIZE: Duration = Duration::from_millis(100);
+/// All work is done by then, so a rank that hangs there anyway just exits.
 const FINALIZE_LIMIT: Duration = Duration::from_secs(5);
 
 /// A communicator, a data type or a request.
@@ -278,6 +280,7 @@ impl<H: Handle> Link for Mpi<H> {
             std::thread::sleep(FINALIZE_LIMIT);
             exit_at_once(code)
         });
+        std::thread::sleep(BEFORE_FINALIZE);
         // SAFETY: no request is under way, and no MPI call follows.
         unsafe { (self.finalize)() };
     }

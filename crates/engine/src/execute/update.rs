@@ -40,7 +40,7 @@ impl Attempt<'_> {
             }
             spectral::iterate(tape, &context, &schedule.power_iterations)?;
             if tape.has_other_ranks() {
-                tape.produced.buckets = Some(Buckets::new(tape, &schedule.groups)?);
+                tape.produced.buckets = Some(Buckets::new(tape, name, &schedule.groups)?);
             }
             Ok(schedule)
         })?;

@@ -140,9 +140,11 @@ impl Trainer<'_> {
             // If a later update needs a smaller batch, that must be known before anything commits.
             let (mut context, state) = self.step_context(stage, number);
             for update in &updates[1..] {
-                if context.with_task(update, batch, state, |executor, task, _| {
+                let may_shrink = context.with_task(update, batch, state, |executor, task, _| {
                     executor.may_shrink_batch(task)
-                }) && context.compute(update, batch, state)?.is_none()
+                });
+                if context.device.ranks().any("rehearsal", may_shrink)?
+                    && context.compute(update, batch, state)?.is_none()
                 {
                     return Ok(None);
                 }
