@@ -79,13 +79,17 @@ def costs(binary: str, preset: str, folder: Path) -> bool:
     reads = [list(map(int, line.split())) for line in trace]
     reads = reads[WARM_UP * updates : STEPS * updates : updates]
     launches, waits, own_ns = (
-        median(after[column] - before[column] for before, after in zip(reads, reads[1:], strict=False))
+        median(
+            after[column] - before[column] for before, after in zip(reads, reads[1:], strict=False)
+        )
         for column in range(3)
     )
     # The stand-in runs beside the training thread, so taking its time off could take off too much.
     host_ms = 1000 * median(step["step_seconds"] - step["data_seconds"] for step in steady)
     figures = {"host_ms": round(host_ms, 1), "launches": round(launches), "waits": round(waits)}
-    print(json.dumps({"case": preset, **figures, "stand_in_ms": round(own_ns / 1e6, 1)}), flush=True)
+    print(
+        json.dumps({"case": preset, **figures, "stand_in_ms": round(own_ns / 1e6, 1)}), flush=True
+    )
     return all(figure <= most for figure, most in zip(figures.values(), targets, strict=True))
 
 

@@ -50,7 +50,9 @@ fn as_before(experiment: &Experiment, run: &Path) -> Vec<Override> {
         table.into_iter().map(move |(leaf, value)| (format!("{name}.{leaf}"), value))
     });
     let may_be_implied = |key: &str| {
-        ["model.", "diffusion.", "optimizer.ema_steps"].iter().any(|start| key.starts_with(start))
+        ["model.", "diffusion.", "optimizer.ema_steps", "data.range", "data.nodata"]
+            .iter()
+            .any(|start| key.starts_with(start))
     };
     let kept = keys.filter(|(key, _)| may_be_implied(key) && !experiment.states(key));
     kept.map(|(key, value)| Override::from_value(SOURCE.to_owned(), &key, value)).collect()

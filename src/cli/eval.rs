@@ -83,10 +83,10 @@ pub fn run(
         }
         .run(pipeline)
     })?;
+    warn_of_damage(Some(&mut loader), device)?;
     if !device.rank().is_leader() {
         return Ok(());
     }
-    warn_of_damage(&mut loader);
     print(&if json { scores_as_json(&scores)? } else { describe(&scores) });
     match &model.trained.run {
         Some(_) if source.setup.overrides_anything() => say(

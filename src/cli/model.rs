@@ -1,5 +1,6 @@
 //! The arguments that name trained weights, which `sample`, `eval` and `export` take.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -70,8 +71,28 @@ impl ModelFlags {
         }
         let (experiment, device) =
             self.setup.open_config(&trained.config, trained.config_text(), more, on_cpu)?;
+        gantrain_train::check_commands(
+            &experiment,
+            &(trained.step(), shared_arguments()),
+            &device,
+        )?;
         Ok(Model { trained, experiment, device })
     }
+}
+
+/// The command line, without what each rank may have its own of.
+fn shared_arguments() -> Vec<String> {
+    let mut words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
+    let mut shared = Vec::new();
+    while let Some(word) = words.next() {
+        let (name, is_whole) = word.split_once('=').map_or((&*word, false), |own| (own.0, true));
+        if !["--memory", "--host-memory", "--device", "--data"].contains(&name) {
+            shared.push(word);
+        } else if !is_whole {
+            words.next();
+        }
+    }
+    shared
 }
 
 impl Model {
@@ -136,9 +157,16 @@ impl Model {
     }
 }
 
-pub fn warn_of_damage(loader: &mut Loader) {
-    for (path, cause) in loader.take_newly_damaged() {
-        say(&format!("WARNING: skipped {path}, which cannot be decoded: {cause}"));
-    }
-    loader.take_warnings().iter().for_each(|warning| say(warning));
+/// All ranks call this at their end. It waits for the slowest, and the leader speaks for all.
+pub fn warn_of_damage(loader: Option<&mut Loader>, device: &Device) -> Result<()> {
+    let own = loader.map_or(Vec::new(), |loader| {
+        let damaged = loader.take_newly_damaged().into_iter().map(|(path, cause)| {
+            format!("WARNING: skipped {path}, which cannot be decoded: {cause}")
+        });
+        damaged.chain(loader.take_warnings()).collect()
+    });
+    let all = device.ranks().patiently(|| device.ranks().all_gather("warnings", &own))?;
+    let mut said = BTreeSet::new();
+    all.iter().flatten().filter(|&warning| said.insert(warning)).for_each(|warning| say(warning));
+    Ok(())
 }

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use gantrain_device::{Device, GPU_CONTEXT, Limit, LimitSource, Precision, Ranks, Traffic};
-use gantrain_host::Rank;
 use gantrain_host::error::bad_input;
 use gantrain_host::size::{GIB, MIB, Size};
+use gantrain_host::{HostMemory, Rank};
 use gantrain_recipe::Experiment;
 use gantrain_train::{RunForecast, plan};
 
@@ -17,8 +17,11 @@ use super::terminal::{ConsoleListener, duration, print, say, table};
 const HOST_FOR_A_GPU: u64 = 4 * GIB;
 /// A job holds the supervisor's process too.
 const SUPERVISOR: u64 = 12 * MIB;
-/// An allowance for an MPI library and its launcher.
-const FOR_MPI: u64 = 48 * MIB;
+/// What an MPI library takes of a rank's budget. Open MPI 4.1 was seen to take 10 MiB.
+const FOR_MPI: u64 = 12 * MIB;
+const FOR_LAUNCHER: u64 = 36 * MIB;
+/// An estimate of NCCL's buffers on each card.
+const FOR_NCCL: u64 = 512 * MIB;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -55,10 +58,13 @@ pub struct Arguments {
 
 pub fn run(Arguments { setup, out, steps, dry_run, for_gpu, ranks }: Arguments) -> Result<()> {
     let (experiment, device) = match for_gpu {
-        Some(size) => open_for_gpu(&setup, size)?,
+        Some(size) => open_for_gpu(&setup, size, outside_budget(ranks))?,
         None => setup.open()?,
     };
     let device = device.with_ranks(Ranks::pretended(Rank { index: 0, count: ranks }));
+    if ranks > 1 {
+        device.set_aside(FOR_MPI)?;
+    }
     let measures = !dry_run && for_gpu.is_none();
     say(&format!(
         "{}; {}; memory limit {}",
@@ -72,12 +78,17 @@ pub fn run(Arguments { setup, out, steps, dry_run, for_gpu, ranks }: Arguments) 
     Ok(())
 }
 
-fn open_for_gpu(setup: &Setup, Size(card): Size) -> Result<(Experiment, Device)> {
-    let Some(bytes) = card.checked_sub(GPU_CONTEXT).filter(|&bytes| bytes > 0) else {
+/// What a card holds besides tensors.
+fn outside_budget(ranks: usize) -> u64 {
+    GPU_CONTEXT + if ranks > 1 { FOR_NCCL } else { 0 }
+}
+
+fn open_for_gpu(setup: &Setup, Size(card): Size, taken: u64) -> Result<(Experiment, Device)> {
+    let Some(bytes) = card.checked_sub(taken).filter(|&bytes| bytes > 0) else {
         return Err(bad_input!(
             "--for-gpu {} is too small: CUDA and cuDNN take about {}. Give the card's whole memory, such as 8GiB",
             Size(card),
-            Size(GPU_CONTEXT)
+            Size(taken)
         ));
     };
     let (experiment, cpu) = setup.open_on_cpu_for_gpu()?;
@@ -136,10 +147,12 @@ fn totals(
     let memory = match device.is_on_gpu() {
         true => format!(
             "a card with {} MiB free, and --mem={}M",
-            (peak + GPU_CONTEXT).div_ceil(MIB),
+            (peak + outside_budget(device.rank().count)).div_ceil(MIB),
             request(HOST_FOR_A_GPU + device.occupied_on_host() + offloaded_bytes)
         ),
-        false if traffic.is_some() => format!("--mem={}M", request(peak + SUPERVISOR + FOR_MPI)),
+        false if traffic.is_some() => {
+            format!("--mem={}M", request(peak + SUPERVISOR + FOR_LAUNCHER))
+        }
         false => format!("--mem={}M", request(peak + SUPERVISOR)),
     };
     let time = total_seconds

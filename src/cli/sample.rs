@@ -157,7 +157,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         }
         .fill(pipeline, &mut output)
     })?;
-    loader.iter_mut().for_each(warn_of_damage);
+    warn_of_damage(loader.as_mut(), &model.device)?;
     say(&format!("Wrote {made} picture{} to {}.", if made == 1 { "" } else { "s" }, out.display()));
     Ok(())
 }

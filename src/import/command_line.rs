@@ -131,7 +131,7 @@ impl Options {
                     .to_owned(),
                 _ => std::iter::from_fn(&mut next).collect(),
             };
-            if (value.contains('$') || value.matches('%').count() > 1)
+            if (value.contains('$') || value.starts_with('%') || value.matches('%').count() > 1)
                 && KEY_USES.iter().any(|(known, key_use)| {
                     *known == name && matches!(key_use, super::KeyUse::ConfigKey(_))
                 })

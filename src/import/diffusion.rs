@@ -96,6 +96,12 @@ pub fn import(text: &str, processes: u64) -> Result<Draft> {
             }
         }
     }
+    let is_other = |name: &str| name.ends_with("Diffusion") && name != "GaussianDiffusion";
+    if let Some((name, line)) = script.called().find(|(name, _)| is_other(name)) {
+        draft.warn(format!(
+            "line {line}: gantrain has no {name}. The settings are those of GaussianDiffusion(...)"
+        ));
+    }
     set_defaults(&mut draft, &given);
     combine(&mut draft, &mut given, processes)?;
     for (name, value) in given {

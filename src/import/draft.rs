@@ -129,11 +129,19 @@ impl Draft {
     /// Writes in what the initial weights were trained with. A preset gives way to all of that, and
     /// a user's own settings to none.
     pub fn adopt(&mut self, experiment: &Experiment) -> Result<()> {
-        for Implied { key, value, .. } in InitialWeights::implied(experiment)? {
+        for Implied { key, value, is_certain } in InitialWeights::implied(experiment)? {
             let may_change = self.mapped == 0 || !experiment.states(&key);
-            if may_change && value.as_str() != Some(Implied::UNKNOWN) {
+            if value.as_str() == Some(Implied::UNKNOWN) {
+                self.warn(format!(
+                    "the weights were trained with a `{key}` that gantrain does not have"
+                ));
+            } else if may_change {
                 self.set(&key, value.to_string().parse::<Value>()?, "as in the weights");
                 self.remark(format!("{key} = {value}, as in the weights"));
+            } else if is_certain {
+                self.warn(format!(
+                    "the weights were trained with `{key} = {value}`, and these settings differ"
+                ));
             }
         }
         Ok(())

@@ -26,6 +26,8 @@ enum KeyUse {
     Unused(&'static str),
 }
 
+/// The starts of LoFGAN's and HiSD's options, which choose only the settings, cards and folders.
+const BESIDE_YAML: [&str; 4] = ["--conf", "--gpu", "--output", "--resume"];
 const OWN_READERS: KeyUse = KeyUse::Unused("gantrain chooses how many threads read the data");
 
 /// A YAML file of LoFGAN or HiSD, a Python script for DDPM, or a script that runs any of them.
@@ -47,14 +49,14 @@ pub fn file(path: &Path) -> Result<Draft> {
         python_file(path, 1)
     } else if has_command && !is(&["yaml", "yml"]) {
         let command = shell::command(&text, is_batch);
-        command.and_then(|own| words(&own)).map_err(|error| error.context(name.to_string()))
+        command.and_then(|own| plain_words(&own)).map_err(|error| error.context(name.to_string()))
     } else {
         yaml_file(path)
     }
 }
 
 pub fn script(text: &str) -> Result<Draft> {
-    words(&shell::command(&shell::plain_text(text), false)?)
+    plain_words(&shell::command(&shell::plain_text(text), false)?)
 }
 
 /// A training command, as a shell has split it.
@@ -64,12 +66,16 @@ pub fn words(given: &[String]) -> Result<Draft> {
         let pieces = word.split(|letter: char| letter.is_whitespace() && !letter.is_ascii());
         pieces.filter(|piece| !piece.is_empty() || word.is_empty()).map(shell::plain_text)
     }));
-    if shell::tests_only(&words) {
+    plain_words(&words)
+}
+
+fn plain_words(words: &[String]) -> Result<Draft> {
+    if shell::tests_only(words) {
         return Err(bad_input!(
             "test.py has none of the training settings; give the train.py command, and the checkpoint with --weights"
         ));
     }
-    let launch = Launch::of(&words);
+    let launch = Launch::of(words);
     options::check_program(launch.arguments)?;
     let processes = launch.processes();
     let path_of = |text: &str| PathBuf::from(text.replace('\\', "/"));
@@ -81,7 +87,16 @@ pub fn words(given: &[String]) -> Result<Draft> {
     let mut draft = match (settings, launch.script.map(path_of).filter(is_diffusion)) {
         (Some(settings), _) if !has_data => {
             let mut draft = yaml_file(&path_of(settings))?;
-            draft.remark(format!("the settings are those of {settings}; the command's other options choose only the cards and folders"));
+            draft.remark(format!("the settings are those of {settings}"));
+            let options = launch.arguments.iter().filter(|word| word.starts_with("--"));
+            for option in
+                options.filter(|own| !BESIDE_YAML.iter().any(|known| own.starts_with(known)))
+            {
+                draft.warn(format!("{option} is left out: the reference code takes its settings only from that file"));
+            }
+            if let Some(count @ 2..) = processes {
+                draft.warn(format!("the batch is the file's. If each of the {count} processes loads one of its own, multiply `train.batch_size` by {count}"));
+            }
             draft
         }
         (_, Some(script)) if !has_data => {
@@ -97,7 +112,7 @@ pub fn words(given: &[String]) -> Result<Draft> {
         _ => command_line::import(launch.arguments, processes.unwrap_or(1))?,
     };
     if processes.is_none() {
-        draft.warn("the command does not say how many processes it starts. If each loads a batch of its own, multiply `train.batch_size` by their number".to_owned());
+        draft.warn("the command does not say how many processes train. If each loads a batch of its own, multiply `train.batch_size` by their number".to_owned());
     }
     Ok(draft)
 }

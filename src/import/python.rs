@@ -11,6 +11,8 @@ use py_literal::Value as Literal;
 /// The literals' parser takes a multiple of the time for each level.
 const MOST_BRACKETS: usize = 3;
 const LONGEST_LITERAL: usize = 4096;
+/// A statement may follow these and a colon on the same line.
+const BARE_CLAUSES: [&str; 4] = ["else", "try", "except", "finally"];
 
 #[derive(pest_derive::Parser)]
 #[grammar_inline = r##"
@@ -78,7 +80,11 @@ impl<'s> Script<'s> {
             let is_plain = match targets {
                 [_] => true,
                 // With a type's annotation.
-                [_, colon, last] => colon.text == ":" && last.rule == Rule::word,
+                [first, colon, last] => {
+                    colon.text == ":"
+                        && last.rule == Rule::word
+                        && !BARE_CLAUSES.contains(&first.text)
+                }
                 _ => false,
             };
             for name in targets.iter().take(if is_plain { 1 } else { place }) {
@@ -86,7 +92,27 @@ impl<'s> Script<'s> {
                 known.or_insert_with(|| is_plain.then(|| value.to_vec()));
             }
         }
+        // Loops, parameters and `as` give a name other values too.
+        let mut closer = None;
+        for (place, token) in tokens.iter().enumerate() {
+            let before = place.checked_sub(1).map_or("", |own| tokens[own].text);
+            match (token.text, closer) {
+                ("for", None) => closer = Some(("in", token.depth)),
+                ("def" | "lambda", None) => closer = Some((":", token.depth)),
+                (text, _) if closer == Some((text, token.depth)) => closer = None,
+                (name, _) if before == "as" || (closer.is_some() && before != "=") => {
+                    variables.insert(name, None);
+                }
+                _ => {}
+            }
+        }
         Ok(Self { tokens, variables })
+    }
+
+    /// The names that are called, each with its line.
+    pub fn called(&self) -> impl Iterator<Item = (&str, usize)> {
+        let calls = self.tokens.windows(2).filter(|pair| pair[1].text == "(");
+        calls.map(|pair| (pair[0].text, pair[0].line))
     }
 
     /// The arguments of the one call of a class, if there is any.

@@ -5,39 +5,79 @@ use std::path::Path;
 use anyhow::Result;
 use gantrain_host::error::bad_input;
 
-/// Undoes what web pages and word processors do to code.
+/// Undoes what web pages and word processors do to code. What is between quotes stays as it is.
 pub fn plain_text(text: &str) -> String {
     let mut plain = String::with_capacity(text.len());
-    for letter in text.chars() {
+    for (letter, is_quoted) in with_quoting(text) {
         let starts_word = plain.is_empty() || plain.ends_with(char::is_whitespace);
         match letter {
+            _ if is_quoted => plain.push(letter),
             '\u{a0}' | '\u{2000}'..='\u{200a}' | '\u{202f}' | '\u{3000}' => plain.push(' '),
             '\u{200b}' | '\u{feff}' => {}
             '–' | '—' if starts_word => plain.push_str("--"),
-            '“' | '”' => plain.push('"'),
             _ => plain.push(letter),
         }
     }
     plain
 }
 
-/// The words of the one training command in a script. `is_batch` says that it is for Windows' `cmd`.
-pub fn command(text: &str, is_batch: bool) -> Result<Vec<String>> {
-    // The shell, cmd and PowerShell each continue a line in their own way.
-    let text = text.replace(" ^\n", " ").replace(" `\n", " ");
-    let text = if is_batch { text.replace('\\', "/") } else { text.replace("\\\n", " ") };
-    let is_comment = |line: &&str| {
-        let line = line.trim_start().trim_start_matches('@').to_lowercase();
+/// Each letter, and whether it is between the quotes of its line. Those quotes become straight ones.
+fn with_quoting(text: &str) -> impl Iterator<Item = (char, bool)> {
+    text.chars().scan(None, |open: &mut Option<char>, letter| {
+        let straight = match (letter, *open) {
+            ('“', None) | ('”', None | Some('“' | '”')) => '"',
+            ('‘', None) | ('’', Some('‘')) => '\'',
+            _ => letter,
+        };
+        let closes = letter == '\n' || straight != letter || *open == Some(letter);
+        match *open {
+            Some(_) if closes => *open = None,
+            Some(_) => return Some((letter, true)),
+            None => *open = ['"', '\''].contains(&straight).then_some(letter),
+        }
+        Some((straight, false))
+    })
+}
+
+/// A script's lines, without comments, and joined where they continue one another.
+fn whole_lines(text: &str) -> Vec<String> {
+    let is_comment = |line: &str| {
+        let line = line.trim_start_matches('@').to_lowercase();
         ["#", "::", "rem ", "echo "].iter().any(|start| line.starts_with(start))
             && !line.contains("&&")
             || line.starts_with('#')
     };
+    let (mut lines, mut goes_on) = (Vec::<String>::new(), false);
+    for line in text.lines().map(str::trim) {
+        if line.is_empty() || is_comment(line) {
+            goes_on = false;
+            continue;
+        }
+        // The shell, cmd and PowerShell each continue a line in their own way.
+        let start = ["\\", "^", " `"].iter().find_map(|mark| line.strip_suffix(mark));
+        let own = start.unwrap_or(line);
+        // No command starts with an option, so pasting has lost that line's mark.
+        match lines.last_mut().filter(|_| goes_on || line.starts_with("--")) {
+            Some(last) => last.extend(["\n", own]),
+            None => lines.push(own.to_owned()),
+        }
+        goes_on = start.is_some();
+    }
+    lines
+}
+
+/// The words of the one training command in a script. `is_batch` says that it is for Windows' `cmd`.
+pub fn command(text: &str, is_batch: bool) -> Result<Vec<String>> {
     let mut commands = Vec::new();
-    for line in text.lines().filter(|line| !is_comment(line)) {
+    for line in whole_lines(&if is_batch { text.replace('\\', "/") } else { text.to_owned() }) {
         if !(line.contains("--dataroot") || line.contains(".py")) {
             continue;
         }
-        let line = shlex::split(&keeping_backslashes(line).replace(';', " ; "))
+        let spaced = String::from_iter(with_quoting(&line).map(|own| match own {
+            (';', false) => " ; ".to_owned(),
+            (letter, _) => letter.to_string(),
+        }));
+        let line = shlex::split(&keeping_backslashes(&spaced))
             .ok_or_else(|| bad_input!("the command has a quote that is not closed"))?;
         let parts = line.split(|word| ["&&", "||", ";"].contains(&word.as_str()));
         commands.extend(parts.filter(|words| !tests_only(words)).map(<[_]>::to_vec));
@@ -107,6 +147,12 @@ impl<'w> Launch<'w> {
             each.checked_mul(count("--nnodes").unwrap_or(Some(1))?)?
         } else if has("accelerate") && has("launch") {
             count("--num_processes")??
+        } else if ["mpirun", "mpiexec", "horovodrun", "deepspeed"].into_iter().any(has) {
+            // Whether a script makes anything of these is not in the command.
+            return None;
+        } else if has("srun") && ["-n", "--ntasks"].iter().any(|own| count(own).flatten() > Some(1))
+        {
+            return None;
         } else {
             1
         };

@@ -61,11 +61,12 @@ impl Encoding {
         };
         let fits_png = holds(0.0, 65535.0) && bands <= 4;
         let fits_tiff = holds(0.0, 65535.0) || holds(-32768.0, 32767.0);
+        let is_bytes = range.is_none_or(|own| [own.black, own.white] == [0.0, 255.0]);
         let is_picture = matches!(bands, 1 | 3);
         let wants_tiff = extension.is_some_and(|own| own != "png");
         let format = stated.unwrap_or(match range.map_or(SampleType::Uint8, |own| own.stored_as) {
             _ if extension == Some("png") => Format::Png,
-            SampleType::Uint8 if range.is_none() && is_picture && !wants_tiff => Format::Png,
+            SampleType::Uint8 if is_bytes && is_picture && !wants_tiff => Format::Png,
             SampleType::Uint16 if fits_png && is_picture && !wants_tiff => Format::Png16,
             SampleType::Uint16 | SampleType::Int16 if fits_tiff => Format::Tiff16,
             _ => Format::Tiff32,

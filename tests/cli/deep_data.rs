@@ -74,7 +74,18 @@ fn steps_finer_than_8_bits_survive_from_files_to_the_network_and_back() {
     let largest = even.iter().zip(&odd).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
     assert!(largest > 0.0 && largest < 200.0 / 255.0, "{largest}");
 
-    project.run("sample runs/run --input new --out made --format png16").exits(0);
+    project.run("export runs/run --out w").exits(0);
+    let from = r#"--set train.initial_weights=["w/G.safetensors"]"#;
+    project.run(&format!("sample run.toml {from} --input new --out exported")).exits(0);
+    assert_eq!(even, floats(&project, "exported/even.tif"));
+
+    // Whole numbers from 1200 to 1400 would be coarser than 8 bits.
+    project.run("sample runs/run --input new --out made --format png16").exits(2).says("tiff32");
+    let wider = "sample runs/run --input new --out made --set data.range_b=[1000,3000]";
+    for format in ["png16", "tiff32"] {
+        project.run(&format!("{wider} --format {format}")).exits(0);
+    }
+    let even = floats(&project, "made/even.tif");
     let rounded = image::open(project.path("made/even.png")).unwrap().into_luma16().into_raw();
     assert!(rounded.iter().zip(&even).all(|(&a, b)| (f32::from(a) - b).abs() < 0.501));
     project.run("sample runs/run --input new --out all.tif").exits(2).says("give --out a folder");

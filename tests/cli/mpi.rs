@@ -211,6 +211,9 @@ fn sampling_and_evaluation_give_what_one_process_does() {
             (pictures, scores.output.lines().find(|line| line.contains("swd")).unwrap().to_owned())
         });
         assert!(alone.0.len() >= 5 && alone == shared, "{} and {}", alone.1, shared.1);
+        project.run("run.toml --steps 2 --memory 1G --out other").exits(0);
+        let apart = "set -- \"$GANTRAIN_MPIRUN\" -n 1 \"$@\" runs/run : -n 1 \"$@\" other";
+        Ran::of(project.spawn_after(apart, "eval --memory 1G")).exits(2).says("has another");
         assert_eq!(project.json_lines("runs/run/eval.jsonl").len(), 2);
     }
 }

@@ -117,3 +117,44 @@ fn a_ddpm_script_is_read_and_never_run() {
         project.run("import bad.py").exits(2).says(message);
     }
 }
+
+#[test]
+fn no_line_of_a_command_is_lost_and_quoted_text_is_kept() {
+    let project = Project::new("");
+    for (name, between) in [
+        ("a.bat", "^\n "),
+        ("a.bat", " ^ \n"),
+        ("a.sh", "\n  "),
+        ("a.sh", " \\\n\n"),
+        ("a.sh", " \\\n # --ngf 3 \\\n"),
+        ("a.sh", " # it's here\n"),
+    ] {
+        let text = format!(
+            "python train.py --dataroot x{between}--model pix2pix{between}--batch_size 4\n"
+        );
+        import(&project, name, &text, &["path = \"x\"", "batch_size = 4"]).says("\"pix2pix\"");
+    }
+    for (typed, path) in [("'a – b;c'", "a – b;c"), ("‘a b’", "a b"), ("“Bob’s”", "Bob’s")]
+    {
+        let text = format!("python train.py --dataroot {typed}; echo done");
+        import(&project, "a.sh", &text, &[&format!("path = \"{path}\"")]);
+    }
+    project.write("ansi.bat", b"rem caf\xe9\npython train.py --dataroot x");
+    project.run("import ansi.bat").exits(2).says("save it as UTF-8");
+    project.write("run.toml", "recipe =\u{a0}\"pggan\"\n");
+    project.run("run.toml").exits(2).says("non-breaking space");
+}
+
+#[test]
+fn a_variable_with_several_values_is_named_by_its_line() {
+    let project = Project::new("");
+    for change in
+        ["else: n = 7", "for n in (7, 8): pass", "def main(n = 7): pass", "with f() as n: pass"]
+    {
+        let text =
+            format!("n = 5\n{change}\nGaussianDiffusion(Unet(dim = 16), sampling_timesteps = n)\n");
+        import(&project, "t.py", &text, &[]).says("line 3: `sampling_timesteps = n`");
+    }
+    import(&project, "t.py", &format!("{DDPM}ElucidatedDiffusion(model)"), &[])
+        .says("no Elucidated");
+}

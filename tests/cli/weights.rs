@@ -106,3 +106,18 @@ fn a_pytorch_file_loads_whatever_it_was_called() {
     fs::copy(file, project.path("G.pth")).unwrap();
     project.run("import pix2pix-small --weights G.pth").exits(2).says("its first tensor is `bias`");
 }
+
+#[test]
+fn twin_networks_are_told_apart_by_name_or_else_with_a_warning() {
+    let project = Project::new(&PIX2PIX.replace("pix2pix", "cyclegan"));
+    project.run("export run.toml --out w").exits(0);
+    let sample = |name: &str, prefixes: &[&str]| {
+        let parts = Vec::from_iter(prefixes.iter().map(|&own| (own, "w/G_A.safetensors")));
+        join(&project, name, &parts, &[]);
+        project.run(&format!("sample run.toml --set train.initial_weights=[\"{name}\"]")).exits(0)
+    };
+    for name in ["g_b", "IMG_AUG_net_G_B"] {
+        sample(name, &[""]).says(&format!("G_B starts from {}\n", project.path(name).display()));
+    }
+    sample("paper", &["F.", "G."]).says("`G.` fits G_B too").says("`F.` fits G_A too");
+}

@@ -29,6 +29,8 @@ int ncclCommInitRank(FILE **communicator, int count, struct Id id, int rank) {
   return SUCCESS;
 }
 
+int ncclCommGetAsyncError(FILE *communicator, int *status) { return *status = communicator ? SUCCESS : INVALID_USAGE; }
+
 int ncclGroupStart(void) { return is_in_group++ ? INVALID_USAGE : SUCCESS; }
 
 int ncclGroupEnd(void) {

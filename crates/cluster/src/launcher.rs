@@ -3,7 +3,7 @@
 //! Launchers lose exit codes, and kill their ranks on most signals. So the ranks report on standard
 //! output, and are stopped with USR1, which every launcher passes on.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
@@ -46,6 +46,8 @@ fn command_for(count: usize) -> Result<Command> {
                 MpiFamily::Mpich => "--mpi=pmi2",
             });
         }
+        // The shell of `srun --pty` holds the job's tasks.
+        command.args(variable("SLURM_PTY_PORT").map(|_| "--overlap"));
         // Slurm 22.05 and 23.02 do not pass this on to a step.
         command.args(variable("SLURM_CPUS_PER_TASK").map(|cpus| format!("--cpus-per-task={cpus}")));
         return Ok(command);
@@ -116,7 +118,15 @@ fn read_reports(launcher: &mut Child) -> Result<Receiver<Report>> {
             let line = String::from_utf8_lossy(&line);
             match line.split_once(REPORT).and_then(|(_, json)| serde_json::from_str(json).ok()) {
                 Some(report) => drop(outbox.send(report)),
-                None => drop(writeln!(std::io::stdout(), "{line}")),
+                None => {
+                    if let Err(error) = writeln!(std::io::stdout(), "{line}")
+                        && error.kind() != ErrorKind::BrokenPipe
+                    {
+                        let _ =
+                            writeln!(std::io::stderr(), "error: cannot write the output: {error}");
+                        let _ = outbox.send(Report { code: Some(1), ..Report::default() });
+                    }
+                }
             }
         }
     };

@@ -57,10 +57,15 @@ impl Document {
             resolved: Table::new(),
         };
         document.table = document.text.parse().map_err(|error: toml::de::Error| {
-            document.error_at(
-                error.span().map(|span| span.start),
-                format!("not valid TOML: {}", error.message()),
-            )
+            let start = error.span().map(|span| span.start);
+            let before = start.and_then(|start| text.get(..start)).unwrap_or_default();
+            let line = text[before.rfind('\n').map_or(0, |end| end + 1)..].lines().next();
+            let is_odd_space = |letter: char| letter.is_whitespace() && !letter.is_ascii();
+            let hint = match line.is_some_and(|line| line.contains(is_odd_space)) {
+                true => ". The line has a non-breaking space; type a plain one in its place",
+                false => "",
+            };
+            document.error_at(start, format!("not valid TOML: {}{hint}", error.message()))
         })?;
         for change in overrides {
             change.apply(&mut document.table)?;

@@ -88,13 +88,14 @@ impl Dataset {
         host: &dyn HostMemory,
     ) -> Result<Self> {
         let found = find(path, options, host)?;
-        let mut pairing = None;
+        let (mut pairing, mut warnings) = (None, Vec::new());
         let (training, held_out) = match dataset_kind {
             DatasetKind::Single => (vec![found.single(host)?], Vec::new()),
             DatasetKind::Paired { swapped, most } | DatasetKind::Unpaired { swapped, most } => {
                 let paired = matches!(dataset_kind, DatasetKind::Paired { .. });
                 let (mut training, held_out);
-                (training, held_out, pairing) = found.two_sided(paired, swapped, options, host)?;
+                (training, held_out, pairing) =
+                    found.two_sided(paired, swapped, options, &mut warnings, host)?;
                 training.iter_mut().for_each(|group| {
                     group.members.end =
                         group.members.start + group.members.len().min(most.unwrap_or(usize::MAX))
@@ -105,7 +106,10 @@ impl Dataset {
             DatasetKind::Classes { training, shots } => found.classes(training, shots, host)?,
             DatasetKind::Lists(ref tags) => (found.lists(tags, host)?, Vec::new()),
         };
-        let mut dataset = Self { held_out, pairing, ..Self::of(dataset_kind, training, options) };
+        let sources = training.iter().flat_map(|group| group.collection.sources());
+        warnings.extend(sources.take(1).flat_map(|source| source.warning()));
+        let mut dataset =
+            Self { held_out, pairing, warnings, ..Self::of(dataset_kind, training, options) };
         dataset.choose_ranges(host).map(|()| dataset)
     }
 
@@ -119,6 +123,7 @@ impl Dataset {
             pairing: None,
             ranges: Ranges::default(),
             range_warnings: Vec::new(),
+            warnings: Vec::new(),
         }
     }
 
@@ -194,6 +199,7 @@ impl Found<'_> {
         paired: bool,
         swapped: bool,
         options: &DataOptions,
+        warnings: &mut Vec<String>,
         host: &dyn HostMemory,
     ) -> Result<(Vec<Group>, Vec<Group>, Option<Pairing>)> {
         let groups = |sides| match sides {
@@ -210,7 +216,7 @@ impl Found<'_> {
             Self::Folder(root, _) => {
                 let root = Folder::scan(root, options.as_released, host)?;
                 let TwoSided { pairing, training, held_out } =
-                    pairs::find(&root, paired, options, host)?;
+                    pairs::find(&root, paired, options, warnings, host)?;
                 return Ok((groups(training), held_out.map_or(Vec::new(), groups), Some(pairing)));
             }
             Self::Synthetic if paired => vec![synthetic(2, 0..SYNTHETIC_PAIRS)],
@@ -218,7 +224,7 @@ impl Found<'_> {
                 .map(|start| synthetic(1, start..start + SYNTHETIC_PAIRS))
                 .into(),
             Self::Npy(npy) if paired => {
-                pairs::check_side_by_side(&npy, false, options, host)?;
+                warnings.extend(pairs::check_side_by_side(&npy, 0, options, host)?);
                 groups(Sides::Joined(Arc::new(npy)))
             }
             Self::Npy(npy) => return Err(pairs::no_domains(npy.path())),

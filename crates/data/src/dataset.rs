@@ -25,6 +25,8 @@ pub struct Dataset {
     pub(super) pairing: Option<Pairing>,
     pub(super) ranges: Ranges,
     pub(super) range_warnings: Vec<String>,
+    /// Doubts about which pictures were found.
+    pub(super) warnings: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -199,7 +201,11 @@ impl Dataset {
             let key = self.dataset_kind.range_key(side);
             Some(format!("{} values, with data.{key} = {range}", range.stored_as))
         });
-        pairing.chain(ranges).chain(self.range_warnings.clone()).collect()
+        pairing
+            .chain(ranges)
+            .chain(self.warnings.clone())
+            .chain(self.range_warnings.clone())
+            .collect()
     }
 
     /// A sample's label and items.

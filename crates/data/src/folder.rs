@@ -192,6 +192,10 @@ impl Source for Folder {
         Some(self)
     }
 
+    fn warning(&self) -> Option<String> {
+        self.listing.warning.clone()
+    }
+
     fn is_slow(&self) -> bool {
         true
     }

@@ -22,6 +22,7 @@ mod order;
 mod outline;
 mod pairs;
 mod path;
+mod phases;
 mod ranges;
 mod report;
 mod single_images;

@@ -24,6 +24,7 @@ pub struct Listing {
     pub files: Vec<Listed>,
     /// The page that each of `files` is. It is empty if there are no stacks.
     pub pages: Vec<Option<Page>>,
+    pub warning: Option<String>,
     archive: Option<(Archive, Vec<Member>)>,
 }
 
@@ -38,7 +39,7 @@ pub struct Listed {
 impl Listing {
     pub fn new(root: &Path) -> Self {
         let (names, files, pages) = Default::default();
-        Self { root: root.to_owned(), names, files, pages, archive: None }
+        Self { root: root.to_owned(), names, files, pages, warning: None, archive: None }
     }
 
     /// Lists the images, sorted so that the order is the same on every file system.

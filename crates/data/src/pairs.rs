@@ -1,5 +1,6 @@
 //! Finds the two sides of pairs or domains in a folder, and which of its files are held out.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use gantrain_host::HostMemory;
 use gantrain_host::error::bad_input;
 
 use super::folder::Folder;
+use super::phases::{Phase, SEPARATORS, folders_of, phase_of, split_phase};
 use super::source::{Selection, Source};
 use super::{DataOptions, Layout};
 
@@ -29,27 +31,9 @@ const USUAL_SIDES: [[&str; 2]; 14] = [
     ["noisy", "clean"],
     ["blur", "sharp"],
 ];
-const PHASES: [(&str, Phase); 7] = [
-    ("training", Phase::Train),
-    ("train", Phase::Train),
-    ("validation", Phase::Validation),
-    ("valid", Phase::Validation),
-    ("val", Phase::Validation),
-    ("testing", Phase::Test),
-    ("test", Phase::Test),
-];
-const SEPARATORS: [char; 4] = ['_', '-', '.', ' '];
-/// How many pictures are looked at for one that is wide enough to be a pair.
-const LOOKED_AT: usize = 4;
+/// How many pictures are looked at to see if they are wide enough to be pairs.
+const LOOKED_AT: usize = 8;
 const HOW_TO_STATE: &str = "Name the input's and the target's folder or file suffix, as in `data.sides = [\"photo\", \"map\"]`, or set `data.layout = \"side_by_side\"`";
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
-    Unnamed,
-    Train,
-    Validation,
-    Test,
-}
 
 /// How a data set tells its sides apart.
 #[derive(Clone, Debug, PartialEq)]
@@ -72,32 +56,6 @@ pub struct TwoSided {
 
 /// A side's files, each with the name that its partner shares.
 type Keyed = Vec<(PathBuf, u32)>;
-
-/// Splits a folder's name such as `trainA`, `test_input` or `gt-val`.
-fn split_phase(name: &str) -> (Phase, String) {
-    let name = name.to_lowercase();
-    let is_attached = |rest: &str| {
-        ["a", "b", "x", "y"].contains(&rest) || rest.bytes().all(|byte| byte.is_ascii_digit())
-    };
-    let found = PHASES.iter().find_map(|&(word, phase)| {
-        let after = name
-            .strip_prefix(word)
-            .and_then(|rest| rest.strip_prefix(SEPARATORS).or(is_attached(rest).then_some(rest)));
-        let before = || name.strip_suffix(word)?.strip_suffix(SEPARATORS);
-        Some((phase, after.or_else(before)?.to_owned()))
-    });
-    found.unwrap_or((Phase::Unnamed, name))
-}
-
-fn folders_of(file: &Path) -> impl Iterator<Item = (Phase, String)> {
-    file.parent().into_iter().flatten().map(|name| split_phase(&name.to_string_lossy()))
-}
-
-/// The outermost folder that names a phase decides.
-fn phase_of(file: &Path) -> Phase {
-    let mut phases = folders_of(file).map(|(phase, _)| phase);
-    phases.find(|&phase| phase != Phase::Unnamed).unwrap_or(Phase::Unnamed)
-}
 
 impl Pairing {
     /// A file's side, and its name without that or the phase.
@@ -144,18 +102,47 @@ pub fn find(
     root: &Folder,
     paired: bool,
     options: &DataOptions,
+    warnings: &mut Vec<String>,
     host: &dyn HostMemory,
 ) -> Result<TwoSided> {
     let phases = Vec::from_iter((0..root.len()).map(|index| phase_of(root.local(index))));
+    let found = find_sides(root, &phases, paired, options, warnings, host)?;
+    let used = match &found.training {
+        Sides::Joined(source) => source.len(),
+        Sides::Apart([a, b]) => a.len() + b.len(),
+    };
+    let candidates = phases.iter().filter(|phase| !phase.is_held_out()).count();
+    if candidates > used {
+        warnings.push(format!(
+            "WARNING: only {used} of the {candidates} pictures in {} that are not held out will train. The others are outside the training folder or its two sides",
+            root.root().display()
+        ));
+    }
+    Ok(found)
+}
+
+fn find_sides(
+    root: &Folder,
+    phases: &[Phase],
+    paired: bool,
+    options: &DataOptions,
+    warnings: &mut Vec<String>,
+    host: &dyn HostMemory,
+) -> Result<TwoSided> {
     let first_of = |wanted: [Phase; 2]| wanted.into_iter().find(|phase| phases.contains(phase));
-    let files_in = |phase| Vec::from_iter((0..).zip(&phases).filter(|own| Some(*own.1) == phase));
+    let files_in = |phase| Vec::from_iter((0..).zip(phases).filter(|own| Some(*own.1) == phase));
     let [training, held_out] = [[Phase::Train, Phase::Unnamed], [Phase::Validation, Phase::Test]]
         .map(|wanted| Vec::from_iter(files_in(first_of(wanted)).into_iter().map(|own| own.0)));
     let is_stated =
         options.sides.is_some() || options.layout.is_some_and(|own| own != Layout::Folders);
     let has_phases = training.len() < root.len();
+    // The usual places are whole folders, which would take these along.
+    let holds_out_inside = (0..root.len()).any(|index| {
+        phases[index].is_held_out()
+            && folders_of(root.local(index)).any(|(phase, _)| phase == Phase::Train)
+    });
 
-    if options.as_released || !is_stated {
+    if options.as_released || !(is_stated || holds_out_inside) {
         let may_join = options.as_released && paired;
         let phases = ["train", ""].into_iter();
         for phase in phases.filter(|phase| options.as_released || !(phase.is_empty() && has_phases))
@@ -192,40 +179,55 @@ pub fn find(
             None => Arc::new(Selection { source: Arc::new(root.clone()), indices: files }),
         })
     };
-    let has_twins = has_twin_folders(root, &training);
+    let twins = count_twins(root, &training);
     let training = joined(training).expect("there are training files");
-    check_side_by_side(&*training, has_twins, options, host)?;
+    warnings.extend(check_side_by_side(&*training, twins, options, host)?);
     let held_out = joined(held_out).map(Sides::Joined);
     Ok(TwoSided { pairing: Pairing::SideBySide, training: Sides::Joined(training), held_out })
 }
 
-/// Refuses to cut pictures in half that may well be whole ones.
+/// Refuses to cut pictures in half that may well be whole ones, and warns if some doubt is left.
+/// `twins` is from [`count_twins`].
 pub fn check_side_by_side(
     source: &dyn Source,
-    has_twins: bool,
+    twins: usize,
     options: &DataOptions,
     host: &dyn HostMemory,
-) -> Result<()> {
+) -> Result<Option<String>> {
     if options.as_released || options.layout == Some(Layout::SideBySide) {
-        return Ok(());
+        return Ok(None);
     }
-    let mut doubtful = None;
+    let mut sizes = Vec::new();
     for index in (0..source.len()).step_by(source.len().div_ceil(LOOKED_AT)) {
-        let mut size = None;
-        source.look(index, host, &mut |image| size = Some((image.width, image.height)))?;
-        match size {
-            Some((width, height)) if width >= 2 * height || (width > height && !has_twins) => {
-                return Ok(());
-            }
-            _ => doubtful = doubtful.or(size.map(|size| (index, size))),
-        }
+        source.look(index, host, &mut |image| sizes.push((index, image.width, image.height)))?;
     }
-    let Some((index, (width, height))) = doubtful else { return Ok(()) };
-    Err(bad_input!(
-        "{} is {width}x{height}{}, so it is unclear whether it holds a pair side by side. {HOW_TO_STATE}",
-        source.name(index),
-        if has_twins { ", and another folder has a file of its name" } else { "" }
-    ))
+    // A name that recurs many times is more likely a frame's number in several sequences.
+    let is_doubtful = |&&(_, width, height): &&(usize, u32, u32)| match twins {
+        0 => width <= height,
+        1 => true,
+        _ => width < 2 * height,
+    };
+    let doubtful = Vec::from_iter(sizes.iter().filter(is_doubtful));
+    if let Some((index, width, height)) =
+        doubtful.first().filter(|_| 2 * doubtful.len() >= sizes.len())
+    {
+        return Err(bad_input!(
+            "{} is {width}x{height}{}, so it is unclear whether it holds a pair side by side. {HOW_TO_STATE}",
+            source.name(*index),
+            if twins > 0 {
+                ", and its name recurs in another folder or with another suffix"
+            } else {
+                ""
+            }
+        ));
+    }
+    let narrow = sizes.iter().find(|(_, width, height)| *width < 2 * height);
+    Ok(narrow.map(|(index, width, height)| {
+        format!(
+            "WARNING: {} is {width}x{height}, which is narrow for a pair, and is cut in half. {HOW_TO_STATE}",
+            source.name(*index)
+        )
+    }))
 }
 
 pub fn no_domains(path: &Path) -> anyhow::Error {
@@ -336,6 +338,9 @@ fn split(root: &Folder, files: &[u32], pairing: &Pairing) -> [Keyed; 2] {
 /// Makes a source of each side's files. Pairs are matched by their names.
 fn select(folders: [&Folder; 2], mut sides: [Keyed; 2], paired: bool) -> Result<Sides> {
     sides.iter_mut().for_each(|side| side.sort());
+    if paired && !sides[0].iter().map(|own| &own.0).eq(sides[1].iter().map(|own| &own.0)) {
+        sides.iter_mut().for_each(drop_shared_suffix);
+    }
     let places = 0..if paired { sides[0].len().max(sides[1].len()) } else { 0 };
     for place in places {
         let keys = sides.each_ref().map(|side| side.get(place).map(|(key, _)| key));
@@ -355,11 +360,36 @@ fn select(folders: [&Folder; 2], mut sides: [Keyed; 2], paired: bool) -> Result<
     })))
 }
 
-/// Whether the first file's name recurs in another folder, as the halves of a pair would.
-fn has_twin_folders(root: &Folder, files: &[u32]) -> bool {
-    let first = root.local(files[0] as usize);
-    files
-        .iter()
-        .map(|&index| root.local(index as usize))
-        .any(|other| other.file_stem() == first.file_stem() && other.parent() != first.parent())
+/// Splits a name such as `0001_mask` before its last word.
+fn split_suffix(name: &str) -> Option<(&str, &str)> {
+    let is_word = |word: &str| word.starts_with(char::is_alphabetic);
+    name.rsplit_once(SEPARATORS).filter(|(start, word)| !start.is_empty() && is_word(word))
+}
+
+/// Files in two folders often carry their side's name too, as in `target/0001_gt.png`.
+fn drop_shared_suffix(side: &mut Keyed) {
+    fn parts(key: &Path) -> Option<(&str, &str)> {
+        split_suffix(key.file_name()?.to_str()?)
+    }
+    let suffix = parts(&side[0].0).map(|(_, suffix)| suffix);
+    let shortened = side.iter().map(|(key, index)| {
+        let (start, _) = parts(key).filter(|(_, own)| Some(*own) == suffix)?;
+        Some((key.with_file_name(start), *index))
+    });
+    if let Some(shortened) = shortened.collect() {
+        *side = shortened;
+        side.sort();
+    }
+}
+
+/// How many other files have the first one's name, in another folder or but for a suffix, as the
+/// other half of a pair would.
+fn count_twins(root: &Folder, files: &[u32]) -> usize {
+    let name = |file: &Path| {
+        let stem = file.file_stem().unwrap_or_default().to_string_lossy();
+        split_suffix(&stem).map_or(&*stem, |(start, _)| start).to_owned()
+    };
+    let paths = files.iter().map(|&index| root.local(index as usize));
+    let first = name(root.local(files[0] as usize));
+    BTreeSet::from_iter(paths.filter(|path| name(path) == first)).len() - 1
 }

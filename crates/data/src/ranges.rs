@@ -53,7 +53,7 @@ impl Ranges {
             let own = self.0[part];
             let Some([black, white]) = kind.stated_range(options, part) else { return own };
             let stored_as = own.map_or(SampleType::Float, |own| own.stored_as);
-            let is_bytes = own.is_none() && [black, white] == [0.0, 255.0];
+            let is_bytes = own.is_none() && are_plain_bytes(Some([black, white]), options);
             (!is_bytes).then_some(ValueRange { black, white, nodata: options.nodata, stored_as })
         }))
     }
@@ -124,15 +124,17 @@ impl Dataset {
     pub(super) fn choose_ranges(&mut self, host: &dyn HostMemory) -> Result<()> {
         for side in 0..self.dataset_kind.sides() {
             let stated = self.dataset_kind.stated_range(&self.options, side);
-            let survey = self.survey(side, stated.is_some(), host)?;
+            let is_stated = stated.is_some() || !are_plain_bytes(stated, &self.options);
+            let survey = self.survey(side, is_stated, host)?;
             let [black, white] = match survey.deepest() {
-                SampleType::Uint8 if stated.is_none_or(|range| range == [0.0, 255.0]) => continue,
+                SampleType::Uint8 if are_plain_bytes(stated, &self.options) => continue,
                 _ => stated.unwrap_or_else(|| survey.default_range()),
             };
             let (nodata, stored_as) = (self.options.nodata, survey.deepest());
             let range = ValueRange { black, white, nodata, stored_as };
             self.ranges.0[side] = Some(range);
-            self.range_warnings.extend(self.warn_of_little(side, &survey, range));
+            let little = self.warn_of_little(side, &survey, range);
+            self.range_warnings.extend(little.or_else(|| warn_of_outlier(&survey, range)));
         }
         if self.dataset_kind.sides() == 1 {
             self.ranges.0[1] = self.ranges.0[0];
@@ -182,4 +184,17 @@ impl Dataset {
         }
         Ok(Survey::of_both(surveys))
     }
+}
+
+/// Whether the config lets 8-bit data reach the network as bytes. No data is black, as 0 is.
+fn are_plain_bytes(stated: Option<[f64; 2]>, options: &DataOptions) -> bool {
+    stated.is_none_or(|range| range == [0.0, 255.0])
+        && options.nodata.is_none_or(|value| !(1.0..=255.0).contains(&value))
+}
+
+pub(super) fn warn_of_outlier(survey: &Survey, range: ValueRange) -> Option<String> {
+    let value = survey.outlier(range)?;
+    Some(format!(
+        "WARNING: apart from {value:?}, the values fill little of the range {range}. If that value means no data, set `data.nodata = {value:?}`"
+    ))
 }

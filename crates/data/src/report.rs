@@ -10,7 +10,7 @@ use gantrain_image::{DecodedImage, Read, Remark, SampleType, Survey, ValueRange}
 use image::RgbImage;
 use rayon::prelude::*;
 
-use super::ranges::View;
+use super::ranges::{View, warn_of_outlier};
 use super::{ChwImage, Dataset, DatasetKind};
 
 /// How many images are decoded between progress reports and checks for signals.
@@ -134,6 +134,7 @@ impl Dataset {
                 1 => remark.warning(name),
                 _ => remark.warning(&format!("{name}, like {} more,", count - 1)),
             }));
+        warnings.extend(self.warnings.clone());
         let sides = (0..self.dataset_kind.sides()).map(|side| {
             let survey = Survey::of_both(report.surveys[side]);
             let range = self.ranges.of_part(side);
@@ -145,7 +146,7 @@ impl Dataset {
                 Some(_) => Some(survey.tight_range()),
                 None => is_needed.then(|| survey.default_range()),
             };
-            warnings.extend(little);
+            warnings.extend(little.or_else(|| warn_of_outlier(&survey, range?)));
             let key = self.dataset_kind.range_key(side);
             let proposal = proposed.map(|[black, white]| format!("{key} = [{black}, {white}]"));
             SideReport { survey, range, proposal }

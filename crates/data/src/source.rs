@@ -33,6 +33,11 @@ pub trait Source: Send + Sync {
         false
     }
 
+    /// A doubt about how the files were listed.
+    fn warning(&self) -> Option<String> {
+        None
+    }
+
     /// The underlying images, unless they are in memory and under [`Self::checksum`].
     fn on_disk(&self) -> Option<&dyn OnDisk> {
         None
@@ -97,6 +102,10 @@ impl Source for Selection {
 
     fn may_be_deep(&self, index: usize) -> bool {
         self.source.may_be_deep(self.indices[index] as usize)
+    }
+
+    fn warning(&self) -> Option<String> {
+        self.source.warning()
     }
 
     fn on_disk(&self) -> Option<&dyn OnDisk> {

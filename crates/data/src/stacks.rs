@@ -3,7 +3,7 @@
 use anyhow::Result;
 use gantrain_host::HostMemory;
 use gantrain_host::error::bad_input;
-use gantrain_image::tiff::{self, MOST_PAGES};
+use gantrain_image::tiff::{MOST_PAGES, Stack};
 
 use super::listing::{Listed, Listing};
 
@@ -26,9 +26,9 @@ impl Listing {
             ["tif", "tiff", "btf"].iter().any(|own| extension.eq_ignore_ascii_case(own))
         };
         let tiffs = Vec::from_iter((0..self.files.len()).filter(is_tiff));
-        let pages_of = |index: usize| -> Result<Vec<u64>> {
+        let pages_of = |index: usize| -> Result<Stack> {
             host.reserve_on_host(self.seeking_need(index))?;
-            Ok(self.open_seekable(index).map_or(Vec::new(), |mut file| tiff::pages(&mut *file)))
+            Ok(self.open_seekable(index).map_or(Stack::default(), |mut file| Stack::of(&mut *file)))
         };
         let mut has_stacks = !self.is_archive() && tiffs.len() <= ALWAYS_OPENED;
         let sample = Vec::from_iter(tiffs.iter().step_by(tiffs.len().div_ceil(SAMPLED).max(1)));
@@ -37,19 +37,26 @@ impl Listing {
         let usual_len = lens.get(lens.len() / 2).copied().unwrap_or(0);
         let large = tiffs.iter().filter(|&&index| self.files[index].len / 3 > usual_len / 2);
         for &index in sample.into_iter().chain(large) {
-            has_stacks = has_stacks || pages_of(index)?.len() > 1;
+            has_stacks = has_stacks || pages_of(index)? != Stack::default();
         }
-        let mut stacks = Vec::new();
+        let (mut stacks, mut first_doubt, mut doubts) = (Vec::new(), None, 0);
         for &index in tiffs.iter().filter(|_| has_stacks) {
-            let pages = pages_of(index)?;
+            let Stack { pages, doubt } = pages_of(index)?;
+            doubts += usize::from(doubt.is_some());
+            first_doubt = first_doubt.or(doubt.map(|doubt| (index, doubt)));
             if pages.len() > MOST_PAGES {
                 return Err(bad_input!(
                     "{} has over {MOST_PAGES} pages; save it as several stacks",
                     self.root.join(self.relative(index)).display()
                 ));
             }
-            stacks.extend((pages.len() > 1).then_some((index, pages)));
+            stacks.extend((!pages.is_empty()).then_some((index, pages)));
         }
+        self.warning = first_doubt.map(|(index, doubt)| {
+            let more =
+                if doubts > 1 { format!(", like {} more,", doubts - 1) } else { String::new() };
+            format!("WARNING: {}{more} {doubt}", self.root.join(self.relative(index)).display())
+        });
         if stacks.is_empty() {
             return Ok(());
         }

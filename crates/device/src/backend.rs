@@ -198,7 +198,7 @@ pub trait CardCollectives {
     /// The calls follow all work so far. Their tensors must be kept, and not be used, until
     /// [`Self::has_finished`].
     fn enqueue(&self, calls: Vec<CardCall>) -> std::result::Result<(), String>;
-    fn has_finished(&self) -> bool;
+    fn has_finished(&self) -> std::result::Result<bool, String>;
 }
 
 /// A backend's memory accounting and error handling. The defaults suit a device that computes

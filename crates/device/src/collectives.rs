@@ -77,7 +77,7 @@ impl Device {
                 });
                 self.ranks.vote(tag, &[])?;
                 self.enqueue(nccl, calls.collect());
-                self.ranks.wait_until(|| nccl.has_finished());
+                self.ranks.wait_until(|| self.has_finished(nccl));
             }
             None => {
                 let transfers =
@@ -153,6 +153,10 @@ impl Device {
     /// A dry run takes any GPU to have NCCL, which needs a little more of its memory.
     pub(super) fn uses_nccl(&self) -> bool {
         self.nccl().is_some() || (self.is_dry_run() && self.is_on_gpu())
+    }
+
+    pub(super) fn has_finished(&self, nccl: &dyn CardCollectives) -> bool {
+        nccl.has_finished().unwrap_or_else(|cause| self.ranks.give_up(&cause))
     }
 
     /// The other ranks have voted for these calls and wait for them, so a failure ends the job.

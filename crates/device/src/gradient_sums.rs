@@ -144,7 +144,7 @@ async fn sum_all(device: Device, queue: Rc<RefCell<Queue>>) {
         queue.borrow_mut().summed.push(bucket);
     }
     // The buffers stay alive until NCCL's stream is done with them.
-    until(|| device.nccl().is_none_or(|nccl| nccl.has_finished())).await;
+    until(|| device.nccl().is_none_or(|nccl| device.has_finished(nccl))).await;
 }
 
 async fn until(is_so: impl Fn() -> bool) {

@@ -21,12 +21,16 @@ pub fn decode_text(bytes: Vec<u8>) -> Option<String> {
 /// Reads a file of settings, where a large file is a mistake.
 pub fn read_small_text(path: &Path) -> Result<String> {
     let name = path.display();
-    let text = match read_at_most(path, MIB) {
-        Err(error) if error.kind() == io::ErrorKind::FileTooLarge => None,
-        read => decode_text(read.map_err(|error| bad_input!("cannot read {name}: {error}"))?),
-    };
-    text.ok_or_else(|| {
-        bad_input!("{name} is not a text file of settings; pass weights with --weights")
+    let no_text =
+        || bad_input!("{name} is not a text file of settings; pass weights with --weights");
+    let bytes = read_at_most(path, MIB).map_err(|error| match error.kind() {
+        io::ErrorKind::FileTooLarge => no_text(),
+        _ => bad_input!("cannot read {name}: {error}"),
+    })?;
+    let is_binary = bytes.contains(&0);
+    decode_text(bytes).ok_or_else(|| match is_binary {
+        true => no_text(),
+        false => bad_input!("{name} is not UTF-8 text; save it as UTF-8"),
     })
 }
 

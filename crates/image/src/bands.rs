@@ -16,8 +16,13 @@ impl<'a> DecodedImage<'a> {
         if bands == channels || (self.colours > 0 && matches!(channels, 1 | 3)) {
             return Ok(());
         }
+        let on_pages = if self.format == "tiff" && bands == 1 {
+            ". A TIFF's bands have to be in one page"
+        } else {
+            ""
+        };
         Err(bad_input!(
-            "{} has {bands} band{}, and the model takes {channels}. Set the channels under `[model]` to {bands}, or remove the file",
+            "{} has {bands} band{}, and the model takes {channels}. Set the channels under `[model]` to {bands}, or remove the file{on_pages}",
             name(),
             if bands == 1 { "" } else { "s" }
         ))

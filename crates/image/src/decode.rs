@@ -7,6 +7,7 @@ use std::sync::Once;
 
 use anyhow::{Result, bail};
 use gantrain_host::size::KIB;
+use image::codecs::pnm::PnmDecoder;
 use image::metadata::Orientation;
 use image::{ColorType, DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 
@@ -132,7 +133,16 @@ fn decode_whole(bytes: &[u8], most: u64, admit: &dyn SizeCheck) -> Result<Result
     };
     let is_streamed =
         format == ImageFormat::Png || (format == ImageFormat::Jpeg && jpeg::is_single_scan(bytes));
-    with_image_crate(&mut Cursor::new(bytes), format, most, is_streamed, admit)
+    let mut decoded = with_image_crate(&mut Cursor::new(bytes), format, most, is_streamed, admit)?;
+    if let (ImageFormat::Pnm, Ok(Decoded { about, values: OwnedValues::Floats(values) })) =
+        (format, &mut decoded)
+    {
+        // The decoder has stretched the values to fill 16 bits.
+        let top = PnmDecoder::new(bytes)?.header().maximal_sample() as f32;
+        values.iter_mut().for_each(|value| *value = (*value * (top / 65535.0)).round());
+        about.usual_range = Some([0.0, top]);
+    }
+    Ok(decoded)
 }
 
 /// Gives a reason not to decode an image of this size, given what it needs for so many pixels.

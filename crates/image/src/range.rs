@@ -52,12 +52,29 @@ impl fmt::Display for ValueRange {
 pub struct Survey {
     /// The least and the most.
     pub extremes: Option<[f32; 2]>,
+    /// The next different value after each of those, or the same where there is no other.
+    next_to_extremes: Option<[f32; 2]>,
     /// The shallowest and the deepest.
     pub types: Option<[SampleType; 2]>,
     pub values: u64,
     pub missing: u64,
     /// How many values are outside the range that they were compared with.
     pub outside: u64,
+}
+
+/// The two least different values, and the same of their negatives.
+struct Ends([[f32; 2]; 2]);
+
+impl Ends {
+    const NONE: Self = Self([[f32::INFINITY; 2]; 2]);
+
+    fn note(&mut self, value: f32) {
+        for (two, value) in self.0.iter_mut().zip([value, -value]) {
+            if value < two[1] && value != two[0] {
+                *two = [value.min(two[0]), value.max(two[0])];
+            }
+        }
+    }
 }
 
 impl Survey {
@@ -76,7 +93,7 @@ impl Survey {
             [black as f32, white as f32]
         });
         let mut survey = Self { types: Some([image.stored_as; 2]), ..Self::default() };
-        let [mut least, mut most] = [f32::MAX, f32::MIN];
+        let mut ends = Ends::NONE;
         for row in 0..image.height as usize {
             for column in columns.clone() {
                 let first = (row * image.width as usize + column as usize) * image.bands;
@@ -85,13 +102,20 @@ impl Survey {
                         survey.missing += 1;
                         continue;
                     };
-                    [least, most] = [least.min(value), most.max(value)];
+                    ends.note(value);
                     survey.values += 1;
                     survey.outside += u64::from(value < bounds[0] || value > bounds[1]);
                 }
             }
         }
-        Self { extremes: (least <= most).then_some([least, most]), ..survey }
+        survey.set_ends(ends);
+        survey
+    }
+
+    fn set_ends(&mut self, Ends([[least, above], [most, below]]): Ends) {
+        let [most, below] = [-most, -below];
+        self.extremes = (least <= most).then_some([least, most]);
+        self.next_to_extremes = Some([above.min(most), below.max(least)]);
     }
 
     /// Joins the values of 8-bit images and of deeper ones, among which the first have their own range.
@@ -101,8 +125,12 @@ impl Survey {
     }
 
     pub fn add(&mut self, other: Self) {
-        let extremes = self.extremes.into_iter().chain(other.extremes);
-        self.extremes = extremes.reduce(|a, b| [a[0].min(b[0]), a[1].max(b[1])]);
+        let mut ends = Ends::NONE;
+        let known = [*self, other].map(|own| own.extremes.zip(own.next_to_extremes));
+        for (extremes, next) in known.into_iter().flatten() {
+            extremes.into_iter().chain(next).for_each(|value| ends.note(value));
+        }
+        self.set_ends(ends);
         let types = self.types.into_iter().chain(other.types);
         self.types = types.reduce(|a, b| [a[0].min(b[0]), a[1].max(b[1])]);
         self.values += other.values;
@@ -144,6 +172,15 @@ impl Survey {
             false => round(value / power) * power,
         };
         [rounded(least, f64::floor), rounded(most, f64::ceil)]
+    }
+
+    /// A least or greatest value without which the data would fill little of the range.
+    pub fn outlier(&self, ValueRange { black, white, .. }: ValueRange) -> Option<f32> {
+        let ([least, most], [above, below]) = self.extremes.zip(self.next_to_extremes)?;
+        let is_little = |from: f32, to: f32| {
+            from < to && f64::from(to) - f64::from(from) < LITTLE * (white - black)
+        };
+        is_little(above, most).then_some(least).or(is_little(least, below).then_some(most))
     }
 
     pub fn fills_little_of(&self, ValueRange { black, white, stored_as, .. }: ValueRange) -> bool {

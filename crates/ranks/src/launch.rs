@@ -1,6 +1,8 @@
 //! What the environment says about the launcher that started this process.
 
+use std::io::{IsTerminal, stdin};
 use std::path::PathBuf;
+use std::process::Command;
 
 /// The launcher for `--ranks`, if it is not the first `mpiexec` or `mpirun` on the path.
 pub const LAUNCHER: &str = "GANTRAIN_MPIRUN";
@@ -32,7 +34,14 @@ pub struct Launch {
 impl Launch {
     /// `None` unless a launcher started this process as one of several.
     pub fn detect() -> Option<Self> {
-        Self::read(&|name| std::env::var(name).ok())
+        // A shell from `srun --pty` is one task of a step, but what is typed there is not.
+        let is_typed = std::env::var_os("SLURM_PTY_PORT").is_some() && stdin().is_terminal();
+        Self::read(&|name| std::env::var(name).ok()).filter(|own| !(is_typed && own.is_slurm_step))
+    }
+
+    /// Keeps a job that is submitted from one of a launcher's processes from taking itself for one.
+    pub fn hide_from(command: &mut Command) -> &mut Command {
+        VARIABLES.into_iter().fold(command, |command, (count, ..)| command.env_remove(count))
     }
 
     pub(crate) fn read(variable: &dyn Fn(&str) -> Option<String>) -> Option<Self> {

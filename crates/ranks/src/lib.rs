@@ -24,7 +24,7 @@ use exchange::Link;
 use gantrain_host::size::KIB;
 use gantrain_host::{DeviceError, Rank};
 pub use launch::{LAUNCHER, Launch, MpiFamily, host_name, launcher};
-pub use mpi::{STALLED, installed_family};
+pub use mpi::{STALLED, installed_family, with_start_limit};
 use serde::{Deserialize, Serialize};
 #[cfg(any(test, feature = "testing"))]
 pub use threads::{RankLost, on_threads};

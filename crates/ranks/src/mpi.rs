@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
+use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,7 +13,7 @@ use gantrain_host::error::bad_input;
 use libloading::Library;
 
 use crate::exchange::Link;
-use crate::{Channel, Launch, MpiFamily, launcher};
+use crate::{Channel, Launch, MpiFamily, host_name, launcher};
 
 /// The exit code of a rank that has given up waiting for another. Users never see it.
 pub const STALLED: u8 = 71;
@@ -27,6 +28,8 @@ const FILES: [(&str, MpiFamily); 4] = [
 const INSTALL: &str = "Install one, such as with `apt install openmpi-bin`, `conda install mpich` or `module load openmpi`";
 const SRUN: &str = "Give srun --mpi=pmix for Open MPI, or --mpi=pmi2 for MPICH and Intel MPI";
 const SEPARATE: &str = "For separate runs, pass --ranks 1";
+/// How long a library may take to start before that is said, and how much longer before the job ends.
+const START_LIMITS: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(570));
 /// MPICH over TCP hangs in `MPI_Finalize` if one rank gets there while another is still polling.
 const BEFORE_FINALIZE: Duration = Duration::from_millis(100);
 /// All work is done by then, so a rank that hangs there anyway just exits.
@@ -213,7 +216,8 @@ unsafe fn init<H: Handle>(
             (function(constants.world, answer) == 0).then_some(())
         };
         let init = symbol::<Init>(library, "MPI_Init_thread")?;
-        (init(null_mut(), null_mut(), constants.funneled, &raw mut provided) == 0).then_some(())?;
+        let start = || init(null_mut(), null_mut(), constants.funneled, &raw mut provided);
+        (with_start_limit("MPI", start) == 0).then_some(())?;
         ask("MPI_Comm_rank", &raw mut index)?;
         ask("MPI_Comm_size", &raw mut count)?;
         let mpi = Mpi {
@@ -284,6 +288,27 @@ impl<H: Handle> Link for Mpi<H> {
         // SAFETY: no request is under way, and no MPI call follows.
         unsafe { (self.finalize)() };
     }
+}
+
+/// Runs a library's start, which blocks until every rank has come, and so may never return.
+pub fn with_start_limit<T>(library: &'static str, start: impl FnOnce() -> T) -> T {
+    let (_running, ended) = channel::<()>();
+    let _ = std::thread::Builder::new().stack_size(1 << 16).spawn(move || {
+        let is_late = |wait| ended.recv_timeout(wait) == Err(RecvTimeoutError::Timeout);
+        let (host, mut stderr) = (host_name(), std::io::stderr());
+        if is_late(START_LIMITS.0) {
+            let _ = writeln!(
+                stderr,
+                "{library} on {host} is waiting for the other ranks to start. {SEPARATE}"
+            );
+            if is_late(START_LIMITS.1) {
+                let _ =
+                    writeln!(stderr, "error: {library} on {host} has given up on the other ranks");
+                exit_at_once(1)
+            }
+        }
+    });
+    start()
 }
 
 /// The libraries' exit handlers might wait for the other ranks.

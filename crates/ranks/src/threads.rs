@@ -17,6 +17,7 @@ pub struct RankLost(pub String);
 
 /// The sender, the receiver, the channel, and the message's number among those.
 type Key = (usize, usize, Channel, u64);
+type Receive = (Key, *mut [u8]);
 
 #[derive(Default)]
 struct Shared {
@@ -28,7 +29,7 @@ struct ThreadLink {
     index: usize,
     shared: Arc<Shared>,
     numbers: RefCell<HashMap<(usize, usize, Channel), u64>>,
-    receives: RefCell<Vec<Option<(Key, *mut [u8])>>>,
+    receives: RefCell<Vec<Option<Receive>>>,
 }
 
 const SENT: usize = usize::MAX;

@@ -18,7 +18,7 @@ pub use log::grid::{Grid, SIGNATURE};
 pub use log::logger::{Display, Metrics, Status, note_failure, record_scores, scores_as_json};
 pub use log::status::{RunStatus, is_run, json_lines};
 pub use run::plan::{RunForecast, plan};
-pub use run::ranks::check_ranks;
+pub use run::ranks::{check_commands, check_ranks};
 pub use run::start::{Options, check_folder};
 pub use run::step::Diverged;
 pub use run::trainer::{RunSummary, Trainer};

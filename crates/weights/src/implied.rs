@@ -19,6 +19,7 @@ const CHOICES: [(&str, &str); 5] = [
 ];
 const MOST_CHANGES: usize = 5;
 const MOST_SIZES: usize = 16;
+const LONGEST_CONFIG: usize = 1 << 16;
 
 impl InitialWeights {
     /// The settings that the files call for, and that differ from the experiment's.
@@ -30,8 +31,26 @@ impl InitialWeights {
         let mut implied = weights.changes_that_fit(experiment);
         let numbers = |name: &str| weights.files.iter().find_map(|file| file.numbers(name));
         implied.extend(experiment.recipe.implied_by(&numbers));
+        implied.extend(weights.exported_ranges(experiment));
         implied.retain(|own| experiment.setting(&own.key) != Some(&own.value));
         Ok(implied)
+    }
+
+    /// An export's values have their units only in the ranges that it was trained with.
+    fn exported_ranges(&self, experiment: &Experiment) -> Vec<Implied> {
+        let configs = self.files.iter().filter_map(|file| file.metadata.get("config"));
+        let config = configs
+            .filter(|text| text.len() <= LONGEST_CONFIG)
+            .find_map(|text| text.parse::<toml::Table>().ok());
+        // A side's range would override the one that the user has stated.
+        let data = config
+            .as_ref()
+            .and_then(|own| own.get("data"))
+            .filter(|_| !experiment.states("data.range"));
+        let found = ["range", "range_a", "range_b", "nodata"].into_iter().filter_map(|key| {
+            Some(Implied::certain(&format!("data.{key}"), data?.get(key)?.clone()))
+        });
+        found.collect()
     }
 
     /// Changes one `[model]` key at a time, as long as that leaves fewer tensors that do not fit.

@@ -24,6 +24,8 @@ const UNUSED: [&str; 3] = [".num_batches_tracked", ".running_mean", ".running_va
 struct Place {
     file: usize,
     prefix: String,
+    /// Another network that these weights fit as well, if no name tells the two apart.
+    rival: Option<String>,
 }
 
 pub struct InitialWeights {
@@ -134,8 +136,13 @@ impl InitialWeights {
             let file = &self.files[place.file];
             let what = if *is_ema { format!("the EMA of {network}") } else { network.clone() };
             let is_inexact = file.metadata.get("exact").is_some_and(|exact| exact == "false");
+            let guess = place.rival.as_ref().map_or(String::new(), |rival| {
+                let part = Some(&place.prefix).filter(|own| !own.is_empty());
+                let part = part.map_or("the file".to_owned(), |own| format!("`{own}`"));
+                format!(" (WARNING: {part} fits {rival} too; put the network's name in the file's)")
+            });
             format!(
-                "{what} starts from {}{}",
+                "{what} starts from {}{guess}{}",
                 file.path.display(),
                 if is_inexact { " (WARNING: from a run that was not exact)" } else { "" }
             )
@@ -164,7 +171,7 @@ impl InitialWeights {
                 .filter(|(name, is_ema)| wanted(name) && (!is_ema || self.spec.has_ema(param)))
             {
                 let place = |is_ema| self.places.get(&(network.to_owned(), is_ema));
-                let Some(Place { file, prefix }) = place(is_ema).or(place(!is_ema)) else {
+                let Some(Place { file, prefix, .. }) = place(is_ema).or(place(!is_ema)) else {
                     continue;
                 };
                 let values =
@@ -200,10 +207,9 @@ impl InitialWeights {
                 ("ema.ema_model.model.".to_owned(), true),
             ];
             let homes = homes.into_iter().filter(|(prefix, _)| matches(network, prefix) > 0);
-            found
-                .extend(homes.map(|(prefix, is_ema)| {
-                    ((network.to_owned(), is_ema), Place { file, prefix })
-                }));
+            found.extend(homes.map(|(prefix, is_ema)| {
+                ((network.to_owned(), is_ema), Place { file, prefix, rival: None })
+            }));
         }
         if found.iter().any(|((_, is_ema), _)| !is_ema) {
             return found;
@@ -217,11 +223,18 @@ impl InitialWeights {
         let stem = path.file_stem().unwrap_or_default().to_string_lossy();
         // Networks of one architecture differ only in their prefix or the file's name. Failing that,
         // the first that has no weights yet gets it.
+        let evidence = |network: &str, prefix: &str| {
+            let text = format!("{stem} {prefix}");
+            let mention = match metadata.get("network") {
+                Some(name) => [(name == network).then_some(0), None],
+                None => [text.rfind(network), text.to_lowercase().rfind(&network.to_lowercase())],
+            };
+            (matches(network, prefix), mention)
+        };
         let rank = |&(network, prefix): &(&str, &str)| {
-            let is_named = stem.contains(network) || prefix.contains(network);
-            let is_named = metadata.get("network").map_or(is_named, |name| name == network);
             let is_free = !self.places.contains_key(&(network.to_owned(), is_ema(prefix)));
-            (matches(network, prefix), is_named, is_free)
+            // CycleGAN's paper calls its generators G and F, in that order.
+            (evidence(network, prefix), is_free, prefix.starts_with(|own| network.starts_with(own)))
         };
         let mut candidates = Vec::from_iter(networks.iter().flat_map(|&network| {
             self.prefixes(file, network).into_iter().map(move |prefix| (network, prefix))
@@ -230,7 +243,11 @@ impl InitialWeights {
         let homes = found.len();
         for (network, prefix) in candidates {
             let role = (network.to_owned(), is_ema(prefix));
-            let place = Place { file, prefix: prefix.to_owned() };
+            let own = evidence(network, prefix);
+            let rival =
+                networks.iter().find(|&&other| other != network && evidence(other, prefix) == own);
+            let place =
+                Place { file, prefix: prefix.to_owned(), rival: rival.map(|&own| own.to_owned()) };
             let is_taken =
                 found.iter().enumerate().any(|(at, (own, Place { prefix: other, .. }))| {
                     *own == role
@@ -261,7 +278,7 @@ impl InitialWeights {
         found.into_iter().take(MOST_PREFIXES).collect()
     }
 
-    fn misfits(&self, network: &str, Place { file, prefix }: &Place) -> Vec<String> {
+    fn misfits(&self, network: &str, Place { file, prefix, .. }: &Place) -> Vec<String> {
         let tensors = &self.files[*file].tensors;
         let keys = BTreeMap::from_iter(self.keys(network));
         let lacking =

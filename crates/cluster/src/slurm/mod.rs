@@ -63,7 +63,7 @@ impl JobRecord {
 
 /// Submits the script and returns the job's id. On a refusal, the error has sbatch's message.
 pub fn sbatch(options: &[String], script: &Path, arguments: &[String]) -> Result<String> {
-    let output = Command::new("sbatch")
+    let output = gantrain_ranks::Launch::hide_from(&mut Command::new("sbatch"))
         .arg("--parsable")
         .args(options)
         .arg(script)

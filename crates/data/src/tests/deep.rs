@@ -85,3 +85,22 @@ fn a_folder_of_arrays_is_a_data_set_and_labels_beside_pictures_are_not() {
     }
     assert_eq!(load(3).unwrap().len(), 2);
 }
+
+#[test]
+fn a_pgm_keeps_its_units_and_no_data_is_proposed_or_honoured() {
+    let open = |file: &[u8], nodata| {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("a.pgm"), file).unwrap();
+        let options = DataOptions { nodata, ..DataOptions::default() };
+        let loader = arranged_with(folder.path(), options, DatasetKind::Single, whole(1, 1));
+        let mut loader = loader.unwrap();
+        let range = loader.ranges().of_part(0).unwrap();
+        let values = loader.load(whole(1, 1), &device()).unwrap().all_values();
+        let values = Vec::from_iter(values.into_iter().map(|own| range.to_units(own).round()));
+        (values, loader.reader.dataset.range_warnings.concat())
+    };
+    assert_eq!(open(b"P2 3 1 4095 1 2000 4001", None), (vec![1.0, 2000.0, 4001.0], String::new()));
+    assert!(open(b"P2 3 1 65535 1 2000 65535", None).1.contains("`data.nodata = 65535.0`"));
+    assert_eq!(open(b"P2 3 1 65535 1 2000 65535", Some(65535.0)).1, "");
+    assert_eq!(open(b"P2 3 1 255 1 200 255", Some(255.0)).0, [1.0, 200.0, 0.0]);
+}

@@ -26,6 +26,11 @@ fn named_folders_and_suffixes_pair_up_and_test_pictures_never_train() {
         (["A/#", "B/#", "A/test/#", "B/test/#"], None),
         (["train/s#/A/x", "train/s#/B/x", "test/s#/A/x", "test/s#/B/x"], None),
         (["train_LR/#", "train_HR/#", "LR-valid/#", "HR-valid/#"], None),
+        (["trainA/#", "trainB/#", "trainA/test/#", "trainB/test/#"], None),
+        (["TrainData/A/#", "TrainData/B/#", "testset/A/#", "testset/B/#"], None),
+        (["our485/low/#", "our485/high/#", "eval15/low/#", "eval15/high/#"], None),
+        (["trainA/#_A", "trainB/#_B", "testA/#_A", "testB/#_B"], None),
+        (["input/#", "target/#_mask", "val/input/#", "val/target/#_mask"], None),
         (["rain/#", "dry/#", "test/rain/#", "test/dry/#"], Some(stated.clone())),
         (["#-rain", "#-dry", "testing/#-rain", "testing/#-dry"], Some(stated.clone())),
     ] {
@@ -48,4 +53,25 @@ fn an_unclear_layout_is_refused_unless_the_config_or_an_earlier_run_settles_it()
     assert_eq!(load(&["#", "test/#"], stated, false).unwrap().len(), 2);
     let released = DataOptions { as_released: true, ..usual() };
     assert_eq!(load(&["#", "test/#"], released, false).unwrap().len(), 4);
+}
+
+#[test]
+fn wide_pictures_are_cut_in_silence_only_where_nothing_speaks_against_it() {
+    let open = |names: &[&str], width: u32| {
+        let root = tempfile::tempdir().unwrap();
+        names
+            .iter()
+            .for_each(|name| save(root.path(), &format!("{name}.png"), [width, 4], |_, _| [9; 3]));
+        let path = DataPath::Path(root.path().into());
+        let dataset = Dataset::open(&path, &DataOptions::default(), PAIRED, &device());
+        dataset.map(|own| own.warnings.concat())
+    };
+    for names in [["train_img/1", "train_label/1"], ["1", "1_mask"], ["p/1_sat", "q/1_mask"]] {
+        assert!(open(&names, 8).unwrap_err().to_string().contains("recurs"), "{names:?}");
+    }
+    for names in [["1_AB", "2_AB", "3_AB"], ["p/1", "q/1", "r/1"]] {
+        assert_eq!(open(&names, 8).unwrap(), "");
+    }
+    assert!(open(&["1", "2"], 6).unwrap().contains("narrow for a pair"));
+    assert!(open(&["train/1", "more/2", "test/3"], 8).unwrap().contains("only 1 of the 2"));
 }

@@ -3,6 +3,7 @@ mod arrays;
 mod deep;
 mod layouts;
 mod mangled;
+mod memory;
 mod tiffs;
 
 use std::collections::BTreeSet;

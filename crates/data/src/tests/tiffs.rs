@@ -126,3 +126,38 @@ fn signed_values_keep_their_sign_and_no_data_stays_out_of_the_range() {
     );
     assert_eq!(read(vec![heights], 1), (vec![500.0, 700.0, 500.0, 500.0], Vec::new()));
 }
+
+#[test]
+fn pages_that_are_lost_or_may_be_bands_are_reported() {
+    let slice = |shade| page([2, 1], 1, 8, vec![vec![shade, 200]]);
+    let thumbnail = || page([1, 1], 1, 8, vec![vec![3]]);
+    assert_eq!(read(vec![with(thumbnail(), &[(254, 1)]), slice(4)], 1).0, [4.0, 200.0]);
+
+    let warnings = |file: &[u8]| {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("a.tif"), file).unwrap();
+        loader(folder.path(), whole(1, 1)).reader.dataset.warnings.concat()
+    };
+    let described = |text: &str, pages: usize| {
+        let mut file = std::io::Cursor::new(Vec::new());
+        let mut encoder = ::tiff::encoder::TiffEncoder::new(&mut file).unwrap();
+        for _ in 0..pages {
+            let mut page = encoder.new_image::<::tiff::encoder::colortype::Gray8>(2, 1).unwrap();
+            page.encoder().write_tag(::tiff::tags::Tag::ImageDescription, text).unwrap();
+            page.write_data(&[1, 200]).unwrap();
+        }
+        file.into_inner()
+    };
+    let stack = tiff(vec![slice(1), slice(2), slice(3)]);
+    assert_eq!(warnings(&stack) + &warnings(&described("ImageJ=1\nimages=2\n", 2)), "");
+    for (file, expected) in [
+        (stack[..stack.len() - 20].to_vec(), "2 can be read"),
+        (tiff(vec![slice(1), thumbnail()]), "several sizes"),
+        (tiff(vec![with(slice(1), &[(32997, 16)])]), "a volume"),
+        (described("ImageJ=1\nimages=10\n", 1), "1 can be read"),
+        (described("ImageJ=1\nimages=2\nchannels=2\n", 2), "bands"),
+        (described("{\"shape\": [3, 1, 2]}", 3), "bands"),
+    ] {
+        assert!(warnings(&file).contains(expected), "{expected}");
+    }
+}

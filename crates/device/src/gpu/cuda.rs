@@ -41,7 +41,12 @@ pub fn open(index: usize, request: DeviceRequest) -> Result<Gpu, String> {
     configure_runtime();
     let (version, count) = check_driver(index)?;
     // A scheduler may show each rank only its own card, under the same number.
-    let index = (index + request.place) % count;
+    let index = if count == 1 { 0 } else { index + request.place };
+    if index >= count {
+        return Err(format!(
+            "this rank would take cuda:{index}, and there are {count} cards; start fewer ranks on this host"
+        ));
+    }
     let device = tensor::Device::cuda(index);
     error_hook::starting(|| {
         let (driver, [major, minor]) = attach(index).map_err(|error| {

@@ -8,7 +8,7 @@ use cubecl::server::{Handle, ServerStorage};
 use cubecl_common::device_handle::{CallResultExt, DeviceHandle};
 use cudarc::driver::sys::{self, CUresult};
 use gantrain_host::error::bad_input;
-use gantrain_ranks::Ranks;
+use gantrain_ranks::{Ranks, with_start_limit};
 
 use super::cudnn::{Server, stream_of};
 use super::error_hook::{self, Failure};
@@ -40,6 +40,7 @@ struct Library {
     group_end: unsafe extern "C" fn() -> c_int,
     all_reduce: Collective,
     broadcast: Collective,
+    async_error: unsafe extern "C" fn(usize, *mut c_int) -> c_int,
     error_string: unsafe extern "C" fn(c_int) -> *const c_char,
 }
 
@@ -65,21 +66,22 @@ fn check(result: CUresult) -> std::result::Result<(), String> {
 }
 
 impl Library {
-    fn load() -> Option<Self> {
+    fn load() -> std::result::Result<Self, libloading::Error> {
         let in_python = || Some(python::folder_with(&["nvidia/nccl/lib"], FILE)?.join(FILE));
         let path = std::env::var_os(VARIABLE).map(PathBuf::from).or_else(in_python);
         // SAFETY: this is NVIDIA's library, which is never unloaded, and the types are nccl.h's.
         unsafe {
-            let library = libloading::Library::new(path.unwrap_or(FILE.into())).ok()?;
+            let library = libloading::Library::new(path.unwrap_or(FILE.into()))?;
             let library = Box::leak(Box::new(library));
-            Some(Self {
-                unique_id: *library.get("ncclGetUniqueId").ok()?,
-                init_rank: *library.get("ncclCommInitRank").ok()?,
-                group_start: *library.get("ncclGroupStart").ok()?,
-                group_end: *library.get("ncclGroupEnd").ok()?,
-                all_reduce: *library.get("ncclAllReduce").ok()?,
-                broadcast: *library.get("ncclBroadcast").ok()?,
-                error_string: *library.get("ncclGetErrorString").ok()?,
+            Ok(Self {
+                unique_id: *library.get("ncclGetUniqueId")?,
+                init_rank: *library.get("ncclCommInitRank")?,
+                group_start: *library.get("ncclGroupStart")?,
+                group_end: *library.get("ncclGroupEnd")?,
+                all_reduce: *library.get("ncclAllReduce")?,
+                broadcast: *library.get("ncclBroadcast")?,
+                async_error: *library.get("ncclCommGetAsyncError")?,
+                error_string: *library.get("ncclGetErrorString")?,
             })
         }
     }
@@ -106,7 +108,14 @@ impl Nccl {
     ) -> anyhow::Result<Option<Self>> {
         let rank = ranks.rank();
         let is_off = std::env::var_os(VARIABLE).is_some_and(|value| value == "off");
-        let library = (!is_off).then(Library::load).flatten();
+        let library = match (!is_off).then(Library::load) {
+            Some(Err(error)) if std::env::var_os(VARIABLE).is_some() => {
+                return Err(bad_input!(
+                    "cannot load the file that {VARIABLE} names: {error}. Name a {FILE}, or `off`"
+                ));
+            }
+            loaded => loaded.and_then(std::result::Result::ok),
+        };
         let mut id = UniqueId([0; 128]);
         if let Some(library) = library.filter(|_| rank.is_leader()) {
             // SAFETY: the pointer is to a live id.
@@ -167,7 +176,7 @@ impl Nccl {
                 done,
             })
         };
-        let started = device.submit_blocking(start).unwrap_or_resume();
+        let started = with_start_limit("NCCL", || device.submit_blocking(start).unwrap_or_resume());
         let communicator = started.unwrap_or_else(|cause: String| ranks.give_up(&cause));
         Ok(Some(Self { device, communicator }))
     }
@@ -231,9 +240,16 @@ impl CardCollectives for Gpu {
     }
 
     /// Any other answer than "not yet" is a failure that the next result from the card shows.
-    fn has_finished(&self) -> bool {
-        // SAFETY: the event is live, and this thread has the card's context.
-        let answer = unsafe { sys::cuEventQuery(self.connected().communicator.done as _) };
-        answer != CUresult::CUDA_ERROR_NOT_READY
+    fn has_finished(&self) -> std::result::Result<bool, String> {
+        let Communicator { library, handle, done, .. } = self.connected().communicator;
+        let mut status = 0;
+        // SAFETY: the handles are live, and this thread has the card's context. No other call to
+        // NCCL is under way, since this thread waits for each.
+        let answer = unsafe {
+            library.check((library.async_error)(handle, &raw mut status))?;
+            sys::cuEventQuery(done as _)
+        };
+        library.check(status)?;
+        Ok(answer != CUresult::CUDA_ERROR_NOT_READY)
     }
 }

@@ -15,7 +15,7 @@ use crate::decode::{Decoded, OwnedValues, SizeCheck, with_image_crate};
 use crate::{Alpha, DecodedImage, MOST_BANDS, MOST_PIXELS, Read, SampleType, Values, orientation};
 use file::PageView;
 pub use file::Seekable;
-pub use pages::{MOST_PAGES, page_checksum, pages};
+pub use pages::{MOST_PAGES, Stack, page_checksum};
 
 /// Values of `PhotometricInterpretation`.
 const WHITE_IS_ZERO: u32 = 0;
@@ -60,11 +60,16 @@ pub(crate) fn decode(
     if matches!(layout.photometric, RGB | PALETTE) {
         view.set(Tag::PhotometricInterpretation, BLACK_IS_ZERO)?;
     }
+    // The crate's LZW reader can fail on a tile that it has to crop, so it is shown whole ones.
+    let padded = u64::from(layout.size[0]).next_multiple_of(layout.chunk[0].into());
+    // As a picture of single bits, each row of packed samples has the same bytes.
+    let per_sample = if layout.is_packed() { layout.bits as u64 } else { 1 };
     if layout.is_packed() {
-        // As a picture of single bits, each row has the same bytes.
         view.set(Tag::BitsPerSample, 1)?;
-        for (tag, width) in [(Tag::ImageWidth, layout.size[0]), (Tag::TileWidth, layout.chunk[0])] {
-            view.set(tag, u32::try_from(u64::from(width) * layout.bits as u64)?)?;
+    }
+    if per_sample * padded != u64::from(layout.size[0]) {
+        for (tag, width) in [(Tag::ImageWidth, padded), (Tag::TileWidth, layout.chunk[0].into())] {
+            view.set(tag, u32::try_from(width * per_sample)?)?;
         }
     }
     let mut decoder = Decoder::new(&mut view)?.with_limits(Limits::unlimited());
@@ -217,10 +222,10 @@ impl Layout {
             let len = chunk_width.min(width - left) * self.bands / planes;
             for y in 0..chunk_height.min(height - top) {
                 row.clear();
-                self.read_row(&chunk, y, len, &mut row);
+                self.read_row(&chunk, y, chunk_width * self.bands / planes, &mut row);
                 let first = ((top + y) * width + left) * self.bands + index / (across * down);
                 let places = values[first..].iter_mut().step_by(stride);
-                places.zip(&row).for_each(|(place, &value)| *place = convert(value));
+                places.zip(&row[..len]).for_each(|(place, &value)| *place = convert(value));
             }
         }
         Ok(values)

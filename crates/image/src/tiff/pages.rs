@@ -8,32 +8,82 @@ use tiff::tags::Tag;
 use tiff::{TiffError, TiffResult};
 
 use super::file::{PageView, Seekable};
+use crate::MOST_BANDS;
 use crate::decode::without_panics;
 
 pub const MOST_PAGES: usize = 1 << 16;
 /// Bits of `NewSubfileType`.
 const OVERVIEW_OR_MASK: u32 = 0b101;
 
-/// The offsets of the pages that have the first one's size, without overviews and masks. A stack that
-/// is cut short gives the pages before the cut. It stops at one more than [`MOST_PAGES`].
-pub fn pages(file: &mut dyn Seekable) -> Vec<u64> {
-    let mut found = Vec::new();
-    let _ = without_panics(|| -> TiffResult<()> {
-        let mut decoder = Decoder::new(file)?;
-        let size = decoder.dimensions()?;
-        let mut next = decoder.ifd_pointer();
-        let mut seen = BTreeSet::new();
-        while let Some(page) = next.filter(|page| seen.len() <= MOST_PAGES && seen.insert(page.0)) {
-            let directory = decoder.read_directory(page)?;
-            let mut tags = decoder.read_directory_tags(&directory);
-            let kind: u32 = tags.find_tag_unsigned(Tag::NewSubfileType)?.unwrap_or(0);
-            let own = (tags.get_tag_u32(Tag::ImageWidth)?, tags.get_tag_u32(Tag::ImageLength)?);
-            found.extend((own == size && kind & OVERVIEW_OR_MASK == 0).then_some(page.0));
-            next = directory.next();
+const IMAGE_DEPTH: Tag = Tag::Unknown(32997);
+
+#[derive(Default, PartialEq)]
+pub struct Stack {
+    /// The offsets of the pages that are images, up to one more than [`MOST_PAGES`]. It is empty if
+    /// only the first page is one.
+    pub pages: Vec<u64>,
+    /// Why these may not be the images that were meant, to follow the file's name.
+    pub doubt: Option<String>,
+}
+
+impl Stack {
+    /// Takes the pages of the first one's size, without overviews and masks.
+    pub fn of(file: &mut dyn Seekable) -> Self {
+        let (mut stack, mut first, mut size) = (Self::default(), None, None);
+        let mut description = String::new();
+        let walked = without_panics(|| -> TiffResult<()> {
+            let mut decoder = Decoder::new(file)?;
+            description = decoder.get_tag_ascii_string(Tag::ImageDescription).unwrap_or_default();
+            if decoder.get_tag_u32(IMAGE_DEPTH).is_ok_and(|depth| depth > 1) {
+                stack.doubt = Some("is a volume, of which only the first slice is read. Save it with a page for each slice".to_owned());
+            }
+            first = decoder.ifd_pointer();
+            let (mut next, mut seen) = (first, BTreeSet::new());
+            while let Some(page) =
+                next.filter(|page| seen.len() <= MOST_PAGES && seen.insert(page.0))
+            {
+                let directory = decoder.read_directory(page)?;
+                let mut tags = decoder.read_directory_tags(&directory);
+                let kind: u32 = tags.find_tag_unsigned(Tag::NewSubfileType)?.unwrap_or(0);
+                let own = (tags.get_tag_u32(Tag::ImageWidth)?, tags.get_tag_u32(Tag::ImageLength)?);
+                if kind & OVERVIEW_OR_MASK == 0 {
+                    match own == *size.get_or_insert(own) {
+                        true => stack.pages.push(page.0),
+                        false => stack.doubt = Some("has pages of several sizes, and only those of the first one's are read".to_owned()),
+                    }
+                }
+                next = directory.next();
+            }
+            Ok(())
+        });
+        if let Some((width, _)) = size {
+            let is_whole = matches!(walked, Ok(Ok(())));
+            stack.doubt =
+                stack.doubt.or(doubt_about(stack.pages.len(), is_whole, width, &description));
         }
-        Ok(())
-    });
-    found
+        if stack.pages == first.map(|page| page.0).as_slice() {
+            stack.pages.clear();
+        }
+        stack
+    }
+}
+
+/// Compares the pages that were found with what ImageJ, OME or tifffile wrote about them.
+fn doubt_about(pages: usize, is_whole: bool, width: u32, description: &str) -> Option<String> {
+    let number = |key: &str| -> Option<usize> {
+        let (_, rest) = description.split_once(key)?;
+        rest.split(|letter: char| !letter.is_ascii_digit()).next()?.parse().ok()
+    };
+    let has_channels = ["\nchannels=", "SizeC=\""].iter().any(|key| number(key) > Some(1));
+    // tifffile writes an array of height x width x bands as pages that are a few pixels wide.
+    let has_bands_last = description.starts_with("{\"shape\"") && width as usize <= MOST_BANDS;
+    if !is_whole || number("\nimages=") > Some(pages) {
+        Some(format!("is cut short, or lists only some of its pages: {pages} can be read"))
+    } else if pages > 1 && (has_channels || has_bands_last) {
+        Some("seems to keep its bands in several pages, and each page is read as an image. To train on bands, save each image as one page, as tifffile does with `planarconfig=\"contig\"`".to_owned())
+    } else {
+        None
+    }
 }
 
 /// The CRC-32 of a page's stored pixels.

@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 use crate::folder::FIT;
 use crate::log::logger::Forwarded;
 use crate::run::preflight::StageSpan;
-use crate::run::start::Options;
 use crate::run::trainer::Trainer;
 
 /// The same check where the data is not at hand, as on a login node.
@@ -32,13 +31,16 @@ pub fn check_batches(recipe: &dyn Recipe, spans: &[StageSpan], ranks: usize) -> 
 }
 
 /// Fails unless all ranks were given the same work. It comes before any of them touches the folder.
-pub fn check_commands(experiment: &Experiment, options: &Options, device: &Device) -> Result<()> {
+pub fn check_commands(
+    experiment: &Experiment,
+    command: &impl Serialize,
+    device: &Device,
+) -> Result<()> {
     // A rank may have its own budget, scratch disk and copy of the data.
     let mut config = experiment.resolved.clone();
     for (table, key) in [("fit", "memory"), ("fit", "scratch_dir"), ("data", "path")] {
         config.get_mut(table).and_then(|table| table.as_table_mut()?.remove(key));
     }
-    let Options { out, auto_fit, last_step, allows_changed_data, .. } = options;
     let checksum = crc32c::crc32c(config.to_string().as_bytes());
     check_equal(
         device,
@@ -46,9 +48,9 @@ pub fn check_commands(experiment: &Experiment, options: &Options, device: &Devic
         &env!("CARGO_PKG_VERSION"),
         "Install the same on each",
     )?;
-    let separate = "They train one run together; for separate runs, pass --ranks 1";
+    let separate = "They work on one run together; for separate runs, pass --ranks 1";
     check_equal(device, "config", &checksum, separate)?;
-    check_equal(device, "command line", &(out, auto_fit, last_step, allows_changed_data), separate)
+    check_equal(device, "command line", command, separate)
 }
 
 /// Fails unless all ranks have found the same data and checkpoint.

@@ -51,8 +51,10 @@ impl<'s> Trainer<'s> {
     ) -> Result<Self> {
         let Experiment { config, recipe, resolved, .. } = experiment;
         let rank = device.rank();
-        ranks::check_commands(experiment, &options, &device)?;
         let imported = import_record(options.fit_file.as_deref(), &config.fit)?;
+        let Options { out, auto_fit, last_step, allows_changed_data, .. } = &options;
+        let command = (out, auto_fit, last_step, allows_changed_data, &imported.deviations);
+        ranks::check_commands(experiment, &command, &device)?;
         let inception =
             InceptionFile::for_training(&config.eval, &device, &mut |line| display.line(line))?;
         // A layout that is now refused as unclear stays good for a run that has trained on it.

@@ -202,8 +202,11 @@ impl StepContext<'_> {
             state,
             work: &work,
         };
-        let outcome =
-            self.with_whole_ema(state, |context| context.executor.run(&task, context.listener))?;
+        // One sample more than another rank has may take many steps' time.
+        let device = self.executor.device().clone();
+        let outcome = self.with_whole_ema(state, |context| {
+            device.ranks().patiently(|| context.executor.run(&task, context.listener))
+        })?;
         let mut grid = grid.into_inner();
         grid.gather(self.executor.device().ranks())?;
         Ok((grid, outcome.expect("a preview's batch does not shrink")))
