@@ -30,12 +30,14 @@ pub(super) type Server = <CudaRuntime as Runtime>::Server;
 /// How far cuDNN may be from burn's f32 kernels, in relative norm. TF32 causes about 4e-4.
 const TOLERANCE: f32 = 5e-3;
 
+type Plans = BTreeMap<(ConvPass, ConvShape), Option<Arc<Plan>>>;
+
 pub struct Cudnn {
     pub library: &'static Library,
     device: DeviceHandle<Server>,
     planner: Arc<Mutex<Planner>>,
     /// `None` where cuDNN has no plan within the workspace.
-    plans: RefCell<BTreeMap<(ConvPass, ConvShape), Option<Arc<Plan>>>>,
+    plans: RefCell<Plans>,
 }
 
 fn locked(planner: &Mutex<Planner>) -> MutexGuard<'_, Planner> {
