@@ -148,7 +148,7 @@ fn a_cudnn_that_is_missing_or_differs_is_named_and_not_used() {
 
 #[test]
 #[ignore = "needs the stand-in driver"]
-fn a_plan_for_an_absent_card_holds_on_it_and_kernels_stay_on_disk() {
+fn slow_a_plan_for_an_absent_card_holds_on_it_and_kernels_stay_on_disk() {
     let project = Project::new(include_str!("../../configs/ddpm-small.toml"));
     let driver = StandIn::open();
     let run = "run.toml --steps 2 --set train.batch_size=256 --set train.precision=fp16 --set sample.timesteps=2";
@@ -209,7 +209,8 @@ fn every_rank_makes_the_same_calls_of_nccl_on_a_stream_of_its_own() {
     assert_eq!([floats("sum "), floats("broadcast ")], [2 * trained, 2 * trained + averages]);
 
     run("STAND_IN_NO_WAITS=1", "racing").exits(1).says("NCCL answered: invalid usage");
-    run("GANTRAIN_NCCL=nowhere", "slow").exits(0).says("gradients go through host memory");
+    run("GANTRAIN_NCCL=nowhere", "misnamed").exits(2).says("that GANTRAIN_NCCL names");
+    assert!(!run("GANTRAIN_NCCL=off", "slow").exits(0).output.contains("NCCL"));
     run("STAND_IN_CARDS=1", "crowded").exits(2).says("have the same card");
 }
 

@@ -229,7 +229,10 @@ COPIES(cuMemcpyDtoDAsync_v2)
 
 int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t bytes, struct Stream *stream) {
   is_reading = 1;
-  if (finished_collective < latest_collective) card->races++, card->poisoned = 1;
+  if (finished_collective < latest_collective) {
+    card->races++;
+    card->poisoned = 1;
+  }
   return copy(to, from, bytes, stream);
 }
 

@@ -110,8 +110,9 @@ impl Nccl {
         let is_off = std::env::var_os(VARIABLE).is_some_and(|value| value == "off");
         let library = match (!is_off).then(Library::load) {
             Some(Err(error)) if std::env::var_os(VARIABLE).is_some() => {
+                let error = anyhow!(error);
                 return Err(bad_input!(
-                    "cannot load the file that {VARIABLE} names: {error}. Name a {FILE}, or `off`"
+                    "cannot load the file that {VARIABLE} names: {error:#}. Name a {FILE}, or `off`"
                 ));
             }
             loaded => loaded.and_then(std::result::Result::ok),
