@@ -89,7 +89,7 @@ fn a_host_that_cannot_pin_memory_is_not_taken_for_a_full_card() {
 
 #[test]
 #[ignore = "needs the stand-in driver"]
-fn a_launch_that_lacks_memory_is_out_of_memory_on_the_card() {
+fn slow_a_launch_that_lacks_memory_is_out_of_memory_on_the_card() {
     let (ran, memories) = train_with_fault(Field::LaunchResult, OUT_OF_MEMORY);
     ran.exits(3).says("device memory").says("refused");
     assert!(!memories.is_empty() && memories.iter().all(|memory| memory == "device"));
@@ -97,7 +97,7 @@ fn a_launch_that_lacks_memory_is_out_of_memory_on_the_card() {
 
 #[test]
 #[ignore = "needs the stand-in driver"]
-fn a_plain_bug_is_not_taken_for_a_lack_of_memory() {
+fn slow_a_plain_bug_is_not_taken_for_a_lack_of_memory() {
     let (ran, memories) = train_with_fault(Field::LaunchResult, INVALID_VALUE);
     ran.exits(1).says("not for lack of memory: DriverError(CUDA_ERROR_INVALID_VALUE");
     assert!(memories.is_empty());
