@@ -158,6 +158,8 @@ impl<'s> Trainer<'s> {
         let (mut state, progress) = begin(restored, &checkpoints, &mut logger, &data, &device)?;
         state.weights.extend(first_weights.into_iter().flatten());
         let heartbeat = Heartbeat::start(folder.root(), progress.step, &device)?;
+        // A rank that has failed by now has no trainer to take part in saving with.
+        device.ranks().barrier("start")?;
 
         Ok(Self {
             experiment,

@@ -138,6 +138,8 @@ impl Session {
         let options = Options { auto_fit: self.auto_fit, fit_file, ..options(out, self.last_step) };
         let train = |ranks: Rc<Ranks>| {
             let (experiment, mut silent, count) = (open(), Silent, Rc::new(Cell::new(0)));
+            // A deadlock should fail its history soon.
+            ranks.set_stall_limit(20, Default::default());
             let is_faulty = ranks.rank().index == self.faulty_rank;
             let own = if is_faulty { self } else { Self { fault: Fault::None, ..self } };
             let device = own.faulty_device(count.clone()).with_ranks(ranks.clone());
