@@ -5,7 +5,6 @@
 mod session;
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use gantrain_host::random::RngKey;
@@ -163,10 +162,13 @@ impl History {
 }
 
 /// `GANTRAIN_HISTORIES=FIRST..END` chooses the seeds, as `scripts/soak` does.
-fn seeds() -> Range<u64> {
-    let text = std::env::var("GANTRAIN_HISTORIES").unwrap_or("0..24".to_owned());
+fn seeds() -> Vec<u64> {
+    // In history 278, the leader of three ranks fails while it starts.
+    let Ok(text) = std::env::var("GANTRAIN_HISTORIES") else {
+        return (0..24).chain([278]).collect();
+    };
     let (first, end) = text.split_once("..").unwrap();
-    first.parse().unwrap()..end.parse().unwrap()
+    (first.parse().unwrap()..end.parse().unwrap()).collect()
 }
 
 #[test]
