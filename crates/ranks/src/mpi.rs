@@ -32,6 +32,8 @@ const SEPARATE: &str = "For separate runs, pass --ranks 1";
 const START_LIMITS: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(570));
 /// MPICH over TCP hangs in `MPI_Finalize` if one rank gets there while another is still polling.
 const BEFORE_FINALIZE: Duration = Duration::from_millis(100);
+/// MPI most often fails because a peer has died. Its monitor gets this long to name it first.
+const AFTER_FAILURE: Duration = Duration::from_secs(3);
 /// All work is done by then, so a rank that hangs there anyway just exits.
 const FINALIZE_LIMIT: Duration = Duration::from_secs(5);
 
@@ -66,6 +68,7 @@ type Post<H> = unsafe extern "C" fn(*mut c_void, c_int, H, c_int, c_int, H, *mut
 struct Constants<H> {
     world: H,
     byte: H,
+    errors_return: H,
     ignored_status: usize,
     /// `MPI_THREAD_FUNNELED`: only the training thread calls MPI.
     funneled: c_int,
@@ -94,23 +97,31 @@ pub fn start(launch: &Launch) -> Result<(Rank, Box<dyn Link>)> {
         ));
     }
     let (path, library) = find(launch.family)?;
-    let in_open_mpi =
-        ["comm_world", "byte"].map(|own| address(library, &format!("ompi_mpi_{own}")));
+    let in_open_mpi = ["comm_world", "byte", "errors_return"]
+        .map(|own| address(library, &format!("ompi_mpi_{own}")));
     // SAFETY: the constants are those of each ABI's mpi.h, and the library says which ABI it has.
     let started = unsafe {
         match in_open_mpi {
             _ if has_standard_abi(library) => init(
                 library,
-                Constants { world: 0x101usize, byte: 0x247, ignored_status: 0, funneled: 1024 },
+                Constants {
+                    world: 0x101usize,
+                    byte: 0x247,
+                    errors_return: 0x143,
+                    ignored_status: 0,
+                    funneled: 1024,
+                },
             ),
-            [Some(world), Some(byte)] => {
-                init(library, Constants { world, byte, ignored_status: 0, funneled: 1 })
-            }
+            [Some(world), Some(byte), Some(errors_return)] => init(
+                library,
+                Constants { world, byte, errors_return, ignored_status: 0, funneled: 1 },
+            ),
             _ => init(
                 library,
                 Constants {
                     world: 0x4400_0000u32,
                     byte: 0x4c00_010d,
+                    errors_return: 0x5400_0001,
                     ignored_status: 1,
                     funneled: 1,
                 },
@@ -218,6 +229,9 @@ unsafe fn init<H: Handle>(
         let init = symbol::<Init>(library, "MPI_Init_thread")?;
         let start = || init(null_mut(), null_mut(), constants.funneled, &raw mut provided);
         (with_start_limit("MPI", start) == 0).then_some(())?;
+        let set =
+            symbol::<unsafe extern "C" fn(H, H) -> c_int>(library, "MPI_Comm_set_errhandler")?;
+        (set(constants.world, constants.errors_return) == 0).then_some(())?;
         ask("MPI_Comm_rank", &raw mut index)?;
         ask("MPI_Comm_size", &raw mut count)?;
         let mpi = Mpi {
@@ -245,6 +259,7 @@ impl<H: Handle> Mpi<H> {
 
     fn check(&self, status: c_int) {
         if status != 0 {
+            std::thread::sleep(AFTER_FAILURE);
             self.give_up(&format!("MPI failed with error {status}"));
         }
     }
