@@ -222,7 +222,8 @@ fn sampling_and_evaluation_give_what_one_process_does() {
 #[ignore = "needs MPI; see scripts/test-mpi"]
 fn under_the_users_own_launcher_a_dead_rank_ends_the_job_and_is_named() {
     let project = Project::new(TINY);
-    let train = format!("run.toml {EVERY_STEP}");
+    // MPICH 4.0's launcher may fail to end the others when a host's last rank dies.
+    let train = format!("run.toml {EVERY_STEP} --set fit.stall_seconds=8");
     let launcher = launch(&project, "true", 2, &train);
     progress(&project);
     signal(worker(&project, 1), "KILL");
