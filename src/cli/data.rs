@@ -1,6 +1,7 @@
 //! `gantrain data`: checks a data set before a job waits in a queue for it.
 
 use std::fs;
+use std::iter::repeat;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -202,11 +203,8 @@ fn draw(loader: &mut Loader, request: BatchRequest, path: &Path, device: &Device
     let strip = Vec::from_iter((0..images.parts()).map(|part| images.dims(part)[0]));
     let mut grid =
         Grid::new(images.len(), [height, width], &strip, device)?.showing(loader.options());
-    for (sample, (part, channels)) in (0..images.len())
-        .flat_map(|sample| strip.iter().enumerate().map(move |part| (sample, part)))
-    {
-        (0..channels * height * width)
-            .for_each(|index| grid.set_next(part, images.value(sample, part, index)));
+    for (sample, part) in (0..images.len()).flat_map(|own| repeat(own).zip(0..strip.len())) {
+        grid.put(part, &images.image(sample, part, device)?, device)?;
     }
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     grid.write(path, device)

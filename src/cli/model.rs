@@ -136,8 +136,9 @@ impl Model {
         let stage = &*trained.stage(experiment);
         let generator = &stage.generator_for(options)?;
         trained.describe(experiment, generator.network)?.iter().for_each(|line| say(line));
-        let state = &trained.generator(experiment, generator.network, device)?;
         let executor = &mut Executor::fitting(&device.alone(), &experiment.config.fit);
+        let room = executor.room_for_state();
+        let state = &trained.generator(experiment, generator.network, device, room)?;
         let result = work(&mut Pipeline {
             executor,
             listener: &mut ConsoleListener,

@@ -41,7 +41,7 @@ impl Draft {
         let mut draft = Self { name: recipe.to_owned(), document, mapped: 0, remarks: Vec::new() };
         draft.set(
             "fit.remedies",
-            Value::from_iter(["split", "recompute", "shard", "offload"]),
+            Value::from_iter(["split", "recompute", "shard", "offload", "tile"]),
             "only those that keep the experiment the same",
         );
         draft

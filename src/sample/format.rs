@@ -92,22 +92,32 @@ impl Encoding {
         let [bands, _, width] = image.dims;
         host.reserve_on_host(ENCODER + (ROWS_HELD * 4 * bands * width) as u64)?;
         write_atomically(path, |file| match self.format {
-            Format::Png | Format::Png16 => self.write_png(image, file),
+            Format::Png | Format::Png16 => self.write_png(image, file, host),
             _ if 4 * image.elements() as u64 > 3 * GIB => {
-                self.write_tiff(image, TiffEncoder::new_big(file)?)
+                self.write_tiff(image, TiffEncoder::new_big(file)?, host)
             }
-            _ => self.write_tiff(image, TiffEncoder::new(file)?),
+            _ => self.write_tiff(image, TiffEncoder::new(file)?, host),
         })
     }
 
     /// One row in the data's units, with each pixel's bands together.
-    fn row(&self, image: &ChwImage, y: usize) -> impl Iterator<Item = f64> {
-        let [bands, height, width] = image.dims;
-        let place = move |own: usize| (own % bands * height + y) * width + own / bands;
-        (0..bands * width).map(move |own| self.range.to_units(image.value(place(own))))
+    fn row(
+        &self,
+        image: &ChwImage,
+        y: usize,
+        host: &dyn HostMemory,
+    ) -> Result<impl Iterator<Item = f64>> {
+        let bands = image.row(y, host)?;
+        let value = move |own: usize| bands[own % bands.len()].at(own / bands.len());
+        Ok((0..image.dims[0] * image.dims[2]).map(move |own| self.range.to_units(value(own))))
     }
 
-    fn write_png(&self, image: &ChwImage, file: &mut BufWriter<File>) -> Result<()> {
+    fn write_png(
+        &self,
+        image: &ChwImage,
+        file: &mut BufWriter<File>,
+        host: &dyn HostMemory,
+    ) -> Result<()> {
         use png::ColorType::*;
         let [bands, height, width] = image.dims;
         let mut encoder = png::Encoder::new(file, width.try_into()?, height.try_into()?);
@@ -117,7 +127,8 @@ impl Encoding {
         let mut writer = encoder.write_header()?;
         let mut stream = writer.stream_writer()?;
         for y in 0..height {
-            let row = self.row(image, y).flat_map(|value| (value.round() as u16).to_be_bytes());
+            let row =
+                self.row(image, y, host)?.flat_map(|value| (value.round() as u16).to_be_bytes());
             stream.write_all(&Vec::from_iter(row))?;
         }
         stream.finish()?;
@@ -129,6 +140,7 @@ impl Encoding {
         &self,
         image: &ChwImage,
         mut encoder: TiffEncoder<&mut BufWriter<File>, K>,
+        host: &dyn HostMemory,
     ) -> Result<()> {
         let [bands, height, width] = image.dims;
         let (bits, kind): (u16, u16) = match self.format {
@@ -138,7 +150,7 @@ impl Encoding {
         let mut page = encoder.image_directory()?;
         let mut offsets = Vec::new();
         for y in 0..height {
-            let row = self.row(image, y);
+            let row = self.row(image, y, host)?;
             let offset = match kind {
                 3 => page.write_data(&Vec::from_iter(row.map(|value| value as f32))[..]),
                 2 => page.write_data(&Vec::from_iter(row.map(|value| value.round() as i16))[..]),

@@ -136,7 +136,8 @@ impl Output {
                 name.display()
             ));
         }
-        inputs.iter().enumerate().for_each(|(place, input)| grid.put(place, input));
+        let device = pipeline.executor.device();
+        (0..).zip(inputs).try_for_each(|(place, input)| grid.put(place, input, device))?;
         self.next_place = Some(inputs.len()).filter(|&place| place > 0);
         Ok(())
     }
@@ -148,13 +149,15 @@ impl Output {
         image: ChwImage,
     ) -> Result<()> {
         if let Some(grid) = &mut self.grid {
-            grid.put(self.next_place.unwrap_or(0), &image);
+            grid.put(self.next_place.unwrap_or(0), &image, pipeline.executor.device())?;
             self.next_place = self.next_place.map(|place| place + 1);
             return Ok(());
         }
         let path = self.file_for(seed);
         if !self.needs_floats() {
-            return self.write(pipeline, &Grid::of(image).showing(&self.options), &path);
+            let grid =
+                pipeline.retry("writing a picture", |device| Ok(Grid::of(&image, device)?))?;
+            return self.write(pipeline, &grid.showing(&self.options), &path);
         }
         self.check_replaceable(&path)?;
         pipeline.retry("writing a picture", |device| self.encoding.write(&image, &path, device))

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::Result;
-use gantrain_data::ChwImage;
+use gantrain_data::{ChwImage, ImageBuilder};
 use gantrain_device::Ranks;
 use gantrain_eval::pipeline::Pipeline;
 use gantrain_fit::DoesNotFit;
@@ -60,10 +60,11 @@ impl<'r> Rounds<'r> {
             for index in indices.clone().filter(|_| owner > 0) {
                 let (dims, is_float) = (pipeline.dims_for(&subject.inputs), pipeline.keeps_floats);
                 let mut image = pipeline.retry("holding the pictures", |device| {
-                    Ok(ChwImage::blank(dims, is_float, device)?)
+                    Ok(ImageBuilder::new(dims, is_float, device)?)
                 })?;
-                ranks.patiently(|| ranks.receive_from(owner, &mut image.pixels))?;
-                put(pipeline, index, image)?;
+                let len = ChwImage::bytes_for(dims, is_float);
+                ranks.patiently(|| ranks.receive_pixels(owner, len, &mut image.pixels))?;
+                put(pipeline, index, image.finish()?)?;
             }
             if indices.end == seeds.len() {
                 output.remove_stale(seeds.later_names());
@@ -86,10 +87,11 @@ fn follow(
             Ok(())
         })?;
     }
-    for (owner, (_, indices)) in batches.iter().enumerate().skip(1) {
+    for (owner, (subject, indices)) in batches.iter().enumerate().skip(1) {
+        let len = ChwImage::bytes_for(pipeline.dims_for(&subject.inputs), pipeline.keeps_floats);
         for place in 0..indices.len() {
-            let pixels = images.get(place).map_or(&[][..], |image| &image.pixels);
-            ranks.patiently(|| ranks.send_to_leader(owner, pixels))?;
+            let pixels = images.get(place).map(|image| &*image.pixels);
+            ranks.patiently(|| ranks.send_pixels(owner, len, pixels))?;
         }
     }
     Ok(())

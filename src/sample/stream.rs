@@ -66,9 +66,8 @@ pub fn stream(
         let image = pipeline.retry("holding a frame", |device| {
             ChwImage::from_rgb(&frame, size, channels, device)
         })?;
-        pipeline.make((1, &|_| seed), &[image], &drop, &mut |_, _, translated| {
-            translated.write_rgb(&mut frame);
-            Ok(())
+        pipeline.make((1, &|_| seed), &[image], &drop, &mut |pipeline, _, translated| {
+            Ok(translated.write_rgb(&mut frame, pipeline.executor.device())?)
         })?;
         match output.write_all(&frame).and_then(|()| output.flush()) {
             // The viewer's window was closed.

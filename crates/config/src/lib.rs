@@ -94,7 +94,7 @@ impl Default for Fit {
         use Remedy::*;
         Self {
             memory: None,
-            remedies: vec![Split, Recompute, Shard, Offload, ShrinkBatch, DropPenalty],
+            remedies: vec![Split, Recompute, Shard, Offload, Tile, ShrinkBatch, DropPenalty],
             patience_seconds: 300,
             stall_seconds: 600,
             scratch_dir: None,
@@ -109,6 +109,7 @@ pub enum Remedy {
     Recompute,
     Shard,
     Offload,
+    Tile,
     ShrinkBatch,
     DropPenalty,
 }

@@ -120,7 +120,8 @@ impl Collection {
         let images = if let Self::SideBySide { .. } = self { 2 } else { 1 };
         let used = [renderings[0], renderings[self.parts() - 1]];
         move |width: u32, height| {
-            let [first, second] = used.map(|own| own.workspace(width.div_ceil(images), height));
+            let [first, second] =
+                used.map(|own| own.workspace(width.div_ceil(images), height, images > 1));
             first.max(second)
         }
     }

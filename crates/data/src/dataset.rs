@@ -179,13 +179,17 @@ impl Dataset {
     }
 
     pub(super) fn usual_need(&self, shape: Shape, most: u64) -> u64 {
-        let renderings = [0, 1].map(|part| {
+        let renderings = self.renderings_for(shape);
+        let groups = self.training.iter().zip([renderings, [renderings[1]; 2]]);
+        groups.map(|(group, own)| group.collection.usual_need(own, most)).max().unwrap_or(0)
+    }
+
+    pub(super) fn renderings_for(&self, shape: Shape) -> [Rendering; 2] {
+        [0, 1].map(|part| {
             let channels = Some(self.options.channels[part]).filter(|&own| own > 0);
             let shape = Shape { channels: channels.unwrap_or(shape.channels), ..shape };
             Rendering { shape, range: self.ranges.of_part(part) }
-        });
-        let groups = self.training.iter().zip([renderings, [renderings[1]; 2]]);
-        groups.map(|(group, own)| group.collection.usual_need(own, most)).max().unwrap_or(0)
+        })
     }
 
     /// How the two sides were told apart, in words.

@@ -1,16 +1,19 @@
 //! A loaded batch.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use gantrain_host::{DeviceError, HostMemory, Rank};
-use gantrain_image::{Part, value_at};
+use gantrain_host::{DeviceError, HostMemory, PixelBuffer, PixelFile, PixelValues, Rank};
+use gantrain_image::Part;
 
 use super::cache::Cache;
-use super::{BatchRequest, ChwImage, Dataset};
+use super::{BatchRequest, ChwImage, Dataset, ImageBuilder};
 
 pub struct ImageBatch {
     pub(super) dataset: Arc<Dataset>,
     pub(super) cache: Option<Arc<Cache>>,
+    /// Where the pictures go as soon as they are decoded, if they are large.
+    pub(super) file: Option<Arc<PixelFile>>,
     pub(super) request: BatchRequest,
     /// Only this rank's share has pixels. Every sample has its label.
     pub(super) rank: Rank,
@@ -19,6 +22,8 @@ pub struct ImageBatch {
 
 pub(super) struct Sample {
     pub parts: Vec<Part>,
+    /// The parts' pixels, if they have been moved to the batch's file.
+    pub on_disk: Vec<PixelBuffer>,
     /// The sample's class or list, where there are any.
     pub label: usize,
     /// The index of the sample's last item.
@@ -63,16 +68,23 @@ impl ImageBatch {
         self.first_read().parts[part].is_float
     }
 
-    /// One image's bytes, in CHW order.
-    pub fn pixels(&self, sample: usize, part: usize) -> &[u8] {
-        &self.samples[sample].parts[part].pixels
-    }
-
-    /// One pixel value in [−1, 1]. `index` is in CHW order.
-    #[inline]
-    pub fn value(&self, sample: usize, part: usize, index: usize) -> f64 {
-        let part = &self.samples[sample].parts[part];
-        value_at(&part.pixels, part.is_float, index)
+    /// The values of one image at these indices, in CHW order. Another rank's sample has none: only
+    /// a dry run of another batch size asks for that.
+    pub fn read(
+        &self,
+        sample: usize,
+        part: usize,
+        range: Range<usize>,
+        host: &dyn HostMemory,
+    ) -> Result<PixelValues<'_>, DeviceError> {
+        let Sample { parts, on_disk, is_read, .. } = &self.samples[sample];
+        let (pixels, is_float) = (&parts[part].pixels, self.is_float(part));
+        let range = if *is_read { range } else { 0..0 };
+        if let Some(buffer) = on_disk.get(part) {
+            return buffer.values(range, is_float, host);
+        }
+        let size = ChwImage::bytes_for([1; 3], is_float);
+        Ok(PixelValues { bytes: pixels[size * range.start..size * range.end].into(), is_float })
     }
 
     pub fn image(
@@ -81,9 +93,12 @@ impl ImageBatch {
         part: usize,
         host: &dyn HostMemory,
     ) -> Result<ChwImage, DeviceError> {
-        let mut image = ChwImage::blank(self.dims(part), self.is_float(part), host)?;
-        image.pixels.copy_from_slice(&self.samples[sample].parts[part].pixels);
-        Ok(image)
+        let dims = self.dims(part);
+        let mut image = ImageBuilder::new(dims, self.is_float(part), host)?;
+        for range in PixelBuffer::pieces(dims.iter().product()) {
+            image.pixels.extend(self.read(sample, part, range, host)?.bytes.iter().copied());
+        }
+        image.finish()
     }
 
     /// One element of the condition vector that a sample has in its list.

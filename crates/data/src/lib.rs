@@ -7,6 +7,7 @@ mod archive;
 mod arrange;
 mod cache;
 mod checksums;
+mod chw_image;
 mod collection;
 mod dataset;
 mod folder;
@@ -24,6 +25,7 @@ mod pairs;
 mod path;
 mod phases;
 mod ranges;
+mod reader;
 mod report;
 mod single_images;
 mod source;
@@ -33,6 +35,7 @@ mod tests;
 
 pub use arrange::DatasetKind;
 pub use checksums::ReadImages;
+pub use chw_image::{ChwImage, ImageBuilder};
 pub use dataset::{Dataset, Fingerprint};
 pub use gantrain_image::{
     MOST_BANDS, MOST_PIXELS, Remark, Rendering, Resize, ResizeTo, SampleType, Shape, Survey,
@@ -47,4 +50,4 @@ pub use order::{BatchRequest, Sampler};
 pub use path::{DataPath, expand_home};
 pub use ranges::Ranges;
 pub use report::{DataReport, SideReport};
-pub use single_images::{ChwImage, Files, InputRule};
+pub use single_images::{Files, InputRule};

@@ -2,6 +2,7 @@
 //!
 //! The training thread owns the two batches' pixels, and the readers share a fixed allowance. An
 //! image that needs more is left for the training thread, which asks the budget first.
+//! Large pictures go to the scratch disk as they are decoded, so a batch of them takes no memory.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,13 +12,13 @@ use anyhow::{Context, Result};
 use gantrain_host::error::bad_input;
 use gantrain_host::random::RngKey;
 use gantrain_host::size::KIB;
-use gantrain_host::{HostMemory, Rank, meter};
+use gantrain_host::{HostMemory, LARGE_PICTURE, PixelFile, Rank, meter};
 use gantrain_image::{Part, Read, Remark, Rendering};
-use rayon::prelude::*;
 
 use super::cache::Cache;
 use super::dataset::Item;
 use super::images::Sample;
+use super::reader::Reader;
 use super::{
     BatchRequest, DataOptions, Dataset, DatasetKind, ImageBatch, Ranges, Resize, ResizeTo, Sampler,
     Shape,
@@ -27,11 +28,6 @@ const MOST_READERS: usize = 8;
 /// The readers together get at most one part in this many of the budget.
 const SHARE_OF_BUDGET: u64 = 8;
 const READER_STACK: u64 = 128 * KIB;
-
-pub(super) struct Reader {
-    pub dataset: Arc<Dataset>,
-    key: RngKey,
-}
 
 /// How much of a budget the readers take.
 #[derive(Clone, Copy)]
@@ -81,7 +77,11 @@ impl Loader {
         host: &dyn HostMemory,
     ) -> Result<Self> {
         let budget = host.host_limit().bytes;
-        let need = dataset.usual_need(largest, host.room_on_host());
+        let pictures = dataset.renderings_for(largest).map(Rendering::bytes);
+        let buffers = pictures.iter().map(|&bytes| meter::footprint(bytes)).sum();
+        let is_large = pictures.iter().any(|&bytes| bytes >= LARGE_PICTURE);
+        let need =
+            dataset.usual_need(largest, host.room_on_host()) + if is_large { buffers } else { 0 };
         let share = ReaderShare {
             each: need + READER_STACK,
             most: host.threads().min(MOST_READERS) as u64,
@@ -226,14 +226,19 @@ impl Loader {
     /// Reads, on the training thread, the samples that the background readers left unread.
     fn complete(
         &mut self,
-        ImageBatch { request, samples, cache, .. }: &mut ImageBatch,
+        ImageBatch { request, samples, cache, file, .. }: &mut ImageBatch,
         host: &dyn HostMemory,
     ) -> Result<()> {
         let reader = self.reader.clone();
         for (place, sample) in
             samples.iter_mut().enumerate().filter(|(_, sample)| sample.is_wanted && !sample.is_read)
         {
-            reader.read(*request, place, sample, |item, renderings, parts| {
+            reader.read(*request, place, sample, file.as_ref(), |item, renderings, parts| {
+                if file.is_some() {
+                    let bytes = renderings[..parts.len()].iter().map(|own| own.bytes());
+                    Read::Outgrows(bytes.fold(self.largest_part, usize::max))
+                        .reserve(&mut 0, parts, host)?;
+                }
                 self.read_here(item, cache.as_deref(), renderings, parts, host).map(Some)
             })?;
         }
@@ -313,6 +318,8 @@ impl Loader {
         // HiSD gives each sample the next one's image too.
         own.end += usize::from(matches!(dataset.dataset_kind, DatasetKind::Lists(_)));
         let is_wanted = |place: usize| own.contains(&place) || own.contains(&(place + count));
+        let file = PixelFile::for_pictures_of(parts.clone().map(bytes).max().unwrap_or(0), host);
+        let bytes = |part| if file.is_some() { 0 } else { bytes(part) };
         let pixels: u64 = parts.clone().map(|part| meter::footprint(bytes(part))).sum();
         let records = parts.len() * (size_of::<Part>() + size_of::<Sample>());
         host.reserve_on_host(pixels * own.len().min(count) as u64 + (records * count) as u64)?;
@@ -320,7 +327,15 @@ impl Loader {
             let is_wanted = is_wanted(place);
             let pixels = |part| Vec::with_capacity(if is_wanted { bytes(part) } else { 0 });
             let parts = parts.clone().map(|part| Part { pixels: pixels(part), ..Part::default() });
-            Sample { parts: parts.collect(), label: 0, member: 0, is_wanted, is_read: false }
+            let on_disk = Vec::with_capacity(if file.is_some() { parts.len() } else { 0 });
+            Sample {
+                parts: parts.collect(),
+                on_disk,
+                label: 0,
+                member: 0,
+                is_wanted,
+                is_read: false,
+            }
         };
         Ok(ImageBatch {
             cache: self
@@ -331,6 +346,7 @@ impl Loader {
             request,
             rank,
             samples: (0..count).map(sample).collect(),
+            file,
         })
     }
 
@@ -365,61 +381,6 @@ pub(super) fn differing_sizes(
     bad_input!(
         "{first} and {second} are in one batch, but their sizes differ. Choose a `data.preprocess` that crops, or set `train.batch_size = 1`"
     )
-}
-
-impl Reader {
-    /// The file that a part of a sample was picked from.
-    fn name(&self, request: BatchRequest, place: usize, part: usize) -> String {
-        let items = self.dataset.pick(request, self.key, place).1;
-        let mut names = items.iter().flat_map(|item| {
-            let (collection, sources) = (&item.group.collection, item.group.collection.sources());
-            sources.iter().cycle().take(collection.parts()).map(|own| own.name(item.index))
-        });
-        names.nth(part).unwrap_or_default()
-    }
-
-    /// Reads the samples that fit in `allowance`. One that fails is left unread too: the training
-    /// thread meets it again, and reports it.
-    fn read_what_fits(
-        &self,
-        ImageBatch { request, samples, cache, .. }: &mut ImageBatch,
-        allowance: u64,
-    ) {
-        samples.par_iter_mut().enumerate().for_each(|(place, sample)| {
-            let _ = self.read(*request, place, sample, |item, renderings, parts| {
-                let read = item.read(cache.as_deref(), renderings, allowance, parts)?;
-                Ok((read == Read::Done).then_some(item.index))
-            });
-        });
-    }
-
-    /// Hands each of a sample's items to `read`, with its parts, and stops when that returns `None`
-    /// in place of the index that it read.
-    fn read(
-        &self,
-        request: BatchRequest,
-        place: usize,
-        sample: &mut Sample,
-        mut read: impl FnMut(Item, [Rendering; 2], &mut [Part]) -> Result<Option<usize>>,
-    ) -> Result<()> {
-        let (label, items) = self.dataset.pick(request, self.key, place);
-        sample.label = label;
-        if !sample.is_wanted {
-            return Ok(());
-        }
-        let mut next = 0;
-        for item in items {
-            let parts = next..next + item.group.collection.parts();
-            next = parts.end;
-            let renderings = [0, 1].map(|own| self.dataset.rendering(request, parts.start + own));
-            let Some(member) = read(item, renderings, &mut sample.parts[parts])? else {
-                return Ok(());
-            };
-            sample.member = member;
-        }
-        sample.is_read = true;
-        Ok(())
-    }
 }
 
 #[test]

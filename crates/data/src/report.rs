@@ -11,7 +11,7 @@ use image::RgbImage;
 use rayon::prelude::*;
 
 use super::ranges::{View, warn_of_outlier};
-use super::{ChwImage, Dataset, DatasetKind};
+use super::{Dataset, DatasetKind};
 
 /// How many images are decoded between progress reports and checks for signals.
 const BATCH: usize = 64;
@@ -178,7 +178,7 @@ impl Dataset {
                 let range = range.unwrap_or(ValueRange::BYTES);
                 image.for_each_in_channel(which, columns.clone(), range, |value| {
                     let place = places.next().expect("there is a place for each value");
-                    picture[place][channel] = ChwImage::shade(value.into());
+                    picture[place][channel] = gantrain_host::shade(value.into());
                 });
             }
         }

@@ -1,104 +1,18 @@
-//! Images outside a batch: those that a user gives to a generator, and those that it makes.
+//! The images that a user gives to a generator.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use gantrain_host::HostMemory;
 use gantrain_host::error::bad_input;
-use gantrain_host::random::RngKey;
-use gantrain_host::{DeviceError, HostMemory, meter};
-use gantrain_image::{Augmentation, DecodedImage, Part, Read, Remark, Rendering, Values, value_at};
+use gantrain_image::{DecodedImage, Part, Read, Remark, Rendering};
 
+use super::chw_image::{ChwImage, plain};
 use super::folder::Folder;
 use super::listing::Listing;
 use super::pairs::Pairing;
 use super::source::Source;
-use super::{Dataset, DatasetKind, Resize, ResizeTo, Shape, archive};
-
-#[derive(Clone)]
-pub struct ChwImage {
-    /// Channels, rows and columns.
-    pub dims: [usize; 3],
-    pub pixels: Vec<u8>,
-    /// Whether each value is an f32 from −1 to 1, and not a shade.
-    pub is_float: bool,
-}
-
-impl ChwImage {
-    pub fn blank(
-        dims: [usize; 3],
-        is_float: bool,
-        host: &dyn HostMemory,
-    ) -> Result<Self, DeviceError> {
-        let len = dims.iter().product::<usize>() * if is_float { 4 } else { 1 };
-        host.reserve_on_host(meter::footprint(len))?;
-        Ok(Self { dims, pixels: vec![0; len], is_float })
-    }
-
-    /// Converts 8-bit RGB in HWC order.
-    pub fn from_rgb(
-        values: &[u8],
-        size: [usize; 2],
-        channels: usize,
-        host: &dyn HostMemory,
-    ) -> Result<Self> {
-        let [height, width] = size.map(|side| side as u32);
-        let shape = Shape { channels, size, resize: Resize::Whole(ResizeTo::Original) };
-        let rendering = Rendering { shape, range: None };
-        host.reserve_on_host(2 * meter::footprint(rendering.bytes()))?;
-        let mut part = Part { pixels: Vec::with_capacity(rendering.bytes()), ..Part::default() };
-        let image = DecodedImage::new([width, height], 3, Values::Bytes(values), "raw");
-        rendering.render(&|| "a frame".to_owned(), image, 0..width, plain(), &mut part)?;
-        Ok(Self::of(part, channels))
-    }
-
-    /// The inverse of [`Self::from_rgb`].
-    pub fn write_rgb(&self, values: &mut [u8]) {
-        let plane = self.dims[1] * self.dims[2];
-        for (index, value) in values.iter_mut().enumerate() {
-            *value = self.shade_at(index % 3 % self.dims[0] * plane + index / 3);
-        }
-    }
-
-    pub fn size(&self) -> [usize; 2] {
-        [self.dims[1], self.dims[2]]
-    }
-
-    pub fn value(&self, index: usize) -> f64 {
-        value_at(&self.pixels, self.is_float, index)
-    }
-
-    pub fn shade_at(&self, index: usize) -> u8 {
-        if self.is_float { Self::shade(self.value(index)) } else { self.pixels[index] }
-    }
-
-    /// Takes a value from −1 to 1, and clips it to that.
-    pub fn set(&mut self, index: usize, value: f64) {
-        match self.is_float {
-            true => {
-                self.pixels.as_chunks_mut().0[index] = (value as f32).clamp(-1.0, 1.0).to_ne_bytes()
-            }
-            false => self.pixels[index] = Self::shade(value),
-        }
-    }
-
-    /// The number of values.
-    pub fn elements(&self) -> usize {
-        self.dims.iter().product()
-    }
-
-    /// Maps [−1, 1] to a byte.
-    pub fn shade(value: f64) -> u8 {
-        ((value + 1.0) * 127.5).round() as u8
-    }
-
-    fn of(Part { size: [height, width], pixels, is_float, .. }: Part, channels: usize) -> Self {
-        Self { dims: [channels, height, width], pixels, is_float }
-    }
-}
-
-fn plain() -> Augmentation {
-    Augmentation { key: RngKey::new(0), flipped: false, jitter: 0.0 }
-}
+use super::{Dataset, DatasetKind, archive};
 
 /// The images in the files, folders and archives that a user named.
 pub struct Files(Vec<(Folder, Option<InputRule>)>);
@@ -207,11 +121,11 @@ impl ImageFile<'_> {
                     columns.len() == 2 * image.height as usize && self.half.is_none();
                 rendering.render(&name, image, columns, plain(), &mut part)
             };
-            let workspace = |width, height| rendering.workspace(width, height);
+            let workspace = |width, height| rendering.workspace(width, height, self.half.is_some());
             match self.folder.read(self.index, &workspace, allowance, &mut render)? {
                 Read::Done => {
                     let remark = part.remark;
-                    let image = ChwImage::of(part, rendering.shape.channels);
+                    let image = ChwImage::of(part, rendering.shape.channels, host)?;
                     return Ok(Ok(InputImage { image, remark, looks_like_a_pair }));
                 }
                 Read::Damaged(name, cause) => {

@@ -163,7 +163,7 @@ impl Device {
             peak: Rc::default(),
             launches: Rc::default(),
             scratch: None,
-            offloaded_bytes: Rc::default(),
+            offloaded: Rc::default(),
             meta: None,
             is_strict: false,
             uncounted: 0,

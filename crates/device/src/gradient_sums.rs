@@ -13,7 +13,7 @@ use gantrain_ranks::{Channel, tag};
 
 use super::backend::CardCall;
 use super::gpu_memory::SMALL;
-use super::{Device, DeviceError, Precision, RawTensor, Result};
+use super::{Device, DeviceError, Precision, RawTensor, Result, SavedTensor};
 
 /// Dropping it withdraws this rank. [`Ranks::abandon`](gantrain_ranks::Ranks::abandon) must follow.
 pub struct GradientSums {
@@ -30,6 +30,8 @@ struct Queue {
     is_withdrawn: bool,
     /// Every rank has summed every bucket.
     has_succeeded: bool,
+    /// A vote has failed, or there was nothing left to sum.
+    has_ended: bool,
 }
 
 #[derive(Default)]
@@ -54,9 +56,10 @@ impl GradientSums {
     }
 
     /// Starts on the next bucket. All ranks must give the same ones in the same order.
-    pub fn push(&mut self, gradients: Vec<(Rc<str>, RawTensor)>) -> Result<()> {
+    pub fn push(&mut self, gradients: Vec<(Rc<str>, SavedTensor)>) -> Result<()> {
         let device = &self.device;
         let (names, terms): (_, Vec<_>) = gradients.into_iter().unzip();
+        let terms = terms.into_iter().map(|term| term.load(device)).collect::<Result<Vec<_>>>()?;
         let mut bucket = Bucket { names, ..Bucket::default() };
         device.ranks.count(terms.iter().map(|own| device.precision.bytes(own.dims())).sum());
         if device.uses_nccl() {
@@ -97,20 +100,37 @@ impl GradientSums {
         Ok(())
     }
 
-    /// Waits for the last bucket, and gives every sum.
-    pub fn finish(self) -> Result<Vec<(Rc<str>, RawTensor)>> {
+    /// Waits for the only bucket that is under way, and gives its sums.
+    pub fn wait_for_bucket(&mut self) -> Result<Vec<(Rc<str>, SavedTensor)>> {
         let device = &self.device;
+        if device.ranks.is_connected() {
+            device.ranks.wait_until(|| {
+                let Queue { summed, has_ended, .. } = &*self.queue.borrow();
+                let has_arrived = || device.nccl().is_none_or(|nccl| device.has_finished(nccl));
+                *has_ended || (!summed.is_empty() && has_arrived())
+            });
+        }
+        if self.queue.borrow().has_ended { Err(DeviceError::Abandoned) } else { self.take_sums() }
+    }
+
+    /// Waits for the last bucket, and gives the sums that have not been taken.
+    pub fn finish(self) -> Result<Vec<(Rc<str>, SavedTensor)>> {
         self.queue.borrow_mut().is_complete = true;
-        device.ranks.drain();
-        let Queue { waiting, summed, has_succeeded, .. } = self.queue.take();
-        if device.ranks.is_connected() && !has_succeeded {
+        self.device.ranks.drain();
+        if self.device.ranks.is_connected() && !self.queue.borrow().has_succeeded {
             return Err(DeviceError::Abandoned);
         }
-        let sums =
-            summed.into_iter().chain(waiting).flat_map(|own| own.names.into_iter().zip(own.sums));
+        self.take_sums()
+    }
+
+    fn take_sums(&self) -> Result<Vec<(Rc<str>, SavedTensor)>> {
+        let device = &self.device;
+        let Queue { waiting, summed, .. } = &mut *self.queue.borrow_mut();
+        let buckets = summed.drain(..).chain(waiting.drain(..));
+        let sums = buckets.flat_map(|own| own.names.into_iter().zip(own.sums));
         let on_device =
             |sum| if device.uses_nccl() { Ok(sum) } else { device.bring_to_device(sum) };
-        sums.map(|(name, sum)| Ok((name, on_device(sum)?))).collect()
+        sums.map(|(name, sum)| Ok((name, on_device(sum)?.into()))).collect()
     }
 }
 
@@ -145,6 +165,7 @@ async fn sum_all(device: Device, queue: Rc<RefCell<Queue>>) {
     }
     // The buffers stay alive until NCCL's stream is done with them.
     until(|| device.nccl().is_none_or(|nccl| device.has_finished(nccl))).await;
+    queue.borrow_mut().has_ended = true;
 }
 
 async fn until(is_so: impl Fn() -> bool) {

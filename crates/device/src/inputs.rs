@@ -25,7 +25,7 @@ impl Device {
         })
     }
 
-    /// The values of each sample's 8-bit pixels. A GPU is sent the bytes and converts them itself.
+    /// The values of 8-bit pixels, which come in pieces of one length. A GPU is sent the bytes and converts them itself.
     /// They are left in `uploaded`, for another call with the same samples.
     pub fn pixels(
         &self,

@@ -16,6 +16,7 @@ mod gradient_sums;
 mod inputs;
 mod ops;
 mod retries;
+mod rows;
 mod stored;
 mod tensor;
 #[cfg(test)]
@@ -50,6 +51,8 @@ pub use gantrain_ranks::{Ranks, Traffic};
 pub use gpu_memory::GPU_CONTEXT;
 pub use gradient_sums::GradientSums;
 pub use retries::AutotuneRetries;
+pub use rows::TileSum;
+use stored::OffloadCount;
 pub use stored::SavedTensor;
 use tensor::ByteCounter;
 pub use tensor::{HostTensor, RawTensor};
@@ -80,7 +83,7 @@ pub struct Device {
     launches: Rc<Cell<u64>>,
     /// Where the CPU offloads tensors, if it may.
     scratch: Option<Rc<Scratch>>,
-    offloaded_bytes: Rc<Cell<u64>>,
+    offloaded: Rc<OffloadCount>,
     /// On a dry run, the bytes that its tensors would hold.
     meta: Option<ByteCounter>,
     /// Whether a dry run runs out of memory where the real device would.
@@ -105,7 +108,7 @@ impl Device {
             meta: Some(self.meta.clone().unwrap_or_default()),
             is_strict: false,
             peak: Rc::default(),
-            offloaded_bytes: Rc::default(),
+            offloaded: Rc::default(),
             ranks: if self.rank().count > 1 {
                 self.ranks.for_dry_run()
             } else {

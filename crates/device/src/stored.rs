@@ -1,12 +1,13 @@
 //! Tensors that may be offloaded: a GPU's to host memory, and the CPU's to disk.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::ops::Range;
 use std::rc::{Rc, Weak};
 
-use gantrain_host::scratch::Block;
+use gantrain_host::scratch::{Block, Scratch};
 
-use super::tensor::Contents;
-use super::{Device, DeviceError, Dims, Half, HostTensor, RawTensor, Result};
+use super::tensor::{ByteCounter, Charge, Contents};
+use super::{Device, DeviceError, Dims, Half, HostTensor, RawTensor, Result, TileSum};
 
 /// Tensors with fewer elements than this are not worth offloading.
 const SMALLEST_OFFLOADED: usize = 256;
@@ -32,7 +33,15 @@ pub(super) enum Offloaded {
     OnDisk(Block),
     /// Still on the device, in half the space.
     Packed(RawTensor, Half),
-    Meta,
+    Meta(#[expect(dead_code, reason = "it counts until it is dropped")] Charge),
+}
+
+#[derive(Default)]
+pub(super) struct OffloadCount {
+    written: Cell<u64>,
+    /// On a dry run, the bytes that are offloaded now, and the most that were.
+    held: ByteCounter,
+    peak: Cell<u64>,
 }
 
 impl From<RawTensor> for SavedTensor {
@@ -42,6 +51,10 @@ impl From<RawTensor> for SavedTensor {
 }
 
 impl SavedTensor {
+    pub(super) fn from_offloaded(dims: Dims, offloaded: Offloaded) -> Self {
+        Self { dims, place: Place::Offloaded(offloaded.into(), Weak::new()).into() }
+    }
+
     pub fn dims(&self) -> Dims {
         self.dims
     }
@@ -109,6 +122,43 @@ impl SavedTensor {
         Ok(tensor)
     }
 
+    /// [`Self::load`] for a part of the state, which a dry run leaves where it is. That counts the
+    /// copy if the plan offloads the tensor, and only then.
+    pub fn load_as_planned(&self, device: &Device, is_offloaded: bool) -> Result<RawTensor> {
+        match device.is_dry_run() && self.is_worth_offloading() {
+            true if is_offloaded => device.full(self.dims, 0.0),
+            true if self.on_device().is_none() => Ok(RawTensor::meta(self.dims)),
+            _ => self.load(device),
+        }
+    }
+
+    /// These rows of each feature map. Of an offloaded tensor, no others are read.
+    pub fn rows(&self, device: &Device, rows: Range<usize>) -> Result<RawTensor> {
+        if let Place::Offloaded(offloaded, original) = &*self.place.borrow()
+            && original.strong_count() == 0
+            && !matches!(**offloaded, Offloaded::Packed(..))
+        {
+            return device.read_rows(offloaded, self.dims, rows);
+        }
+        device.narrow_rows(&self.load(device)?, rows)
+    }
+
+    /// Lets tiles be added to an offloaded tensor that nothing else holds. Any other is given back.
+    pub fn into_sum(self) -> std::result::Result<TileSum, Self> {
+        let dims = self.dims;
+        let place = match self.place.into_inner() {
+            Place::Offloaded(offloaded, original) => match Rc::try_unwrap(offloaded) {
+                Ok(mut offloaded) => match offloaded.claim() {
+                    true => return Ok(TileSum { dims, offloaded, written: dims[2] }),
+                    false => Place::Offloaded(offloaded.into(), original),
+                },
+                Err(shared) => Place::Offloaded(shared, original),
+            },
+            place => place,
+        };
+        Err(Self { dims, place: place.into() })
+    }
+
     /// Like [`Device::fetch_one`], without going through a GPU.
     pub fn fetch(&self, device: &Device) -> Result<HostTensor> {
         if let Place::Offloaded(offloaded, _) = &*self.place.borrow()
@@ -133,6 +183,11 @@ impl SavedTensor {
         }
         self.place.replace(Place::Offloaded(offloaded, Rc::downgrade(&tensor.contents)));
         Ok(())
+    }
+
+    /// Offloads a tensor that has just been made, if the device now holds more than `room`.
+    pub fn offload_beyond(&self, device: &Device, room: u64) -> Result<()> {
+        if device.occupied() > room { self.offload(device) } else { Ok(()) }
     }
 
     /// Halves the memory of a tensor that has been [rounded](Device::round), which loses nothing.
@@ -166,21 +221,59 @@ impl SavedTensor {
     }
 }
 
+impl Offloaded {
+    /// Whether its rows may be overwritten.
+    fn claim(&mut self) -> bool {
+        match self {
+            Self::OnHost(tensor) => tensor.claim(),
+            Self::OnDisk(_) | Self::Meta(_) => true,
+            Self::Packed(..) => false,
+        }
+    }
+}
+
 impl Device {
     /// The total bytes offloaded so far.
     pub fn offloaded_bytes(&self) -> u64 {
-        self.offloaded_bytes.get()
+        self.offloaded.written.get()
+    }
+
+    /// The most bytes that this dry run has had offloaded at once.
+    pub fn offloaded_peak(&self) -> u64 {
+        self.offloaded.peak.get()
+    }
+
+    /// The most that can be offloaded, if that goes to a disk whose size is known.
+    pub fn scratch_capacity(&self) -> Option<u64> {
+        self.scratch.as_ref().filter(|_| !self.has_own_memory())?.capacity()
+    }
+
+    pub(super) fn count_offloaded(&self, dims: Dims) {
+        self.offloaded
+            .written
+            .update(|bytes| bytes.saturating_add(self.precision.bytes(dims) as u64));
+    }
+
+    pub(super) fn offload_meta(&self, dims: Dims) -> Offloaded {
+        let OffloadCount { held, peak, .. } = &*self.offloaded;
+        let charge = held.hold(self.precision.bytes(dims) as u64);
+        peak.update(|peak| peak.max(held.total()));
+        Offloaded::Meta(charge)
+    }
+
+    pub(super) fn scratch(&self) -> Result<&Rc<Scratch>> {
+        self.scratch.as_ref().ok_or_else(|| DeviceError::Scratch("the plan offloads, but there is nowhere to offload to. List \"offload\" in `fit.remedies`, and set `fit.scratch_dir` to a folder on a local disk".to_owned()))
     }
 
     fn offload(&self, tensor: &RawTensor) -> Result<Offloaded> {
         let fetched = self.fetch_one(tensor)?;
-        self.offloaded_bytes
-            .set(self.offloaded_bytes() + self.precision.bytes(tensor.dims()) as u64);
-        match &self.scratch {
-            _ if self.is_dry_run() => Ok(Offloaded::Meta),
-            _ if self.has_own_memory() => Ok(Offloaded::OnHost(fetched.0)),
-            Some(scratch) => scratch.write(fetched.bytes()).map(Offloaded::OnDisk),
-            None => Err(DeviceError::Scratch("the plan offloads, but there is nowhere to offload to. List \"offload\" in `fit.remedies`, and set `fit.scratch_dir` to a folder on a local disk".to_owned())),
+        self.count_offloaded(tensor.dims());
+        if self.is_dry_run() {
+            Ok(self.offload_meta(tensor.dims()))
+        } else if self.has_own_memory() {
+            Ok(Offloaded::OnHost(fetched.0))
+        } else {
+            self.scratch()?.write(fetched.bytes()).map(Offloaded::OnDisk)
         }
     }
 
@@ -195,13 +288,10 @@ impl Device {
                 self.produce(dims, 0, |backend| backend.upload(tensor.clone().reshape(dims)))
             }
             Offloaded::OnDisk(block) => {
-                let read = match block.reader() {
-                    Ok(mut reader) => self.read_from(dims, &mut reader)?,
-                    Err(error) => Err(error),
-                };
+                let read = self.read_with(dims, &mut |bytes| block.view().read_at(0, bytes))?;
                 read.map_err(|error| block.failure(&error))
             }
-            Offloaded::Meta => unreachable!("a dry run's tensors do not outlive it"),
+            Offloaded::Meta(_) => unreachable!("a dry run's tensors do not outlive it"),
         }
     }
 }

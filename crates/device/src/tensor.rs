@@ -66,7 +66,7 @@ enum Storage {
 #[derive(Clone, Default)]
 pub struct ByteCounter(Rc<Cell<u64>>);
 
-struct Charge {
+pub(super) struct Charge {
     bytes: u64,
     counter: ByteCounter,
 }
@@ -78,11 +78,14 @@ impl ByteCounter {
 
     /// Counts `bytes` until the tensor and its clones are gone.
     pub(super) fn charge(&self, tensor: RawTensor, bytes: u64) -> RawTensor {
-        tensor.contents.charge.get_or_init(|| {
-            self.0.set(self.total().saturating_add(bytes));
-            Charge { bytes, counter: self.clone() }
-        });
+        tensor.contents.charge.get_or_init(|| self.hold(bytes));
         tensor
+    }
+
+    /// Counts `bytes` until the result is dropped.
+    pub(super) fn hold(&self, bytes: u64) -> Charge {
+        self.0.set(self.total().saturating_add(bytes));
+        Charge { bytes, counter: self.clone() }
     }
 }
 

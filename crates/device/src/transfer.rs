@@ -14,12 +14,20 @@ impl Device {
         dims: Dims,
         source: &mut impl io::Read,
     ) -> Result<io::Result<RawTensor>> {
+        self.read_with(dims, &mut |bytes| source.read_exact(bytes))
+    }
+
+    pub(super) fn read_with(
+        &self,
+        dims: Dims,
+        fill: &mut dyn FnMut(&mut [u8]) -> io::Result<()>,
+    ) -> Result<io::Result<RawTensor>> {
         let mut read = Ok(());
         self.reserve_staging(dims)?;
         let tensor = self.produce(dims, 0, |backend| {
             backend.upload(with_element!(self.precision, T => {
                 let mut values = vec![T::default(); dims.iter().product()];
-                read = source.read_exact(bytemuck::cast_slice_mut(&mut values));
+                read = fill(bytemuck::cast_slice_mut(&mut values));
                 RawTensor::from_vec(values, dims)
             }))
         })?;

@@ -37,6 +37,7 @@ pub(crate) struct PassOutputs {
     pub buckets: Option<Buckets>,
     pub jitter: Option<RngKey>,
     pub memory_only: bool,
+    pub has_tiled: bool,
     /// In fp16, what the gradients are multiplied by on their way back.
     pub loss_scale: Option<LossScale>,
     /// For tests: the values of named tensors.
@@ -70,8 +71,13 @@ impl Outcome {
         self.produced.loss_scale.filter(|_| !self.gradient_norm.is_finite())?.after_overflow()
     }
 
+    /// Whether any tensor was larger than its plan's tile.
+    pub fn has_tiled(&self) -> bool {
+        self.produced.has_tiled
+    }
+
     /// The gradients, by the name of their weight.
-    pub fn gradients(&self) -> impl Iterator<Item = (&str, &RawTensor)> {
+    pub fn gradients(&self) -> impl Iterator<Item = (&str, &SavedTensor)> {
         self.gradients.iter().map(|(name, gradient)| (&**name, gradient))
     }
 
@@ -86,7 +92,7 @@ impl Outcome {
     }
 
     pub fn into_gradients(self) -> impl Iterator<Item = (String, SavedTensor)> {
-        self.gradients.into_iter().map(|(name, gradient)| (name.to_string(), gradient.into()))
+        self.gradients.into_iter().map(|(name, gradient)| (name.to_string(), gradient))
     }
 }
 
@@ -162,15 +168,19 @@ impl<'a> Attempt<'a> {
         device.activity().set(name);
         let started = Instant::now();
 
-        let tape = Tape::new(device, state, run_mode, plan, batch_size, gradients, produced);
-        let result = Pass::new(tape, plan.chunk_of(batch_size)).backward_scope(work)?;
+        let offload = Offload::highest(self.plans);
+        let tape =
+            Tape::new(device, state, run_mode, (plan, offload), batch_size, gradients, produced);
+        let mut pass = Pass::new(tape, plan.chunk_of(batch_size));
+        let result = pass.backward_scope(work)?;
+        if offload == Offload::Weights {
+            pass.tape.offload_gradients()?;
+        }
+        drop(pass);
         if let RunMode::Training { network } = run_mode {
             // An attempt has not fitted unless its commit will.
-            device.reserve_on_device(commit::room_for(
-                device,
-                state.largest_weight(device, network),
-                Offload::offloads_state(self.plans),
-            ))?;
+            let largest = state.largest_weight(device, network);
+            device.reserve_on_device(commit::room_for(device, largest, offload))?;
         }
 
         *seconds.entry(name).or_default() += started.elapsed().as_secs_f64();
@@ -190,13 +200,10 @@ impl<'a> Attempt<'a> {
         let Self { device, state, batch_size, mut outcome, started, .. } = self;
         outcome.produced.uploaded.clear();
         if let Some(buckets) = outcome.produced.buckets.take() {
-            buckets.finish(&mut outcome.gradients)?;
+            buckets.finish(device, &mut outcome.gradients)?;
         }
         let unscale = outcome.produced.loss_factor().recip();
-        for (name, gradient) in std::mem::take(&mut outcome.gradients) {
-            outcome.gradients.insert(name, device.scale(gradient, unscale)?);
-        }
-        let squares = device.sum_of_squares(&Vec::from_iter(outcome.gradients.values()))?;
+        let squares = unscale_and_sum_squares(device, &mut outcome.gradients, unscale)?;
         // A GPU may have put these off, and a commit could not compute them again.
         let staged = outcome.produced.staged.values().filter_map(|own| own.tensor.on_device());
         let staged = Vec::from_iter(staged);
@@ -213,6 +220,31 @@ impl<'a> Attempt<'a> {
         outcome.losses = losses.into_keys().zip(totals[1..].iter().copied()).collect();
         Ok(outcome)
     }
+}
+
+/// Offloaded gradients are loaded one at a time, and stay offloaded.
+fn unscale_and_sum_squares(
+    device: &Device,
+    gradients: &mut NamedTensors,
+    factor: f64,
+) -> Result<RawTensor> {
+    let mut on_device = Vec::new();
+    let mut of_offloaded = Vec::new();
+    for (name, saved) in std::mem::take(gradients) {
+        let is_offloaded = saved.on_device().is_none();
+        let loaded = { saved }.load(device)?;
+        let gradient = device.scale(loaded, factor)?;
+        let saved = SavedTensor::from(gradient.clone());
+        if is_offloaded {
+            of_offloaded.push(device.sum_of_squares(&[&gradient])?);
+            saved.offload(device)?;
+        } else {
+            on_device.push(gradient);
+        }
+        gradients.insert(name, saved);
+    }
+    let squares = device.sum_of_squares(&Vec::from_iter(&on_device))?;
+    of_offloaded.iter().try_fold(squares, |total, term| device.add(total, term, 1.0))
 }
 
 /// The last vote of an attempt, after which every rank commits it. It adds up the losses, and gives
@@ -268,7 +300,7 @@ impl Outcome {
     pub fn gradient_values(&self, device: &Device) -> BTreeMap<String, Vec<f64>> {
         self.gradients
             .iter()
-            .map(|(name, gradient)| (name.to_string(), device.to_vec(gradient)))
+            .map(|(name, gradient)| (name.to_string(), gradient.to_vec(device)))
             .collect()
     }
 }

@@ -8,10 +8,11 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use foldhash::HashMap;
-use gantrain_device::{GradientSums, Result};
+use gantrain_device::{Device, GradientSums, Result, SavedTensor};
 use gantrain_graph::ir::{Op, ancestors, node};
 use gantrain_host::size::MIB;
 
+use crate::Offload;
 use crate::schedule::{Group, Program};
 use crate::tape::{NamedTensors, Tape};
 
@@ -23,6 +24,9 @@ pub(crate) struct Buckets {
     waiting: VecDeque<Vec<Rc<str>>>,
     /// The weights whose gradient may still grow.
     open: HashMap<Rc<str>, Uses>,
+    /// Gradients are offloaded, so buckets wait for the end and then go one at a time. Waiting for
+    /// one during backward could hold up a batch statistic that another rank needs first.
+    are_put_off: bool,
 }
 
 struct Uses {
@@ -75,7 +79,8 @@ impl Buckets {
             waiting.back_mut().expect("a bucket is open").push(name.clone());
             bytes += tape.device.precision().bytes([uses.elements, 1, 1, 1]);
         }
-        Ok(Self { sums: GradientSums::begin(tape.device, update, tape.batch_size)?, waiting, open })
+        let sums = GradientSums::begin(tape.device, update, tape.batch_size)?;
+        Ok(Self { sums, waiting, open, are_put_off: tape.state_offload == Offload::Weights })
     }
 
     /// Call it before a group that is one program, which runs on so many samples.
@@ -110,22 +115,33 @@ impl Buckets {
     }
 
     fn send_ready(&mut self, gradients: &mut NamedTensors) -> Result<()> {
-        let is_ready = |names: &mut Vec<_>| !names.iter().any(|name| self.open.contains_key(name));
+        let is_ready = |names: &mut Vec<_>| {
+            !self.are_put_off && !names.iter().any(|name| self.open.contains_key(name))
+        };
         while let Some(names) = self.waiting.pop_front_if(is_ready) {
-            // A weight that got no gradient has none on any rank, and must not get one of zeros.
-            let bucket =
-                Vec::from_iter(names.iter().filter_map(|name| gradients.remove_entry(name)));
-            if !bucket.is_empty() {
-                self.sums.push(bucket)?;
-            }
+            take(&names, gradients).map_or(Ok(()), |bucket| self.sums.push(bucket))?;
         }
         Ok(())
     }
 
     /// Waits for all sums, and puts them back.
-    pub fn finish(self, gradients: &mut NamedTensors) -> Result<()> {
+    pub fn finish(mut self, device: &Device, gradients: &mut NamedTensors) -> Result<()> {
+        let mut sums = Vec::new();
+        for bucket in self.waiting.iter().filter_map(|names| take(names, gradients)) {
+            self.sums.push(bucket)?;
+            for (name, sum) in self.sums.wait_for_bucket()? {
+                sum.offload(device)?;
+                sums.push((name, sum));
+            }
+        }
         let late = gradients.keys().next();
         assert!(late.is_none(), "{late:?} got a gradient after its bucket had gone");
-        self.sums.finish().map(|sums| gradients.extend(sums))
+        self.sums.finish().map(|rest| gradients.extend(sums.into_iter().chain(rest)))
     }
+}
+
+/// A weight that got no gradient has none on any rank, and must not get one of zeros.
+fn take(names: &[Rc<str>], gradients: &mut NamedTensors) -> Option<Vec<(Rc<str>, SavedTensor)>> {
+    let bucket = Vec::from_iter(names.iter().filter_map(|name| gradients.remove_entry(name)));
+    (!bucket.is_empty()).then_some(bucket)
 }

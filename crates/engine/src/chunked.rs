@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use gantrain_device::{Device, RawTensor, Result, SavedTensor};
+use gantrain_device::{Device, Result, SavedTensor};
 
 use crate::tape::{DualTensor, Slot, Tape, Variable, gather};
 
@@ -19,6 +19,11 @@ pub struct ChunkedTensor {
 impl SavedDual {
     pub fn of(tensor: SavedTensor) -> Self {
         Self { primal: Variable { tensor, slot: None }, tangent: None }
+    }
+
+    /// The same value, through which no gradient flows.
+    pub fn detached(self) -> Self {
+        Self::of(self.primal.tensor)
     }
 
     pub fn load(self, device: &Device) -> Result<DualTensor> {
@@ -51,7 +56,7 @@ impl ChunkedTensor {
     }
 
     /// Gathers these rows, whichever chunks hold them.
-    pub fn rows(&self, wanted: &Range<usize>, device: &Device) -> Result<RawTensor> {
+    pub fn rows(&self, wanted: &Range<usize>, tape: &Tape) -> Result<SavedTensor> {
         // Only the last chunk may be shorter than the first.
         let rows = |chunk: &SavedDual| chunk.primal.tensor.dims()[0];
         let size = rows(&self.chunks[0]);
@@ -59,7 +64,19 @@ impl ChunkedTensor {
             .map(|at| (&self.chunks[at], at * size))
             .map(|(chunk, start)| (chunk.primal.tensor.clone(), start..start + rows(chunk)))
             .unzip();
-        gather(device, &tensors, &ranges, wanted)
+        let device = tape.device;
+        let [_, channels, height, width] = tensors[0].dims();
+        let dims = [wanted.len(), channels, height, width];
+        if !tape.is_tiled(dims) {
+            return gather(device, &tensors, &ranges, wanted).map(SavedTensor::from);
+        } else if ranges[0] == *wanted {
+            return Ok(tensors[0].clone());
+        }
+        tape.by_tiles(dims, &|rows| {
+            let tile =
+                |whole: &SavedTensor| whole.rows(device, rows.clone()).map(SavedTensor::from);
+            gather(device, &tensors.iter().map(tile).collect::<Result<Vec<_>>>()?, &ranges, wanted)
+        })
     }
 }
 
@@ -67,9 +84,11 @@ impl Tape<'_> {
     /// Offloads the value if the plan says so, or else packs it to 16 bits if that loses nothing.
     pub(crate) fn shrink(&self, value: &SavedDual) -> Result<()> {
         let mut parts = [&value.primal].into_iter().chain(&value.tangent);
-        parts.try_for_each(|part| match self.offloads_activations {
-            true => part.tensor.offload(self.device),
-            false => part.tensor.pack(self.device),
+        parts.try_for_each(|part| {
+            match self.offloads_activations || self.is_tiled(part.tensor.dims()) {
+                true => part.tensor.offload(self.device),
+                false => part.tensor.pack(self.device),
+            }
         })
     }
 }

@@ -7,16 +7,22 @@ use gantrain_device::{AdamRule, AdamStep, AdamTensors, Device, RawTensor, Result
 use gantrain_graph::{Adam, Ema, EpsilonPlacement, SINGULAR_VECTORS, Update};
 
 use super::state::{STASH_PREFIX, ema_name};
-use super::{AdamState, Broadcasts, LossScale, Outcome, State, StateEntry};
+use super::{AdamState, Broadcasts, LossScale, Offload, Outcome, State, StateEntry};
 
 /// The epsilon of PyTorch's `clip_grad_norm_`.
 const CLIP_EPSILON: f64 = 1e-6;
 
 /// The least that a commit needs, given the size of its largest weight.
-pub(crate) fn room_for(device: &Device, largest_weight: u64, offloaded: bool) -> u64 {
+pub(crate) fn room_for(device: &Device, largest_weight: u64, offload: Offload) -> u64 {
     // A weight's new value and two new moments exist beside the old ones for a moment. The CPU
-    // overwrites moments that it has just loaded, and a GPU does not.
-    largest_weight * if offloaded && device.is_on_gpu() { 5 } else { 3 }
+    // overwrites what it has just loaded, and a GPU does not.
+    largest_weight
+        * match (offload, device.is_on_gpu()) {
+            (Offload::Weights, true) => 7,
+            (Offload::Weights, false) => 4,
+            (Offload::State | Offload::Activations, true) => 5,
+            _ => 3,
+        }
 }
 
 /// A bound on a commit's list of changes while it grows, with their names.
@@ -43,7 +49,7 @@ fn bias_corrected(adam: &Adam, steps: u64) -> AdamStep {
 }
 
 enum Change {
-    Step(Rc<str>, RawTensor),
+    Step(Rc<str>, SavedTensor),
     Ema(String, f64),
     Replace(String, StateEntry),
 }
@@ -167,7 +173,7 @@ impl Commit {
         let rule = self.rule_for(name, moments);
         device.adam_step_in_place(
             (&mut weight.tensor, moments.first.as_mut(), &mut moments.second),
-            gradient,
+            &gradient.on_device()?,
             rule,
         )?;
         moments.steps += 1;
@@ -211,7 +217,7 @@ impl Commit {
                     second: old.second.load(device)?,
                 };
                 let AdamTensors { weight, first, second } =
-                    device.adam_step(tensors, gradient, self.rule_for(name, old))?;
+                    device.adam_step(tensors, &gradient.load(device)?, self.rule_for(name, old))?;
                 let (first, second) = (first.map(SavedTensor::from), second.into());
                 let moments = AdamState { first, second, steps: old.steps + 1 };
                 Ok((name.to_string(), like(name, weight), Some(moments)))

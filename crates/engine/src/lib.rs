@@ -1,8 +1,8 @@
 //! Computes a recipe's graph under a [`Plan`], with the same mathematics under every plan.
 //!
 //! `schedule` turns the graph into programs that say what is computed together, and where
-//! activations may be recomputed. It does not know the plan. `execute` runs those programs chunk by
-//! chunk on the `tape`, which differentiates them.
+//! activations may be recomputed. Of the plan it knows only the size of a tile. `execute` runs those
+//! programs chunk by chunk on the `tape`, which differentiates them.
 
 mod attempt;
 mod buckets;

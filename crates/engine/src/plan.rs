@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use gantrain_host::size::Size;
 use serde::{Deserialize, Serialize};
+
+use crate::State;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Plan {
@@ -12,6 +15,9 @@ pub struct Plan {
     /// How many levels of nested segments are checkpointed, and so recomputed in backward.
     pub recompute: u8,
     pub offload: Offload,
+    /// An image's activations that are larger than this many bytes stay off the device, and are
+    /// computed in tiles of about this size.
+    pub tile: Option<u64>,
     /// Shards the optimizer state and the EMA across ranks. Once chosen, that holds for the whole run.
     pub shards: bool,
 }
@@ -27,13 +33,23 @@ pub enum Offload {
     /// The saved inputs of checkpointed segments.
     #[serde(rename = "borders")]
     Activations,
+    /// The weights and their gradients, which are loaded layer by layer. This too holds for all passes.
+    Weights,
 }
 
 impl Offload {
-    pub const ALL: [Self; 3] = [Self::Nothing, Self::State, Self::Activations];
+    /// The level that decides where the state is.
+    pub fn highest(plans: &Plans) -> Self {
+        plans.values().map(|plan| plan.offload).max().unwrap_or_default()
+    }
 
-    pub fn offloads_state(plans: &Plans) -> bool {
-        plans.values().any(|plan| plan.offload >= Self::State)
+    /// Whether the weight, EMA or buffer of this name is offloaded.
+    pub fn covers(self, name: &str) -> bool {
+        self >= Self::needed_for(name)
+    }
+
+    pub(crate) fn needed_for(name: &str) -> Self {
+        if State::is_idle(name) { Self::State } else { Self::Weights }
     }
 }
 
@@ -43,6 +59,10 @@ pub type Plans = BTreeMap<String, Plan>;
 impl Plan {
     /// Checkpoints nest this deep: blocks, and the layers in them.
     pub const DEEPEST: u8 = 2;
+
+    pub fn moves_off_device(self) -> bool {
+        self.offload != Offload::Nothing || self.tile.is_some()
+    }
 
     pub fn chunk_of(self, batch_size: usize) -> usize {
         self.chunk.map_or(batch_size, |chunk| chunk.min(batch_size))
@@ -55,6 +75,9 @@ impl fmt::Display for Plan {
             Some(chunk) => write!(f, "chunks of {chunk}")?,
             None => write!(f, "the whole batch")?,
         }
+        if let Some(bytes) = self.tile {
+            write!(f, " in tiles of {}", Size(bytes))?;
+        }
         f.write_str(match self.recompute {
             0 => "",
             1 => ", recomputing each block",
@@ -65,6 +88,7 @@ impl fmt::Display for Plan {
             Offload::Nothing => "",
             Offload::State => ", offloading the optimizer state",
             Offload::Activations => ", offloading the optimizer state and activations",
+            Offload::Weights => ", offloading the optimizer state, activations and weights",
         })
     }
 }

@@ -117,7 +117,7 @@ impl Broadcasts {
             if let Some(received) = received {
                 let tensor = state.weight(name);
                 tensor.replace(device.take_in(received)?);
-                if state.offloaded.get() && State::is_idle(name) {
+                if state.offloaded.get().covers(name) {
                     tensor.offload(device)?;
                 }
             }

@@ -10,7 +10,7 @@ use gantrain_host::random::RngKey;
 use gantrain_graph::{ModelSpec, POOL_PREFIX, Param};
 
 use crate::init::first_value;
-use crate::{LossScale, Shards};
+use crate::{LossScale, Offload, Shards};
 
 /// The EMA of `gen.x` is the weight `ema.gen.x`.
 pub(crate) const EMA_PREFIX: &str = "ema.";
@@ -67,8 +67,7 @@ pub struct State {
     pub optimizer_resets: u64,
     /// In fp16, each update's loss scale, by its name.
     pub loss_scales: BTreeMap<String, LossScale>,
-    /// Whether the [idle](State::is_idle) parts are offloaded.
-    pub offloaded: Cell<bool>,
+    pub offloaded: Cell<Offload>,
     pub shards: RefCell<Option<Shards>>,
 }
 
@@ -150,34 +149,44 @@ impl State {
         name.starts_with(EMA_PREFIX) || name.starts_with(POOL_PREFIX)
     }
 
-    /// Offloads the idle parts, or reloads them.
-    pub fn set_offloaded(&self, device: &Device, offloaded: bool) -> Result<()> {
-        if !offloaded && self.offloaded.get() {
+    /// Offloads what this level covers, and reloads the rest.
+    pub fn set_offloaded(&self, device: &Device, level: Offload) -> Result<()> {
+        let parts = |is_covered: bool| {
+            let parts =
+                self.movable_parts().filter(move |(from, _)| (level >= *from) == is_covered);
+            parts.map(|(_, part)| part)
+        };
+        parts(true).try_for_each(|part| part.offload(device))?;
+        let [_, reloaded] = self.bytes_to_move(device, level);
+        if reloaded > 0 {
             // If only some of it fitted, that would have to be offloaded again.
-            device.reserve_on_device(self.idle_bytes(device)[1])?;
+            device.reserve_on_device(reloaded)?;
         }
-        self.offloaded.set(offloaded);
-        self.idle_parts()
-            .try_for_each(|part| if offloaded { part.offload(device) } else { part.reload(device) })
+        self.offloaded.set(level);
+        parts(false).try_for_each(|part| part.reload(device))
     }
 
-    /// The memory of the idle parts that are on the device, and of those that are offloaded.
-    pub fn idle_bytes(&self, device: &Device) -> [u64; 2] {
-        [true, false].map(|on_device| {
-            let parts = self.idle_parts().filter(|part| part.on_device().is_some() == on_device);
-            parts.map(|part| device.footprint(part.dims())).sum()
+    /// The memory that going to this level frees, and the memory that it takes.
+    pub fn bytes_to_move(&self, device: &Device, level: Offload) -> [u64; 2] {
+        [true, false].map(|leaves| {
+            let parts = self.movable_parts().filter(|(from, part)| {
+                (level >= *from) == leaves && part.on_device().is_some() == leaves
+            });
+            parts.map(|(_, part)| device.footprint(part.dims())).sum()
         })
     }
 
-    /// The bytes that each step's commits write off the device, when the state is offloaded.
-    pub fn bytes_rewritten(&self, device: &Device) -> u64 {
-        let parts = self
-            .moments
-            .values()
-            .flat_map(AdamState::tensors)
-            .chain(self.averages().map(|(_, weight)| &weight.tensor))
-            .filter(|part| part.owner().is_none());
-        parts.map(|part| device.precision().bytes(part.dims()) as u64).sum()
+    /// The bytes that are off the device at this level.
+    pub fn bytes_offloaded(&self, device: &Device, level: Offload) -> u64 {
+        let parts = self.movable_parts().filter(|(from, _)| level >= *from);
+        parts.map(|(_, part)| device.precision().bytes(part.dims()) as u64).sum()
+    }
+
+    /// The bytes that each step's commits write off the device at this level.
+    pub fn bytes_rewritten(&self, device: &Device, level: Offload) -> u64 {
+        let pools = self.weights.iter().filter(|(name, _)| name.starts_with(POOL_PREFIX));
+        let pools = pools.map(|(_, slot)| device.precision().bytes(slot.tensor.dims()) as u64);
+        self.bytes_offloaded(device, level).saturating_sub(pools.sum())
     }
 
     /// The memory of all of the state that is on the device.
@@ -211,23 +220,21 @@ impl State {
     /// Frees or offloads what is new under this name, if the state is sharded or offloaded.
     pub(crate) fn offload_new(&self, device: &Device, name: &str) -> Result<()> {
         self.release(name);
-        let weight =
-            self.weights.get(name).filter(|_| Self::is_idle(name)).map(|weight| &weight.tensor);
-        let parts = self.moments.get(name).into_iter().flat_map(AdamState::tensors).chain(weight);
-        parts.filter(|_| self.offloaded.get()).try_for_each(|part| part.offload(device))
+        let level = self.offloaded.get();
+        let weight = self.weights.get(name).filter(|_| level.covers(name));
+        let moments = self.moments.get(name).filter(|_| level >= Offload::State);
+        let mut parts =
+            moments.into_iter().flat_map(AdamState::tensors).chain(weight.map(|own| &own.tensor));
+        parts.try_for_each(|part| part.offload(device))
     }
 
-    fn idle_parts(&self) -> impl Iterator<Item = &SavedTensor> {
-        let weights = self
-            .weights
-            .iter()
-            .filter(|(name, _)| Self::is_idle(name))
-            .map(|(_, weight)| &weight.tensor);
-        self.moments
-            .values()
-            .flat_map(AdamState::tensors)
-            .chain(weights)
-            .filter(|part| part.is_worth_offloading() && part.owner().is_none())
+    /// Each part with the level from which it is offloaded. A stash stays where its pass left it.
+    fn movable_parts(&self) -> impl Iterator<Item = (Offload, &SavedTensor)> {
+        let weights = self.weights.iter().filter(|(name, _)| !name.starts_with(STASH_PREFIX));
+        let weights = weights.map(|(name, weight)| (Offload::needed_for(name), &weight.tensor));
+        let moments = self.moments.values().flat_map(AdamState::tensors);
+        (moments.map(|part| (Offload::State, part)).chain(weights))
+            .filter(|(_, part)| part.is_worth_offloading() && part.owner().is_none())
     }
 
     pub(crate) fn entry(&self, name: &str) -> &StateEntry {
@@ -244,9 +251,18 @@ impl State {
     }
 
     pub(crate) fn ema_weight(&self, name: &str) -> &SavedTensor {
-        self.weights
-            .get(&ema_name(name))
-            .map_or_else(|| self.weight(name), |average| &average.tensor)
+        self.sampled_weight(name).1
+    }
+
+    /// The weight's EMA, or else the weight itself, with its name.
+    pub(crate) fn sampled_weight<'s: 'n, 'n>(
+        &'s self,
+        name: &'n str,
+    ) -> (&'n str, &'s SavedTensor) {
+        match self.weights.get_key_value(&ema_name(name)) {
+            Some((name, average)) => (name, &average.tensor),
+            None => (name, self.weight(name)),
+        }
     }
 
     pub(crate) fn largest_weight(&self, device: &Device, network: &str) -> u64 {

@@ -11,8 +11,8 @@ use gantrain_device::burn_tensor::ops::{AvgPoolOptions, MaxPoolOptions};
 use gantrain_device::{self as device, Axis, ConvConfig, Device, RawTensor, meter};
 use gantrain_engine::{Pass, Tape, Variable};
 use gantrain_fit::INCEPTION;
-use gantrain_host::HostMemory;
 use gantrain_host::error::bad_input;
+use gantrain_host::{HostMemory, PixelValues};
 use gantrain_weights::WeightFile;
 
 use crate::pipeline::Pipeline;
@@ -210,12 +210,17 @@ impl Inception {
             Ok(device.reserve_on_host(meter::footprint(4 * len))?)
         })?;
         let features = RefCell::new(Vec::with_capacity(len));
+        let pixels: Vec<_> = pipeline.retry("holding the pictures", |device| {
+            batch.iter().map(|image| Ok(image.read(0..image.elements(), device)?)).collect()
+        })?;
         pipeline.run(batch.len(), &|attempt| {
             let mut features = features.borrow_mut();
             features.clear();
             attempt.pass(INCEPTION, |pass| {
                 pass.accumulate(&mut |Pass { tape, .. }| {
-                    let pixel = |sample, index| resampled(&batch[sample], index);
+                    let pixel = |sample: usize, index| {
+                        resampled(batch[sample].dims, &pixels[sample], index)
+                    };
                     let images = tape.input([3, SIDE, SIDE], &pixel)?;
                     let maps = self.forward(tape, &self.steps, images)?;
                     let pooled = tape.spatial_means(maps)?;
@@ -304,8 +309,7 @@ fn unfold(tape: &mut Tape, x: Variable, kernel: [usize; 2]) -> device::Result<Va
 
 /// One value of the image resized to 299×299: bilinear without antialiasing, as in pytorch-fid.
 /// Grey fills all three channels.
-fn resampled(image: &ChwImage, index: usize) -> f64 {
-    let [channels, height, width] = image.dims;
+fn resampled([channels, height, width]: [usize; 3], image: &PixelValues, index: usize) -> f64 {
     let taps = |place: usize, len: usize| {
         let source = ((place as f64 + 0.5) * len as f64 / SIDE as f64 - 0.5).max(0.0);
         let share = source - (source as usize) as f64;
@@ -316,7 +320,7 @@ fn resampled(image: &ChwImage, index: usize) -> f64 {
     let row = |y: usize| {
         columns
             .iter()
-            .map(|(x, share)| share * image.value((plane * height + y) * width + x))
+            .map(|(x, share)| share * image.at((plane * height + y) * width + x))
             .sum::<f64>()
     };
     taps(index / SIDE % SIDE, height).iter().map(|&(y, share)| share * row(y)).sum()

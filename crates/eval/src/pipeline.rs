@@ -4,7 +4,7 @@ use gantrain_host::HostMemory;
 use std::cell::RefCell;
 
 use anyhow::Result;
-use gantrain_data::ChwImage;
+use gantrain_data::{ChwImage, ImageBuilder};
 use gantrain_device::{self as device, Device};
 use gantrain_engine::{Attempt, GRAPH_BYTES, RunMode, State};
 use gantrain_fit::{AuxTask, Executor, Listener, Task};
@@ -66,13 +66,13 @@ impl Pipeline<'_> {
             let blanks = |device: &Device| {
                 seeds
                     .iter()
-                    .map(|_| Ok(ChwImage::blank(dims, is_float, device)?))
+                    .map(|_| Ok(ImageBuilder::new(dims, is_float, device)?))
                     .collect::<Result<Vec<_>>>()
             };
             let outputs = RefCell::new(self.retry("holding the pictures", blanks)?);
             let options = self.options;
             let images = self.retry("holding the pictures", |device| {
-                let request = SampleRequest::new(&seeds, inputs, options, device)?;
+                let request = SampleRequest::new(&seeds, inputs, options);
                 device.reserve_on_host(GRAPH_BYTES)?;
                 Ok([stage.generate(&request)])
             })?;
@@ -85,9 +85,10 @@ impl Pipeline<'_> {
             let on_progress = |share: f64| on_progress(first as f64 + share * seeds.len() as f64);
             self.run(seeds.len(), &|attempt| {
                 let mut outputs = outputs.borrow_mut();
-                let (each, mut done) = (outputs[0].elements(), 0);
+                outputs.iter_mut().for_each(|output| output.pixels.clear());
+                let (each, mut done) = (dims.iter().product::<usize>(), 0);
                 let mut write = |_, value| {
-                    outputs[done / each].set(done % each, value);
+                    outputs[done / each].push(value);
                     done += 1;
                 };
                 attempt.infer(pass, &images, &mut write, &on_progress)
@@ -96,7 +97,7 @@ impl Pipeline<'_> {
             on_progress(1.0);
             (first..)
                 .zip(outputs.into_inner())
-                .try_for_each(|(index, output)| take(self, index, output))?;
+                .try_for_each(|(index, output)| take(self, index, output.finish()?))?;
         }
         Ok(())
     }
@@ -134,7 +135,9 @@ impl Pipeline<'_> {
             step: self.step,
             must_finish: false,
         };
-        let device = self.executor.device().clone();
-        self.executor.retry(aux_task, self.listener, || work(&device))
+        let (executor, state) = (&*self.executor, self.state);
+        executor.retry(aux_task, self.listener, || {
+            executor.making_room(state, &mut || work(executor.device()))
+        })
     }
 }

@@ -64,12 +64,14 @@ impl Patches {
             .reserve_on_host(3 * meter::footprint(4 * area) + meter::footprint(2 * depth * len))?;
         let mut rows = vec![0; depth * len];
         let key = self.key.at(self.skipped * PATCHES + self.levels[0].1.rows);
-        let shade = |index: usize| match image.is_float {
-            true => (image.value(index) as f32 + 1.0) * 127.5,
-            false => image.pixels[index].into(),
-        };
         for channel in 0..channels {
-            let values = (channel * area..(channel + 1) * area).map(shade).collect();
+            let own = image.read(channel * area..(channel + 1) * area, device)?;
+            let shade = |index: usize| match own.is_float {
+                true => (own.at(index) as f32 + 1.0) * 127.5,
+                false => own.bytes[index].into(),
+            };
+            let values = (0..area).map(shade).collect();
+            drop(own);
             let mut plane = Plane { size, values };
             for (level, rows) in rows.chunks_exact_mut(len).enumerate() {
                 let coarse = (level + 1 < depth).then(|| plane.split());

@@ -17,7 +17,8 @@ use super::event::{Event, Listener};
 use super::leak::{Leak, LeakWatch};
 use super::record::Deviation;
 use super::recovery::{Next, RetryHistory};
-use super::remedy::{Change, Search};
+use super::remedy::{Change, Need, Search};
+use super::scratch::check_scratch;
 
 /// A plan is reconsidered when the limit is this much above the one that it was chosen for.
 const WORTH_RELAXING: f64 = 1.1;
@@ -34,7 +35,7 @@ pub struct FitPolicy {
 impl FitPolicy {
     pub fn new(auto_fit: bool, fit: &Fit, device: &Device) -> Self {
         let is_possible = |remedy: &Remedy| match remedy {
-            Remedy::Offload => device.offload_target().is_some(),
+            Remedy::Offload | Remedy::Tile => device.offload_target().is_some(),
             Remedy::Shard => device.rank().count > 1,
             _ => true,
         };
@@ -85,6 +86,9 @@ pub(super) struct DryRun {
     pub peaks: BTreeMap<&'static str, u64>,
     /// The bytes of activations that the task offloads.
     pub offloaded_bytes: u64,
+    /// The most bytes that are offloaded at once, with the state's.
+    pub offloaded_peak: u64,
+    pub has_tiled: bool,
 }
 
 pub struct Executor {
@@ -97,7 +101,9 @@ pub struct Executor {
     pub(super) pass_history: BTreeMap<(String, &'static str), PassHistory>,
     /// One for the device's memory, and one for the host's in a GPU run.
     watches: [LeakWatch; 2],
-    most_offloaded: u64,
+    pub(super) most_offloaded: u64,
+    /// The stages and plans that the scratch disk is known to be large enough for.
+    pub(super) checked: Vec<(String, RunMode, Plans)>,
 }
 
 impl Executor {
@@ -118,6 +124,7 @@ impl Executor {
             pass_history: BTreeMap::new(),
             watches: Default::default(),
             most_offloaded: 0,
+            checked: Vec::new(),
         }
     }
 
@@ -169,11 +176,6 @@ impl Executor {
         &self.record
     }
 
-    /// The most bytes that one task has offloaded.
-    pub fn most_offloaded(&self) -> u64 {
-        self.most_offloaded
-    }
-
     /// Call it after each step. It warns when a leak first shows.
     pub fn watch_for_leaks(
         &mut self,
@@ -216,13 +218,13 @@ impl Executor {
         let mut history = RetryHistory::default();
         loop {
             let plans = self.plans(task);
-            let offloaded = self.device.offloaded_bytes();
-            let (pass, computed) = self.attempt(task, &plans, None);
+            let (pass, computed) = match self.check_offloading(task, &plans) {
+                Ok(()) => self.attempt(task, &plans, None),
+                Err(device_error) => ("", Err(device_error)),
+            };
             let device_error = match computed {
                 Ok(outcome) => {
                     self.note_success(task, &plans, &outcome);
-                    self.most_offloaded =
-                        self.most_offloaded.max(self.device.offloaded_bytes() - offloaded);
                     return Ok(Some(outcome));
                 }
                 Err(device_error) => device_error,
@@ -249,7 +251,7 @@ impl Executor {
         let mut attempt = self.begin(&self.device, task, plans, task.batch_size).jittering(jitter);
         let computed = task
             .state
-            .set_offloaded(&self.device, Offload::offloads_state(plans))
+            .set_offloaded(&self.device, Offload::highest(plans))
             .and_then(|()| (task.work)(&mut attempt));
         (attempt.latest_pass().unwrap_or_default(), computed.and_then(|()| attempt.finish()))
     }
@@ -333,25 +335,29 @@ impl Executor {
         ceiling: u64,
         consult: impl FnOnce(&Search) -> T,
     ) -> T {
-        let known = RefCell::new(Vec::<((Plan, usize), u64)>::new());
-        let peak = |plan: Plan, batch_size| {
-            if let Some(&(_, peak)) = known.borrow().iter().find(|own| own.0 == (plan, batch_size))
+        let known = RefCell::new(Vec::<((Plan, usize), Need)>::new());
+        let need = |plan: Plan, batch_size| {
+            if let Some(&(_, need)) = known.borrow().iter().find(|own| own.0 == (plan, batch_size))
             {
-                return peak;
+                return need;
             }
             let mut plans = self.plans(task);
             plans.insert(pass.to_owned(), plan);
-            // After a signal a dry run gives no peaks, so nothing fits and the search soon ends.
-            let peak = self.dry_run(task, &plans, batch_size).peaks.get(pass).copied();
-            known.borrow_mut().push(((plan, batch_size), peak.unwrap_or(u64::MAX)));
-            peak.unwrap_or(u64::MAX)
+            let DryRun { peaks, offloaded_peak, .. } = self.dry_run(task, &plans, batch_size);
+            let need = Need {
+                // After a signal a dry run gives no peaks, so nothing fits and the search soon ends.
+                peak: peaks.get(pass).copied().unwrap_or(u64::MAX),
+                fits_on_disk: check_scratch(&self.device, offloaded_peak, "").is_ok(),
+            };
+            known.borrow_mut().push(((plan, batch_size), need));
+            need
         };
         consult(&Search {
             pass,
             batch_size: task.batch_size,
             rank: self.device.rank(),
             accepts_batch: task.accepts_batch,
-            peak: &peak,
+            need: &need,
             ceiling,
         })
     }
@@ -364,24 +370,29 @@ impl Executor {
     pub(super) fn dry_run(&self, task: &Task, plans: &Plans, batch_size: usize) -> DryRun {
         let device = self.device.dry_run();
         let mut attempt = self.begin(&device, task, plans, batch_size);
-        let mut peaks = match (task.work)(&mut attempt).and_then(|()| attempt.finish()) {
-            Ok(outcome) => outcome.peaks,
-            Err(DeviceError::Stopped) => BTreeMap::new(),
+        let (has_tiled, mut peaks) = match (task.work)(&mut attempt).and_then(|()| attempt.finish())
+        {
+            Ok(outcome) => (outcome.has_tiled(), outcome.peaks),
+            Err(DeviceError::Stopped) => (false, BTreeMap::new()),
             Err(device_error) => unreachable!("only a signal halts a dry run: {device_error}"),
         };
         // The state stays where it is for a dry run, so moving it is counted here.
-        let [on_device, offloaded] = task.state.idle_bytes(&device);
+        let level = Offload::highest(plans);
+        let [freed, taken] = task.state.bytes_to_move(&device, level);
         let shards = task.run_mode != RunMode::Sampling
+            && level == Offload::Nothing
             && (self.record.sharded || plans.values().any(|plan| plan.shards));
         let of_others = if shards { task.state.bytes_of_others(&device) } else { 0 };
-        peaks.values_mut().for_each(|peak| {
-            *peak = if Offload::offloads_state(plans) {
-                peak.saturating_sub(on_device)
-            } else {
-                (*peak + offloaded).saturating_sub(of_others)
-            }
-        });
-        DryRun { peaks, offloaded_bytes: device.offloaded_bytes() }
+        for peak in peaks.values_mut() {
+            *peak = peak.saturating_add(taken).saturating_sub(freed + of_others);
+        }
+        let of_state = task.state.bytes_offloaded(&device, level);
+        DryRun {
+            peaks,
+            offloaded_bytes: device.offloaded_bytes(),
+            offloaded_peak: device.offloaded_peak().saturating_add(of_state),
+            has_tiled,
+        }
     }
 
     fn begin<'a>(

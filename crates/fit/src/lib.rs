@@ -8,6 +8,7 @@ mod other_plans;
 mod record;
 mod recovery;
 mod remedy;
+mod scratch;
 mod shortage;
 
 pub use agreement::{conclude, ending_of, explained};
@@ -16,6 +17,7 @@ pub use executor::{Executor, FitPolicy, Task};
 pub use leak::Leak;
 pub use record::{Deviation, FitFile};
 pub use recovery::AuxTask;
+pub use scratch::check_scratch;
 pub use shortage::DoesNotFit;
 
 /// The name of the pass that makes previews and samples.

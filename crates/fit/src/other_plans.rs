@@ -2,9 +2,12 @@
 
 use gantrain_config::Remedy;
 use gantrain_engine::{Plan, Plans};
+use gantrain_host::size::MIB;
 
 use super::executor::{Executor, Task};
 use super::remedy::{last_that, unsplit_plans};
+
+const LARGEST_OTHER_TILE: u64 = 64 * MIB;
 
 impl Executor {
     /// The plans of the task's own passes: those in force, and the most different ones that fit.
@@ -33,18 +36,36 @@ impl Executor {
                 [None, largest, splits.first().copied()].map(|chunk| Plan { chunk, ..whole })
             };
             let mut candidates = Vec::from_iter(unsplit_plans(&allowed).flat_map(extremes));
-            candidates.retain(|&plan| distance(own, plan, task.samples) > (0, 0, 0));
+            candidates.retain(|&plan| distance(own, plan, task.samples) > (false, 0, 0, 0));
             candidates.sort_by_key(|&plan| std::cmp::Reverse(distance(own, plan, task.samples)));
-            let chosen = candidates.into_iter().find(|&plan| fits(plan)).unwrap_or(own);
+            let untiled = candidates.into_iter().find(|&plan| fits(plan));
+            // A tile counts only if something is larger.
+            let tiles = |plan: &Plan| {
+                let plans = Plans::from([(pass.clone(), *plan)]);
+                self.dry_run(task, &plans, task.batch_size).has_tiled
+            };
+            let tiled = || {
+                let largest = own.tile.map_or(LARGEST_OTHER_TILE, |bytes| bytes / 3 * 2);
+                let sizes = std::iter::successors(Some(largest), |bytes| Some(bytes / 4));
+                let sizes = sizes.take_while(|&bytes| bytes > 0 && allowed.contains(&Remedy::Tile));
+                let mut plans = sizes.map(|bytes| Plan { tile: Some(bytes), ..own });
+                plans.find(|plan| tiles(plan) && fits(*plan))
+            };
+            let chosen = untiled.or_else(tiled).unwrap_or(own);
             others.insert(pass.clone(), chosen);
         }
         [fitted, others]
     }
 }
 
-/// How much two plans differ. Splitting counts most, as it alone changes the arithmetic.
-fn distance(a: Plan, b: Plan, samples: usize) -> (usize, u8, u8) {
+/// How much two plans differ. Tiling and splitting count most, as they alone change the arithmetic.
+fn distance(a: Plan, b: Plan, samples: usize) -> (bool, usize, u8, u8) {
     let [first, second] = [a, b].map(|plan| samples.div_ceil(plan.chunk_of(samples)));
     let ratio = 1000 * first.abs_diff(second) / first.min(second);
-    (ratio, a.recompute.abs_diff(b.recompute), (a.offload as u8).abs_diff(b.offload as u8))
+    (
+        a.tile != b.tile,
+        ratio,
+        a.recompute.abs_diff(b.recompute),
+        (a.offload as u8).abs_diff(b.offload as u8),
+    )
 }

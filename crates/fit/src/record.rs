@@ -72,6 +72,8 @@ pub struct PassRecord {
     pub recompute: u8,
     #[serde(default)]
     pub offload: Offload,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tile_bytes: Option<u64>,
     #[serde(default)]
     pub peak_bytes: u64,
     /// The limit under which a remedy chose this plan. Well above it, the plan may relax.
@@ -133,6 +135,7 @@ impl PassRecord {
             chunk: (self.chunk != self.batch_size).then_some(self.chunk),
             recompute: self.recompute,
             offload: self.offload,
+            tile: self.tile_bytes,
             shards: false,
         }
     }
@@ -158,11 +161,11 @@ impl FitFile {
         }
         let record: Self = toml::from_str(&text).map_err(not_a_plan)?;
         let of_others = record.other_ranks.iter().flat_map(|rank| &rank.passes);
-        if let Some(pass) = (record.passes.iter().chain(of_others))
-            .find(|pass| pass.chunk == 0 || pass.recompute > Plan::DEEPEST)
-        {
+        if let Some(pass) = (record.passes.iter().chain(of_others)).find(|pass| {
+            pass.chunk == 0 || pass.tile_bytes == Some(0) || pass.recompute > Plan::DEEPEST
+        }) {
             return Err(bad_input!(
-                "{name}: the pass `{}` at {} needs a `chunk` of at least 1 and a `recompute` from 0 to {}",
+                "{name}: the pass `{}` at {} needs a `chunk` of at least 1 and a `recompute` from 0 to {}, and any `tile_bytes` must be positive",
                 pass.name,
                 pass.stage,
                 Plan::DEEPEST
@@ -284,9 +287,9 @@ impl FitFile {
                 self.passes.len() - 1
             });
         let pass = &mut self.passes[index];
-        let new = (batch_size, plan.chunk_of(batch_size), plan.recompute, plan.offload);
-        if (pass.batch_size, pass.chunk, pass.recompute, pass.offload) != new {
-            (pass.batch_size, pass.chunk, pass.recompute, pass.offload) = new;
+        let new = (batch_size, plan.chunk_of(batch_size), plan.recompute, plan.offload, plan.tile);
+        if (pass.batch_size, pass.chunk, pass.recompute, pass.offload, pass.tile_bytes) != new {
+            (pass.batch_size, pass.chunk, pass.recompute, pass.offload, pass.tile_bytes) = new;
             pass.peak_bytes = 0;
         }
         pass

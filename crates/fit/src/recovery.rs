@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use gantrain_config::Remedy;
 use gantrain_device::{AutotuneRetries, DeviceError, Limit, LimitSource};
-use gantrain_engine::{Offload, PENALTY, Plan, RunMode};
+use gantrain_engine::{Offload, PENALTY, Plan, RunMode, State};
 use gantrain_host::HostMemory;
 use gantrain_host::size::Size;
 
@@ -100,6 +100,26 @@ impl Executor {
         }
     }
 
+    /// Runs work that reads no weights, such as decoding a large picture. If it runs out of memory,
+    /// it gets that of the state, where that may be offloaded. The next attempt reloads it.
+    pub fn making_room<T>(&self, state: &State, work: &mut dyn FnMut() -> Result<T>) -> Result<T> {
+        let error = match work() {
+            Ok(result) => return Ok(result),
+            Err(error) => error,
+        };
+        let Some(&DeviceError::OutOfMemory { needed, limit }) = error.downcast_ref() else {
+            return Err(error);
+        };
+        let is_short = limit.memory == self.device.limit().memory && needed > limit.bytes;
+        let may_offload = self.room_for_state() < u64::MAX && !self.device.is_dry_run();
+        let [freed, _] = state.bytes_to_move(&self.device, Offload::Weights);
+        if !(is_short && may_offload && freed > 0) {
+            return Err(error);
+        }
+        state.set_offloaded(&self.device, Offload::Weights)?;
+        work()
+    }
+
     pub(super) fn recover(
         &mut self,
         task: &Task,
@@ -124,7 +144,7 @@ impl Executor {
                 return Ok(Next::Retry);
             }
             history.surprises += 1;
-            let doing = if Offload::offloads_state(&self.plans(task)) {
+            let doing = if self.plans(task).values().any(|plan| plan.moves_off_device()) {
                 "offloading from"
             } else {
                 "feeding"
@@ -276,6 +296,7 @@ impl Executor {
                 let old = self.record.plan(stage, pass);
                 let remedy = match plan {
                     _ if plan.shards => Remedy::Shard,
+                    _ if plan.tile.is_some() => Remedy::Tile,
                     _ if plan.offload > old.offload => Remedy::Offload,
                     _ if plan.recompute > old.recompute => Remedy::Recompute,
                     _ => Remedy::Split,
@@ -315,12 +336,13 @@ impl Executor {
     fn describe_plan(&self, task: &Task, pass: &str, plan: Plan) -> String {
         let forecast = self.dry_run(task, &self.plans(task), task.batch_size);
         let text = format!("now {plan} ({})", Size(forecast.peaks.get(pass).copied().unwrap_or(0)));
-        let Some(place) = self.device.offload_target().filter(|_| plan.offload != Offload::Nothing)
-        else {
+        let Some(place) = self.device.offload_target().filter(|_| plan.moves_off_device()) else {
             return text;
         };
         let (state, turn) = match task.run_mode {
-            RunMode::Training { .. } => (task.state.bytes_rewritten(&self.device), "step"),
+            RunMode::Training { .. } => {
+                (task.state.bytes_rewritten(&self.device, plan.offload), "step")
+            }
             RunMode::Sampling => (0, "preview"),
         };
         format!(

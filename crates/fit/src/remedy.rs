@@ -3,6 +3,7 @@
 use gantrain_config::Remedy;
 use gantrain_engine::{Offload, PENALTY, Plan};
 use gantrain_host::Rank;
+use gantrain_host::size::{GIB, KIB, MIB};
 
 /// A plan is preferred if it leaves one part in this many of the limit free.
 const HEADROOM: u64 = 32;
@@ -10,12 +11,23 @@ const HEADROOM: u64 = 32;
 const MANY_CHUNKS: usize = 128;
 /// The estimate comes from batches of this many chunks and of twice as many.
 const CHUNKS_FOR_ESTIMATE: [usize; 2] = [16, 30];
+/// Tiles are tried in powers of two between these sizes.
+const SMALLEST_TILE: u64 = 256 * KIB;
+const LARGEST_TILE: u64 = GIB;
+/// Up to this size, a larger tile saves more time than offloading and recomputing more would cost.
+const EFFICIENT_TILE: u64 = 16 * MIB;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
     Replan(Plan),
     ShrinkBatch { batch_size: usize, plan: Plan },
     DropPenalty,
+}
+
+#[derive(Clone, Copy)]
+pub struct Need {
+    pub peak: u64,
+    pub fits_on_disk: bool,
 }
 
 /// The pass that failed, and a way to learn its peak under other plans.
@@ -25,7 +37,7 @@ pub struct Search<'a> {
     pub rank: Rank,
     /// `None` if the batch may not shrink.
     pub accepts_batch: Option<&'a dyn Fn(usize) -> bool>,
-    pub peak: &'a dyn Fn(Plan, usize) -> u64,
+    pub need: &'a dyn Fn(Plan, usize) -> Need,
     pub ceiling: u64,
 }
 
@@ -35,10 +47,11 @@ impl Search<'_> {
         (1..=remedies.len()).find_map(|count| {
             let allowed = &remedies[..count];
             match allowed[count - 1] {
-                Remedy::Split | Remedy::Recompute | Remedy::Shard | Remedy::Offload => {
-                    self.best_plan(allowed, self.batch_size).map(Change::Replan)
-                }
-
+                Remedy::Split
+                | Remedy::Recompute
+                | Remedy::Shard
+                | Remedy::Offload
+                | Remedy::Tile => self.best_plan(allowed, self.batch_size).map(Change::Replan),
                 Remedy::ShrinkBatch => self.largest_batch(allowed),
                 Remedy::DropPenalty => (self.pass == PENALTY).then_some(Change::DropPenalty),
             }
@@ -48,7 +61,11 @@ impl Search<'_> {
     /// The plan with the lowest peak, and that peak.
     pub fn leanest(&self, allowed: &[Remedy], batch_size: usize) -> (Plan, u64) {
         let plan = self.leanest_plan(allowed, batch_size);
-        (plan, (self.peak)(plan, batch_size))
+        (plan, self.peak(plan, batch_size))
+    }
+
+    fn peak(&self, plan: Plan, batch_size: usize) -> u64 {
+        (self.need)(plan, batch_size).peak
     }
 
     /// A lower bound on the peak, which is quick to find. Memory grows linearly with the number of
@@ -62,14 +79,14 @@ impl Search<'_> {
         let Some(size) =
             sizes.find(is_accepted).filter(|_| batch_size / self.rank.count / chunk > MANY_CHUNKS)
         else {
-            return (self.peak)(plan, batch_size);
+            return self.peak(plan, batch_size);
         };
-        let [low, high] = [size, 2 * size].map(|size| (self.peak)(plan, size));
+        let [low, high] = [size, 2 * size].map(|size| self.peak(plan, size));
         high.saturating_add(high.saturating_sub(low).saturating_mul((batch_size / size - 2) as u64))
     }
 
     fn fits(&self, plan: Plan, batch_size: usize, ceiling: u64) -> bool {
-        self.estimate(plan, batch_size) <= ceiling && (self.peak)(plan, batch_size) <= ceiling
+        self.estimate(plan, batch_size) <= ceiling && self.peak(plan, batch_size) <= ceiling
     }
 
     fn leanest_plan(&self, allowed: &[Remedy], batch_size: usize) -> Plan {
@@ -78,16 +95,52 @@ impl Search<'_> {
             .chain((allowed.contains(&Remedy::Split) && batch_size > 1).then_some(Some(1)));
         let plans =
             chunks.flat_map(|chunk| unsplit_plans(allowed).map(move |plan| Plan { chunk, ..plan }));
+        let untiled = self.least(plans, batch_size);
+        let tiled = tile_bases(allowed, batch_size).last();
+        let tiled = tiled.map(|plan| Plan { tile: Some(SMALLEST_TILE), ..plan });
+        self.least([untiled].into_iter().chain(tiled), batch_size)
+    }
+
+    fn least(&self, plans: impl Iterator<Item = Plan>, batch_size: usize) -> Plan {
         plans
             .min_by_key(|&plan| self.estimate(plan, batch_size))
             .expect("the whole batch is always a plan")
     }
 
+    /// Tiles come last, and with the headroom if any plan leaves that.
+    fn best_plan(&self, allowed: &[Remedy], batch_size: usize) -> Option<Plan> {
+        let ceilings = [self.ceiling - self.ceiling / HEADROOM, self.ceiling];
+        let untiled = ceilings.iter().find_map(|&own| self.best_untiled(allowed, batch_size, own));
+        untiled
+            .or_else(|| ceilings.iter().find_map(|&own| self.best_tiled(allowed, batch_size, own)))
+    }
+
+    /// The plan with the largest tile, up to an efficient one, and then the least offloading and
+    /// recomputation. If the disk is too small for any, it is the one that the error will name.
+    fn best_tiled(&self, allowed: &[Remedy], batch_size: usize, ceiling: u64) -> Option<Plan> {
+        let bases = Vec::from_iter(tile_bases(allowed, batch_size));
+        let with_tile = |base: Plan, bytes: u64| Plan { tile: Some(bytes), ..base };
+        let fits = |plan: Plan| self.fits(plan, batch_size, ceiling);
+        let sizes = Vec::from_iter(tile_sizes());
+        let leanest = *bases.last()?;
+        let most = last_that(&sizes, |bytes| fits(with_tile(leanest, bytes)))?;
+        let fits_both = |plan: Plan| fits(plan) && (self.need)(plan, batch_size).fits_on_disk;
+        let enough = most.min(EFFICIENT_TILE);
+        let Some(&base) = bases.iter().find(|&&base| fits_both(with_tile(base, enough))) else {
+            return Some(with_tile(leanest, most));
+        };
+        let larger = &sizes[sizes.partition_point(|&bytes| bytes <= enough)..];
+        Some(with_tile(
+            base,
+            last_that(larger, |bytes| fits_both(with_tile(base, bytes))).unwrap_or(enough),
+        ))
+    }
+
     /// The plan that fits with the least offloading, then the least recomputation, then the fewest
     /// chunks.
-    fn best_plan(&self, allowed: &[Remedy], batch_size: usize) -> Option<Plan> {
+    fn best_untiled(&self, allowed: &[Remedy], batch_size: usize, ceiling: u64) -> Option<Plan> {
         let share = self.rank.computed(batch_size).len();
-        let within = |ceiling: u64, whole: Plan| {
+        let within = |whole: Plan| {
             let fits = |chunk| self.fits(Plan { chunk, ..whole }, batch_size, ceiling);
             if fits(None) {
                 return Some(whole);
@@ -98,10 +151,7 @@ impl Search<'_> {
             let even = share.div_ceil(share.div_ceil(largest));
             Some(Plan { chunk: Some(if fits(Some(even)) { even } else { largest }), ..whole })
         };
-        let ceilings = [self.ceiling - self.ceiling / HEADROOM, self.ceiling];
-        ceilings
-            .into_iter()
-            .find_map(|ceiling| unsplit_plans(allowed).find_map(|whole| within(ceiling, whole)))
+        unsplit_plans(allowed).find_map(within)
     }
 
     fn largest_batch(&self, allowed: &[Remedy]) -> Option<Change> {
@@ -122,17 +172,35 @@ pub(super) fn unsplit_plans(allowed: &[Remedy]) -> impl Iterator<Item = Plan> + 
         (Offload::Nothing, true, allowed.contains(&Remedy::Shard)),
         (Offload::State, false, allowed.contains(&Remedy::Offload)),
         (Offload::Activations, false, allowed.contains(&Remedy::Offload)),
+        (Offload::Weights, false, allowed.contains(&Remedy::Offload)),
     ];
     levels.into_iter().filter(|&(.., is_allowed)| is_allowed).flat_map(
         move |(offload, shards, _)| {
-            (0..=deepest).map(move |recompute| Plan { chunk: None, recompute, offload, shards })
+            (0..=deepest).map(move |recompute| Plan {
+                recompute,
+                offload,
+                shards,
+                ..Plan::default()
+            })
         },
     )
 }
 
+/// The plans that a tile may be added to, in order of preference. They take one sample at a time,
+/// which leaves room for the largest tile.
+fn tile_bases(allowed: &[Remedy], batch_size: usize) -> impl Iterator<Item = Plan> + use<> {
+    let chunk = (allowed.contains(&Remedy::Split) && batch_size > 1).then_some(1);
+    let tiles = allowed.contains(&Remedy::Tile);
+    unsplit_plans(allowed).filter(move |_| tiles).map(move |plan| Plan { chunk, ..plan })
+}
+
+fn tile_sizes() -> impl Iterator<Item = u64> {
+    (SMALLEST_TILE.ilog2()..=LARGEST_TILE.ilog2()).map(|power| 1 << power)
+}
+
 /// The largest size that fits, by bisection, since memory grows with size. The result has been seen
 /// to fit.
-pub(super) fn last_that(sizes: &[usize], fits: impl Fn(usize) -> bool) -> Option<usize> {
+pub(super) fn last_that<T: Copy>(sizes: &[T], fits: impl Fn(T) -> bool) -> Option<T> {
     let count = sizes.partition_point(|&size| fits(size));
     sizes[..count].last().copied().filter(|&size| fits(size))
 }
@@ -154,7 +222,7 @@ mod tests {
             batch_size: 14,
             rank: Rank::ALONE,
             accepts_batch: Some(&|size| size % 2 == 0),
-            peak: &peak,
+            need: &|plan, size| Need { peak: peak(plan, size), fits_on_disk: true },
             ceiling,
         }
         .choose(remedies)
@@ -177,7 +245,7 @@ mod tests {
                 batch_size: 100_000,
                 rank: Rank::ALONE,
                 accepts_batch: None,
-                peak: &peak,
+                need: &|plan, size| Need { peak: peak(plan, size), fits_on_disk: true },
                 ceiling,
             }
             .choose(&[Split])
@@ -195,7 +263,7 @@ mod tests {
         assert_eq!(choose("generator", 530, &[Split, Recompute]), plan(Some(1), 2));
         let exact = [Split, Recompute, Remedy::Offload];
         let offloading =
-            Plan { chunk: Some(1), recompute: 2, offload: Offload::State, shards: false };
+            Plan { chunk: Some(1), recompute: 2, offload: Offload::State, ..Plan::default() };
         assert_eq!(choose("generator", 530, &exact), plan(Some(1), 2));
         assert_eq!(choose("generator", 529, &exact), Some(Change::Replan(offloading)));
         assert_eq!(choose("generator", 519, &exact), None);

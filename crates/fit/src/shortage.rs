@@ -149,9 +149,14 @@ impl Executor {
         if let Some(change) = search.choose(allowed).filter(|_| !auto_fit) {
             return Some(format!("Run again with --auto-fit. {}", outlook(change)));
         }
-        let Some(change) =
-            search.choose(&[Split, Recompute, Remedy::Offload, ShrinkBatch, DropPenalty])
-        else {
+        let Some(change) = search.choose(&[
+            Split,
+            Recompute,
+            Remedy::Offload,
+            Remedy::Tile,
+            ShrinkBatch,
+            DropPenalty,
+        ]) else {
             let least = Size(search.leanest(allowed, search.batch_size).1);
             return (!auto_fit).then(|| {
                 format!("With --auto-fit it would need {least}, which is still too much.")
@@ -161,8 +166,9 @@ impl Executor {
         let missing =
             missing.map(|remedy| format!("\"{remedy}\"")).reduce(|a, b| format!("{a} and {b}"))?;
         let with_flag = if auto_fit { "" } else { "pass --auto-fit and " };
-        let has_nowhere = remedies_in(change).contains(&Remedy::Offload)
-            && self.device.offload_target().is_none();
+        let has_nowhere =
+            remedies_in(change).iter().any(|own| matches!(own, Remedy::Offload | Remedy::Tile))
+                && self.device.offload_target().is_none();
         let with_disk = if has_nowhere {
             ", and set `fit.scratch_dir` to a folder on a disk, since the temporary ones are in memory"
         } else {
@@ -196,6 +202,7 @@ fn remedies_in(change: Change) -> Vec<Remedy> {
             .into_iter()
             .chain((plan.recompute > 0).then_some(Recompute))
             .chain((plan.offload != Offload::Nothing).then_some(Remedy::Offload))
+            .chain(plan.tile.map(|_| Remedy::Tile))
     };
     match change {
         Change::Replan(plan) => of_plan(plan).collect(),

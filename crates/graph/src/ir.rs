@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use foldhash::HashSet;
 use gantrain_host::random::RngKey;
+use gantrain_host::{DeviceError, HostMemory, PixelValues};
 pub use gantrain_kernels::{Axis, ConvConfig, Dims, Function, Resampling, UnaryOp};
 
 use crate::{Param, Tensor};
@@ -13,10 +14,15 @@ use crate::{Param, Tensor};
 /// Gives an element from a sample's place in the whole batch and an index within that sample.
 pub type ElementFn = Box<dyn Fn(usize, usize) -> f64>;
 
-/// 8-bit images, which a GPU is sent as they are.
+/// Images, which may be on disk. A GPU is sent 8-bit ones as they are.
 pub trait Pixels {
-    /// A sample's shades, in CHW order.
-    fn of(&self, sample: usize) -> &[u8];
+    /// A sample's values at these indices, in CHW order.
+    fn read(
+        &self,
+        sample: usize,
+        range: Range<usize>,
+        host: &dyn HostMemory,
+    ) -> Result<PixelValues<'_>, DeviceError>;
 }
 
 pub enum Input {
@@ -190,6 +196,12 @@ pub fn node(tensor: &Tensor) -> &Node {
 
 pub fn input([channels, height, width]: [usize; 3], source: Input) -> Tensor {
     Tensor::record(Op::Input(source), Vec::new(), [1, channels, height, width], false)
+}
+
+/// The mean squared distance of each feature map from `mean`.
+pub fn spatial_variance(x: &Tensor, mean: &Tensor) -> Tensor {
+    let [rows, channels, ..] = x.0.dims;
+    x.combine(Op::SpatialVariance, &[mean], [rows, channels, 1, 1])
 }
 
 pub fn placeholder(like: &Tensor) -> Tensor {

@@ -4,7 +4,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -28,6 +28,13 @@ pub struct Block {
     scratch: Rc<Scratch>,
     offset: u64,
     len: u64,
+}
+
+/// A block as other threads can read it.
+#[derive(Clone, Copy)]
+pub struct BlockView<'b> {
+    file: &'b File,
+    offset: u64,
 }
 
 impl Scratch {
@@ -64,13 +71,19 @@ impl Scratch {
         Ok(Self { file, folder: folder.to_owned(), holes: RefCell::default(), end: Cell::new(0) })
     }
 
+    /// The most that the file could hold, if the system says.
+    pub fn capacity(&self) -> Option<u64> {
+        Some(os::free_space(&self.folder)? + self.file.metadata().ok()?.len())
+    }
+
     pub fn write(self: &Rc<Self>, bytes: &[u8]) -> Result<Block, DeviceError> {
-        let len = bytes.len() as u64;
-        let block = Block { scratch: self.clone(), offset: self.allocate(len), len };
-        self.at(block.offset)
-            .and_then(|mut file| file.write_all(bytes))
-            .map_err(|error| self.failure(&error))?;
-        Ok(block)
+        let block = self.allocate(bytes.len() as u64);
+        block.write_at(0, bytes).map(|()| block)
+    }
+
+    /// A block with whatever bytes were there before.
+    pub fn allocate(self: &Rc<Self>, len: u64) -> Block {
+        Block { scratch: self.clone(), offset: self.take_range(len), len }
     }
 
     pub fn failure(&self, error: &io::Error) -> DeviceError {
@@ -81,17 +94,16 @@ impl Scratch {
         ))
     }
 
-    fn at(&self, offset: u64) -> io::Result<&File> {
-        (&self.file).seek(SeekFrom::Start(offset)).map(|_| &self.file)
-    }
-
     /// Takes the smallest free range that fits, so that a tensor that replaces another takes its
     /// place.
-    fn allocate(&self, len: u64) -> u64 {
+    fn take_range(&self, len: u64) -> u64 {
         let mut holes = self.holes.borrow_mut();
         let fitting = holes.iter().filter(|(_, hole)| **hole >= len);
         let Some((&offset, &hole)) = fitting.min_by_key(|(_, hole)| **hole) else {
-            return self.end.replace(self.end.get() + len);
+            let last = holes.last_entry().filter(|last| last.key() + last.get() == self.end.get());
+            let offset = last.map_or(self.end.get(), |last| last.remove_entry().0);
+            self.end.set(offset + len);
+            return offset;
         };
         holes.remove(&offset);
         holes.extend((hole > len).then_some((offset + len, hole - len)));
@@ -100,12 +112,24 @@ impl Scratch {
 }
 
 impl Block {
-    pub fn reader(&self) -> io::Result<impl Read> {
-        Ok(self.scratch.at(self.offset)?.take(self.len))
+    pub fn view(&self) -> BlockView<'_> {
+        BlockView { file: &self.scratch.file, offset: self.offset }
+    }
+
+    pub fn write_at(&self, start: usize, bytes: &[u8]) -> Result<(), DeviceError> {
+        assert!((start + bytes.len()) as u64 <= self.len, "a write stays within its block");
+        let written = os::write_at(&self.scratch.file, self.offset + start as u64, bytes);
+        written.map_err(|error| self.failure(&error))
     }
 
     pub fn failure(&self, error: &io::Error) -> DeviceError {
         self.scratch.failure(error)
+    }
+}
+
+impl BlockView<'_> {
+    pub fn read_at(self, start: usize, bytes: &mut [u8]) -> io::Result<()> {
+        os::read_at(self.file, self.offset + start as u64, bytes)
     }
 }
 
@@ -133,12 +157,9 @@ fn blocks_keep_their_bytes_and_the_file_stays_small() {
         held.push((scratch.write(&bytes).unwrap(), bytes));
         if held.len() > 8 {
             let (block, expected) = held.swap_remove(key.at(round).at(0).below(9) as usize);
-            assert_eq!(
-                Vec::from_iter(
-                    io::BufReader::new(block.reader().unwrap()).bytes().map(Result::unwrap)
-                ),
-                expected
-            );
+            let mut read = vec![0; expected.len()];
+            block.view().read_at(0, &mut read).unwrap();
+            assert_eq!(read, expected);
         }
     }
     drop(held);

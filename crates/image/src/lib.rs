@@ -13,7 +13,7 @@ pub mod tiff;
 mod transform;
 
 pub use decoded::{Alpha, DecodedImage, MOST_BANDS, MOST_PIXELS, SampleType, Values};
-pub use pixels::{Part, Read, Remark, Visitor, Workspace, value_at};
+pub use pixels::{Part, Read, Remark, Visitor, Workspace};
 pub use range::{Survey, ValueRange, usual_range};
 pub use rendering::Rendering;
 pub use transform::{Augmentation, Resize, ResizeTo, Shape};

@@ -1,7 +1,7 @@
 //! Resized images, and the outcomes of reading one.
 
 use anyhow::Result;
-use gantrain_host::{DeviceError, HostMemory, meter, pixel_value};
+use gantrain_host::{DeviceError, HostMemory, meter};
 
 use crate::DecodedImage;
 
@@ -74,7 +74,7 @@ pub struct Part {
     pub size: [usize; 2],
     /// The size after resizing and before cropping.
     pub resized_size: [usize; 2],
-    /// The pixels, in CHW order. Only the training thread may allocate or free them.
+    /// The pixels, in CHW order. The thread that allocates them must be the one to free them.
     pub pixels: Vec<u8>,
     /// Whether each value is an f32 from −1 to 1, and not a shade.
     pub is_float: bool,
@@ -91,14 +91,5 @@ impl Part {
                 values.chunks_exact_mut(self.size[1]).for_each(<[_]>::reverse)
             }
         }
-    }
-}
-
-/// One of a [`Part`]'s values, from −1 to 1.
-#[inline]
-pub fn value_at(pixels: &[u8], is_float: bool, index: usize) -> f64 {
-    match is_float {
-        true => f32::from_ne_bytes(pixels.as_chunks().0[index]).into(),
-        false => pixel_value(pixels[index]),
     }
 }

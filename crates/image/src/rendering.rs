@@ -33,9 +33,9 @@ impl Rendering {
         self.shape.channels * height * width * if self.is_float() { 4 } else { 1 }
     }
 
-    /// The most that [`Self::render`] allocates for an image of this size.
-    pub fn workspace(self, width: u32, height: u32) -> u64 {
-        self.shape.workspace(width, height, self.is_float())
+    /// The most that [`Self::render`] allocates for an image of this size, which may be cut from a wider one.
+    pub fn workspace(self, width: u32, height: u32, is_cut: bool) -> u64 {
+        self.shape.workspace(width, height, self.is_float(), is_cut)
     }
 
     /// Sizes a part's buffer, or returns the bytes that it needs if that would allocate.

@@ -100,13 +100,15 @@ impl Shape {
     }
 
     /// Floats are resized one channel at a time, and bytes three at a time.
-    pub(crate) fn workspace(self, width: u32, height: u32, is_float: bool) -> u64 {
+    pub(crate) fn workspace(self, width: u32, height: u32, is_float: bool, is_cut: bool) -> u64 {
         let [rows, columns] =
             self.resized_size([height as usize, width as usize]).map(|side| side as u64);
         let width = u64::from(width);
         let height = u64::from(height);
-        let copy = if is_float || self.resizes_whole_image() { width * height } else { 0 };
-        let pixels = copy + rows * columns + (height * columns).max(rows * width);
+        let is_copied = is_float || (self.resizes_whole_image() && (is_cut || self.channels == 1));
+        let is_resized = is_cut || [rows, columns] != [height, width];
+        let resizing = rows * columns + (height * columns).max(rows * width);
+        let pixels = u64::from(is_copied) * width * height + u64::from(is_resized) * resizing;
         (3 + u64::from(is_float)) * pixels
             + 2 * COEFFICIENT_BYTES * (rows.max(columns) + width.max(height))
             + 16 * KIB

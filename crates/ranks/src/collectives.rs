@@ -6,6 +6,7 @@
 use std::ops::{AddAssign, Range};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use gantrain_host::PixelBuffer;
 use gantrain_host::Rank;
 
 use crate::{Ranks, Result, tag};
@@ -56,6 +57,23 @@ impl Ranks {
     pub fn send_to_leader(&self, from: usize, bytes: &[u8]) -> Result<()> {
         let transfer = (self.rank.index == from).then_some(Transfer::Send(Some(0), bytes));
         self.transfer(tag("to the leader", [from]), Vec::from_iter(transfer))
+    }
+
+    /// Like [`Self::send_to_leader`], for `len` bytes that may be on disk.
+    pub fn send_pixels(&self, from: usize, len: usize, pixels: Option<&PixelBuffer>) -> Result<()> {
+        let own = pixels.filter(|_| self.rank.index == from);
+        PixelBuffer::pieces(len).try_for_each(|range| {
+            let piece = own.map(|own| own.read(range)).transpose()?;
+            self.send_to_leader(from, &piece.unwrap_or_default())
+        })
+    }
+
+    /// The leader's side of [`Self::send_pixels`].
+    pub fn receive_pixels(&self, from: usize, len: usize, pixels: &mut PixelBuffer) -> Result<()> {
+        PixelBuffer::pieces(len).try_for_each(|range| {
+            let mut piece = vec![0; range.len()];
+            self.receive_from(from, &mut piece).map(|()| pixels.extend(piece))
+        })
     }
 
     /// Sums the parts as if they lay end to end. All ranks must have voted for it.

@@ -7,6 +7,7 @@ use gantrain_data::ImageBatch;
 use gantrain_graph::Tensor;
 use gantrain_graph::ir::{self, Input, Pixels};
 use gantrain_host::random::RngKey;
+use gantrain_host::{DeviceError, HostMemory, PixelValues};
 
 /// The data of one step. Images have values from −1 to 1.
 pub struct Batch {
@@ -68,12 +69,6 @@ impl Batch {
     }
 
     fn shifted(&self, part: usize, shift: usize) -> Tensor {
-        if self.images.is_float(part) {
-            let batch = self.images.clone();
-            return Tensor::from_fn(batch.dims(part), move |sample, index| {
-                batch.value((sample + shift) % batch.len(), part, index)
-            });
-        }
         let images = Images { batch: self.images.clone(), part, shift };
         ir::input(self.images.dims(part), Input::Pixels(Box::new(images)))
     }
@@ -87,7 +82,12 @@ struct Images {
 }
 
 impl Pixels for Images {
-    fn of(&self, sample: usize) -> &[u8] {
-        self.batch.pixels((sample + self.shift) % self.batch.len(), self.part)
+    fn read(
+        &self,
+        sample: usize,
+        range: Range<usize>,
+        host: &dyn HostMemory,
+    ) -> Result<PixelValues<'_>, DeviceError> {
+        self.batch.read((sample + self.shift) % self.batch.len(), self.part, range, host)
     }
 }

@@ -7,9 +7,10 @@ use std::rc::Rc;
 use anyhow::Result;
 use gantrain_data::ChwImage;
 use gantrain_graph::Tensor;
+use gantrain_graph::ir::{self, Input, Pixels};
 use gantrain_host::error::bad_input;
 use gantrain_host::random::RngKey;
-use gantrain_host::{DeviceError, HostMemory, meter};
+use gantrain_host::{DeviceError, HostMemory, PixelValues};
 
 /// All that is random about one image.
 #[derive(Clone, Copy)]
@@ -135,6 +136,20 @@ impl GeneratorInfo {
     }
 }
 
+/// The same image for every sample.
+struct Repeated(ChwImage);
+
+impl Pixels for Repeated {
+    fn read(
+        &self,
+        _: usize,
+        range: Range<usize>,
+        host: &dyn HostMemory,
+    ) -> Result<PixelValues<'_>, DeviceError> {
+        self.0.read(range, host)
+    }
+}
+
 /// A batch of images to make, one for each seed.
 #[derive(Clone)]
 pub struct SampleRequest {
@@ -151,26 +166,18 @@ pub struct SampleRequest {
 impl SampleRequest {
     /// The options have passed [`Stage::generator_for`](super::Stage::generator_for).
     #[doc(hidden)]
-    pub fn new(
-        seeds: &[Seed],
-        inputs: &[ChwImage],
-        options: &SampleOptions,
-        host: &dyn HostMemory,
-    ) -> Result<Self, DeviceError> {
+    pub fn new(seeds: &[Seed], inputs: &[ChwImage], options: &SampleOptions) -> Self {
         let tensor = |image: &ChwImage| {
-            host.reserve_on_host(meter::footprint(image.pixels.len()))?;
-            let image = image.clone();
-            Ok(Tensor::from_fn(image.dims, move |_, index| image.value(index)))
+            ir::input(image.dims, Input::Pixels(Box::new(Repeated(image.clone()))))
         };
-        let references =
-            options.references.iter().map(|(tag, image)| Ok((tag.clone(), tensor(image)?)));
-        Ok(Self {
+        let references = options.references.iter().map(|(tag, image)| (tag.clone(), tensor(image)));
+        Self {
             seeds: seeds.into(),
-            inputs: inputs.iter().map(tensor).collect::<Result<_, DeviceError>>()?,
+            inputs: inputs.iter().map(tensor).collect(),
             reversed: options.reversed,
             attributes: options.attributes.clone(),
-            references: references.collect::<Result<_, DeviceError>>()?,
-        })
+            references: references.collect(),
+        }
     }
 
     pub(crate) fn of_tensors(seeds: Rc<[Seed]>, inputs: Vec<Tensor>) -> Self {

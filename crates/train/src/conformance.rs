@@ -6,7 +6,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use gantrain_device::{Device, DeviceError, Precision, SavedTensor, meter};
+use gantrain_device::{Device, DeviceError, Precision, meter};
 use gantrain_engine::{Attempt, Commit, Offload, Outcome, PENALTY, Plan, Plans, RunMode, State};
 use gantrain_fit::{Executor, NoListener, SAMPLE};
 use gantrain_host::random::RngKey;
@@ -22,6 +22,8 @@ use crate::{Options, Trainer};
 const BETWEEN_PLANS: f64 = 1e-9;
 /// Small allocations that no operation reserves. A budget has a wider margin for them.
 const BOOKKEEPING: u64 = 256 * KIB;
+/// Small enough to cut the pictures of a quick test, and no power of two, so that tiles are uneven.
+const TILE: u64 = 3000;
 const RESUMED_STEPS: u64 = 3;
 
 /// `open` reads the config afresh, in f64. The process must have no other busy thread, since
@@ -53,7 +55,7 @@ fn check_stages(experiment: &Experiment, device: &Device) -> Result<()> {
         };
         let mut state = State::default();
         context.prepare(&mut state)?;
-        let batch = context.load(0, None)?.images;
+        let batch = context.load(&state, 0, None)?.images;
         ensure!(batch.size() >= 3, "the check needs a batch of at least 3, to split it unevenly");
 
         let updates = stage.spec().updates;
@@ -121,10 +123,14 @@ impl Work<'_> {
         let expected = results(&outcome, probe, device)?;
         let uneven = (2..self.samples).find(|&chunk| !self.samples.is_multiple_of(chunk));
         for chunk in [None, Some(1)].into_iter().chain(uneven.map(Some)) {
-            let levels = (0..=Plan::DEEPEST).map(|recompute| (recompute, Offload::Nothing));
-            let offloading = device.offload_target().map(|_| (Plan::DEEPEST, Offload::Activations));
-            for (recompute, offload) in levels.chain(offloading) {
-                let plan = Plan { chunk, recompute, offload, shards: false };
+            let plain = (0..=Plan::DEEPEST).map(|recompute| (recompute, Offload::Nothing, None));
+            let offloading = [
+                (Plan::DEEPEST, Offload::Activations, None),
+                (u8::from(chunk.is_some()), Offload::Nothing, Some(TILE)),
+            ];
+            let offloading = offloading.into_iter().filter(|_| device.offload_target().is_some());
+            for (recompute, offload, tile) in plain.chain(offloading) {
+                let plan = Plan { chunk, recompute, offload, tile, shards: false };
                 self.check_plan(device, plan, &expected).with_context(|| format!("with {plan}"))?;
             }
         }
@@ -183,9 +189,9 @@ fn results(outcome: &Outcome, probe: f64, device: &Device) -> Result<Results> {
     results.extend(
         outcome.losses.iter().map(|(name, &loss)| (format!("the loss `{name}`"), vec![loss])),
     );
-    let gradients = outcome.gradients().map(|(name, gradient)| {
-        (format!("the gradient of `{name}`"), SavedTensor::from(gradient.clone()))
-    });
+    let gradients = outcome
+        .gradients()
+        .map(|(name, gradient)| (format!("the gradient of `{name}`"), gradient.clone()));
     let buffers = outcome.staged().map(|(name, value)| (format!("`{name}`"), value.clone()));
     for (name, tensor) in gradients.chain(buffers) {
         let values = results.entry(name).or_default();

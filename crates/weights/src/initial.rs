@@ -161,6 +161,7 @@ impl InitialWeights {
         &self,
         wanted: &dyn Fn(&str) -> bool,
         device: &Device,
+        room: u64,
     ) -> Result<BTreeMap<String, StateEntry>> {
         let mut weights = BTreeMap::new();
         for param in &self.spec.params {
@@ -181,8 +182,9 @@ impl InitialWeights {
                         values.at(index)
                     })?;
                 device.verify(&[&tensor])?;
-                weights
-                    .insert(name, StateEntry { shape: param.shape.clone(), tensor: tensor.into() });
+                let entry = StateEntry { shape: param.shape.clone(), tensor: tensor.into() };
+                entry.tensor.offload_beyond(device, room)?;
+                weights.insert(name, entry);
             }
         }
         Ok(weights)

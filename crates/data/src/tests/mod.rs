@@ -57,13 +57,16 @@ fn loader(path: &Path, request: BatchRequest) -> Loader {
 
 impl ImageBatch {
     fn all_pixels(&self) -> Vec<u8> {
-        self.all_values().into_iter().map(ChwImage::shade).collect()
+        self.all_values().into_iter().map(gantrain_host::shade).collect()
     }
 
     fn all_values(&self) -> Vec<f64> {
         let parts = (0..self.len()).flat_map(|own| (0..self.parts()).map(move |part| (own, part)));
         let values = parts.flat_map(|(sample, part)| {
-            (0..self.dims(part).iter().product()).map(move |index| self.value(sample, part, index))
+            let all = 0..self.dims(part).iter().product();
+            let values =
+                self.read(sample, part, all.clone(), &Device::for_tests(Precision::F32)).unwrap();
+            all.map(move |index| values.at(index))
         });
         values.collect()
     }

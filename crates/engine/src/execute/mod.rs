@@ -8,6 +8,7 @@ mod penalty;
 mod sampling;
 mod segments;
 mod spectral;
+mod tiles;
 mod update;
 
 use std::cell::RefCell;
@@ -19,7 +20,7 @@ use gantrain_graph::ir::node;
 use gantrain_host::HostMemory;
 use gantrain_host::size::{KIB, MIB};
 
-use crate::chunked::ChunkedTensor;
+use crate::chunked::{ChunkedTensor, SavedDual};
 use crate::schedule::{Program, Sources};
 use crate::tape::{Tape, Variable};
 
@@ -54,12 +55,20 @@ impl Context<'_> {
             given,
             is_held: &|node| held.contains_key(&node.id),
             is_trained: &|param| tape.trains(param),
+            tile: tape.tile,
         };
         Ok(Program::new(roots, sources))
     }
 }
 
 impl Tape<'_> {
+    fn tap_saved(&mut self, tensor: &Tensor, value: &SavedDual) -> Result<()> {
+        match self.produced.observed {
+            Some(_) => self.tap(tensor, &value.clone().load(self.device)?.primal),
+            None => Ok(()),
+        }
+    }
+
     /// Keeps the chunk's values of a named tensor, if a test is observing.
     fn tap(&mut self, tensor: &Tensor, value: &Variable) -> Result<()> {
         let own = node(tensor);

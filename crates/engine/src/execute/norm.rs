@@ -62,8 +62,9 @@ pub fn adain(
     tape: &mut Tape,
     x: Variable,
     [mean, variance, scale, shift]: [Variable; 4],
+    pixels: usize,
 ) -> Result<Variable> {
-    let count = (x.dims()[2] * x.dims()[3]) as f64;
+    let count = pixels as f64;
     let unbiased = count / (count - 1.0).max(1.0);
     let shifted = |tape: &mut Tape, x, offset| {
         let offset = tape.full([1; 4], offset)?;

@@ -3,27 +3,31 @@
 //! Inside a gradient penalty a value carries a tangent beside its activation. A value without one
 //! does not depend on the penalty's points, so its tangent is zero.
 
+use std::ops::Range;
+
 use gantrain_device::burn_tensor::{Int, Tensor};
-use gantrain_device::{Affine, Axis, Dims, Draw, MatmulArg, Result};
+use gantrain_device::{Affine, Axis, Dims, Draw, MatmulArg, Resampling, Result};
 use gantrain_graph::ir::{Node, Op, node};
-use gantrain_host::random::RngKey;
 
 use super::functions::{self, constant};
 use super::{Context, norm, sampling, spectral};
 use crate::tape::{DualTensor, Tape, Variable};
 
+/// With a `tile`, the inputs are some rows of the picture, and these are the rows that they give.
 pub fn apply<'a>(
     tape: &mut Tape<'a>,
     context: &'a Context<'a>,
     own: &Node,
+    tile: Option<&Range<usize>>,
     inputs: Vec<DualTensor>,
 ) -> Result<DualTensor> {
     tape.set_precision_for(own);
-    let dims = [tape.rows_of(own).len(), own.dims[1], own.dims[2], own.dims[3]];
+    let rows = tile.cloned().unwrap_or(0..own.dims[2]);
+    let dims = [tape.rows_of(own).len(), own.dims[1], rows.len(), own.dims[3]];
     let mut inputs = inputs.into_iter();
     let Some(x) = inputs.next() else {
         return Ok(match &own.op {
-            Op::Input(source) => tape.input_from(own.id, [dims[1], dims[2], dims[3]], source)?,
+            Op::Input(source) => tape.input_from(own, rows, source)?,
             Op::Param(param) => {
                 tape.watch_use(param);
                 tape.param(param)?
@@ -63,16 +67,7 @@ pub fn apply<'a>(
             let offset = tape.full([1; 4], offset)?;
             Ok(DualTensor { primal: tape.affine(x.primal, Affine::shift(offset))?, ..x })
         }
-        Op::WeightedSum(first, second) => {
-            let y = next();
-            let primal = tape.weighted_sum((x.primal, first), (y.primal, second))?;
-            let tangent = match (x.tangent, y.tangent) {
-                (Some(a), Some(b)) => Some(tape.weighted_sum((a, first), (b, second))?),
-                (Some(a), None) => Some(tape.scale(a, first)?),
-                (None, b) => b.map(|b| tape.scale(b, second)).transpose()?,
-            };
-            Ok(DualTensor { primal, tangent })
-        }
+        Op::WeightedSum(first, second) => weighted_sum(tape, (x, first), (next(), second)),
         Op::Mul => bilinear(tape, x, next(), &Tape::mul),
         Op::ScaleShift { has_scale } => {
             let scale = has_scale.then(&mut next);
@@ -82,7 +77,13 @@ pub fn apply<'a>(
             let a = MatmulArg { planes: a, transposed: left };
             tape.matmul(a, MatmulArg { planes: b, transposed: right }, 1.0)
         }),
-        Op::Dropout { probability, key } => dropout(tape, x, own, probability, key),
+        Op::Dropout { probability, key } => {
+            let mask = tape.draw(own, rows, Draw::AtLeast(key, probability))?;
+            x.map_linear(|x| {
+                let x = tape.leaky_relu_backward(x, &mask, 0.0)?;
+                tape.scale(x, (1.0 - probability).recip())
+            })
+        }
         Op::Cat(axis) => cat(tape, axis, x, next()),
         Op::Narrow(axis, ref range) => x.map_linear(|x| tape.narrow(x, axis, range.clone())),
         Op::Reshape => x.map_linear(|x| Ok(tape.reshape(x, dims))),
@@ -90,7 +91,9 @@ pub fn apply<'a>(
         Op::Transpose => x.map_linear(|x| tape.transpose(x)),
         Op::Upsample2x => x.map_linear(|x| tape.upsample(x)),
         Op::AvgPool2x => x.map_linear(|x| tape.average_pool(x)),
-        Op::Resample(resampling) => x.map_linear(|x| tape.resample(x, resampling)),
+        Op::Resample(whole) => {
+            x.map_linear(|x| tape.resample(x, Resampling { size: [dims[2], dims[3]], ..whole }))
+        }
         Op::Softmax(axis) => {
             let primal = tape.softmax(x.primal, axis)?;
             let carry = |tangent| {
@@ -110,7 +113,8 @@ pub fn apply<'a>(
         }
         Op::AdaIn => {
             let parts = [next(), next(), next(), next()].map(DualTensor::outside_penalty);
-            norm::adain(tape, x.outside_penalty(), parts).map(DualTensor::from)
+            norm::adain(tape, x.outside_penalty(), parts, own.dims[2] * own.dims[3])
+                .map(DualTensor::from)
         }
         Op::PixelNorm { epsilon } => norm::pixel_norm(tape, x, epsilon),
         Op::SquaredNorm => {
@@ -142,6 +146,20 @@ pub fn apply<'a>(
     }
 }
 
+pub fn weighted_sum(
+    tape: &mut Tape,
+    (x, first): (DualTensor, f64),
+    (y, second): (DualTensor, f64),
+) -> Result<DualTensor> {
+    let primal = tape.weighted_sum((x.primal, first), (y.primal, second))?;
+    let tangent = match (x.tangent, y.tangent) {
+        (Some(a), Some(b)) => Some(tape.weighted_sum((a, first), (b, second))?),
+        (Some(a), None) => Some(tape.scale(a, first)?),
+        (None, b) => b.map(|b| tape.scale(b, second)).transpose()?,
+    };
+    Ok(DualTensor { primal, tangent })
+}
+
 /// The tangent of an elementwise function is the input's, times the derivative.
 fn with_slope<'a>(
     tape: &mut Tape<'a>,
@@ -159,7 +177,7 @@ fn with_slope<'a>(
 type Product<'p, 'a> = &'p dyn Fn(&mut Tape<'a>, Variable, Variable) -> Result<Variable>;
 
 /// The product rule.
-fn bilinear<'a>(
+pub fn bilinear<'a>(
     tape: &mut Tape<'a>,
     a: DualTensor,
     b: DualTensor,
@@ -180,23 +198,6 @@ fn cat(tape: &mut Tape, axis: Axis, a: DualTensor, b: DualTensor) -> Result<Dual
     let first = a.tangent.map_or_else(|| tape.full(dims[0], 0.0), Ok)?;
     let second = b.tangent.map_or_else(|| tape.full(dims[1], 0.0), Ok)?;
     Ok(DualTensor { primal, tangent: Some(tape.cat(axis, first, second)?) })
-}
-
-/// The mask is a function of the key and the sample's place, so every plan draws the same one.
-fn dropout(
-    tape: &mut Tape,
-    x: DualTensor,
-    own: &Node,
-    probability: f64,
-    key: RngKey,
-) -> Result<DualTensor> {
-    let dims = [tape.mode.samples, own.elements(), 1, 1];
-    let mask = tape.device.draw(dims, tape.mode.first_sample, Draw::AtLeast(key, probability))?;
-    let mask = Variable::constant(mask.reshape(x.dims()));
-    x.map_linear(|x| {
-        let x = tape.leaky_relu_backward(x, &mask, 0.0)?;
-        tape.scale(x, (1.0 - probability).recip())
-    })
 }
 
 fn one_hot_argmax(tape: &mut Tape, x: Variable, dims: Dims) -> Result<DualTensor> {

@@ -88,7 +88,7 @@ impl Sweeps<'_> {
     ) -> Result<(ChunkedTensor, ChunkedTensor)> {
         let mut points = ChunkedTensor::default();
         run_program(pass, context, &self.points, Vec::new(), &mut |tape, _, chunk| {
-            let chunk = chunk.detached().save();
+            let chunk = chunk.detached();
             tape.shrink(&chunk)?;
             points.chunks.push(chunk);
             Ok(())
@@ -101,7 +101,7 @@ impl Sweeps<'_> {
         if pass.tape.produced.observed.is_some() {
             for (range, chunk) in pass.ranges.clone().iter().zip(&gradient.chunks) {
                 pass.tape.enter(range);
-                pass.tape.tap(self.gradient, &chunk.clone().load(pass.tape.device)?.primal)?;
+                pass.tape.tap_saved(self.gradient, chunk)?;
             }
         }
         Ok((points, gradient))
@@ -139,11 +139,10 @@ fn take_gradients(pass: &mut Pass, leaves: ChunkedTensor, kept: f64) -> Result<C
     let tape = &mut pass.tape;
     let gradient_of = |leaf: SavedDual| {
         let found = leaf.primal.slot.as_ref().and_then(|slot| tape.take_saved_gradient(slot));
-        let zeros = || tape.device.full(leaf.primal.tensor.dims(), 0.0).map(Into::into);
+        let zeros = || tape.saved_full(leaf.primal.tensor.dims(), 0.0);
         let mut gradient: SavedTensor = found.map_or_else(zeros, Ok)?;
         if let Some(scale) = tape.produced.loss_scale {
-            let loaded = { gradient }.load(tape.device)?;
-            gradient = tape.device.scale(loaded, kept / scale.factor())?.into();
+            gradient = tape.scale_saved(gradient, kept / scale.factor())?;
         }
         let gradient = SavedDual::of(gradient);
         tape.shrink(&gradient).map(|()| gradient)

@@ -41,7 +41,7 @@ impl Attempt<'_> {
             let size = ancestors(outputs, &|_| false).len();
             let program = context.compile(&pass.tape, &Vec::from_iter(outputs), &[], size)?;
             run_program(pass, &context, &program, Vec::new(), &mut |tape, output, value| {
-                tape.to_host(&value.primal, &mut |value| write(output, value))
+                tape.saved_to_host(&value.primal.tensor, &mut |value| write(output, value))
             })
         })
     }

@@ -3,16 +3,16 @@
 use std::rc::Rc;
 
 use gantrain_device::Result;
-use gantrain_graph::ir::node;
+use gantrain_graph::ir::{Op, node};
 
-use super::{Context, coupling, ops};
+use super::{Context, coupling, ops, tiles};
 use crate::Pass;
 use crate::chunked::{ChunkedTensor, SavedDual};
 use crate::schedule::{BatchOp, ChunkOp, Item, Program, Recompute, Segment, TailOp};
 use crate::tape::{ChunkBody, DualTensor, Tape};
 
 /// Receives each root's value for one chunk, and may seed its gradient.
-pub type OnRoot<'r, 'a> = &'r mut dyn FnMut(&mut Tape<'a>, usize, DualTensor) -> Result<()>;
+pub type OnRoot<'r, 'a> = &'r mut dyn FnMut(&mut Tape<'a>, usize, SavedDual) -> Result<()>;
 
 /// The values that are alive. There are only ever a few.
 struct Values<V>(Vec<(usize, V)>);
@@ -80,7 +80,6 @@ pub fn run_program<'a>(
                         .put_outputs(item, run_chunk(&mut pass.tape, context, segment, inputs)?),
                     TailOp::Branch(segment, root) => pass.backward_scope(|pass| {
                         let value = run_chunk(&mut pass.tape, context, segment, inputs)?.remove(0);
-                        let value = value.load(pass.tape.device)?;
                         on_root(&mut pass.tape, *root, value)
                     })?,
                 }
@@ -175,14 +174,27 @@ pub fn run_chunk<'a>(
                 let first = if own.is_shared { 0 } else { tape.own_samples().start * own.dims[0] };
                 let rows = tape.rows_of(own);
                 let rows = rows.start - first..rows.end - first;
-                let tensor = context.held.borrow()[&own.id].rows(&rows, tape.device)?;
-                vec![SavedDual::of(tensor.into())]
+                vec![SavedDual::of(context.held.borrow()[&own.id].rows(&rows, tape)?)]
+            }
+            ChunkOp::Compute(tensor)
+                if tape.tile.is_some() && matches!(node(tensor).op, Op::Reshape) =>
+            {
+                let [_, channels, height, width] = node(tensor).dims;
+                let dims = [tape.rows_of(node(tensor)).len(), channels, height, width];
+                let x = { inputs }.remove(0);
+                let output = x.map_linear(|x| Ok(tape.reshape_saved(x, dims)))?;
+                tape.tap_saved(tensor, &output)?;
+                vec![output]
+            }
+            ChunkOp::Tiled(stretch) => {
+                values.shrink_idle(item, tape)?;
+                tiles::run(tape, context, stretch, inputs)?
             }
             ChunkOp::Compute(tensor) => {
                 let inputs = inputs.into_iter().map(|input| input.load(tape.device));
                 let inputs = inputs.collect::<Result<Vec<_>>>()?;
                 values.keep_loaded(item, &inputs);
-                let output = ops::apply(tape, context, node(tensor), inputs)?;
+                let output = ops::apply(tape, context, node(tensor), None, inputs)?;
                 tape.tap(tensor, &output.primal)?;
                 vec![output.save()]
             }

@@ -135,7 +135,7 @@ pub fn complete(tape: &mut Tape, context: &Context, tensor: &Tensor) -> Result<(
     let norm = norm_of(tensor);
     let singular = context.singular.borrow();
     let Singular { u, v, sigma, account } = &singular[&node(tensor).id];
-    let Some(gradient) = tape.take_weight_gradient(account) else { return Ok(()) };
+    let Some(gradient) = tape.take_gradient(&Slot::Param(account.clone()))? else { return Ok(()) };
     let overlap = dot(device, &gradient, &tape.read(&norm.weight)?)?;
     let u = device.affine(u.clone(), Affine::scale(&overlap))?;
     let gradient = as_matrix(device, gradient, norm)?;

@@ -11,7 +11,7 @@ use crate::buckets::Buckets;
 use crate::chunked::{ChunkedTensor, SavedDual};
 use crate::schedule::{Group, Purpose, Root, Schedule};
 use crate::state::STASH_PREFIX;
-use crate::tape::{DualTensor, Tape};
+use crate::tape::Tape;
 use crate::{Attempt, Pass};
 
 impl Attempt<'_> {
@@ -77,7 +77,7 @@ fn run_group<'a>(
     group: &Group,
 ) -> Result<()> {
     let mut results = vec![ChunkedTensor::default(); group.roots.len()];
-    let mut on_root = |tape: &mut Tape<'a>, index: usize, value: DualTensor| {
+    let mut on_root = |tape: &mut Tape<'a>, index: usize, value: SavedDual| {
         take_root(tape, &group.roots[index], value, &mut results[index].chunks)
     };
     if group.is_penalty {
@@ -127,26 +127,32 @@ fn whole_batch(tape: &Tape, tensor: &Tensor, own: ChunkedTensor) -> Result<Vec<S
 fn take_root(
     tape: &mut Tape,
     root: &Root,
-    value: DualTensor,
+    value: SavedDual,
     kept: &mut Vec<SavedDual>,
 ) -> Result<()> {
     let own = node(&root.tensor);
     match root.purpose {
         Purpose::Loss { name, factor, weight } => {
-            tape.minimize(name, &value.primal, factor, weight)?
+            tape.minimize(name, &value.load(tape.device)?.primal, factor, weight)?
         }
         _ if own.is_shared && !kept.is_empty() => {}
         Purpose::Compute => {}
         Purpose::Hold => {
-            kept.push(value.detached().save());
+            kept.push(value.detached());
             tape.shrink(&kept[kept.len() - 1])?;
         }
         Purpose::Stash(_) | Purpose::Pool(_) => {
-            let rows = value.dims()[0];
-            let chunk = ChunkedTensor::of(vec![value.detached().save()]);
+            let rows = value.primal.tensor.dims()[0];
+            let whole = value.primal.tensor;
+            // Each sample would load the chunk again.
+            let whole = if tape.is_tiled(whole.dims()) {
+                whole
+            } else {
+                { whole }.load(tape.device)?.into()
+            };
+            let chunk = ChunkedTensor::of(vec![SavedDual::of(whole)]);
             for start in (0..rows).step_by(own.dims[0]) {
-                let sample =
-                    SavedTensor::from(chunk.rows(&(start..start + own.dims[0]), tape.device)?);
+                let sample = chunk.rows(&(start..start + own.dims[0]), tape)?;
                 if tape.offloads_activations {
                     sample.offload(tape.device)?;
                 }
@@ -175,7 +181,7 @@ fn stashed(tape: &mut Tape, tensor: &Tensor, name: &str) -> Result<ChunkedTensor
             Some(entry) => Ok(SavedDual::of(entry.tensor.clone().reshape(own.dims))),
             None => {
                 tape.produced.missing_stash.get_or_insert(name);
-                Ok(SavedDual::of(tape.device.full(own.dims, 0.0)?.into()))
+                Ok(SavedDual::of(tape.saved_full(own.dims, 0.0)?))
             }
         }
     };

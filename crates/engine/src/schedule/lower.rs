@@ -6,11 +6,12 @@
 use std::ops::Range;
 
 use foldhash::{HashMap, HashSet};
-use gantrain_graph::ir::{Node, Op, ancestors, node};
+use gantrain_graph::ir::{Node, Op, ancestors, node, spatial_variance};
 use gantrain_graph::{Param, Tensor};
 
 use super::partition::Partition;
 use super::program::Program;
+use super::stretches::TileSize;
 
 /// Where a program's values come from, if not from computing them.
 #[derive(Clone, Copy)]
@@ -19,6 +20,7 @@ pub struct Sources<'s> {
     pub given: &'s [&'s Tensor],
     pub is_held: &'s dyn Fn(&Node) -> bool,
     pub is_trained: &'s dyn Fn(&Param) -> bool,
+    pub tile: Option<TileSize>,
 }
 
 pub enum Action {
@@ -50,6 +52,10 @@ struct Lowering<'s> {
     instructions: Vec<Instruction>,
     values: HashMap<u64, usize>,
     repeated_norms: HashSet<u64>,
+    /// By the id of a tiled tensor's mean, its variance about that mean.
+    own_variances: HashMap<u64, Tensor>,
+    /// What is computed in place of the tensor of this id.
+    substitutes: HashMap<u64, Tensor>,
 }
 
 impl Program {
@@ -64,7 +70,10 @@ impl Program {
             instructions: Vec::new(),
             values: HashMap::default(),
             repeated_norms: repeated_norms(&computed),
+            own_variances: HashMap::default(),
+            substitutes: HashMap::default(),
         };
+        computed.iter().for_each(|tensor| lowering.split_variance(node(tensor), &stops));
         for &tensor in sources.given {
             let value = lowering.push(Action::Given, tensor, Vec::new(), true, node(tensor));
             lowering.values.insert(node(tensor).id, value);
@@ -90,7 +99,7 @@ impl Program {
                 1 + lowering.push(Action::Root, root, vec![value], needs_gradient, node(root));
             branches.push([shared, own.start..end]);
         }
-        Partition::new(&lowering.instructions).program(head, &branches)
+        Partition::new(&lowering.instructions, sources.tile).program(head, &branches)
     }
 }
 
@@ -114,6 +123,21 @@ fn enlarges(node: &Node) -> bool {
 }
 
 impl Lowering<'_> {
+    /// Batch norm's variance has to wait for the batch's mean, and would then read a tiled tensor
+    /// again. Each sample's variance about its own mean can be found while its tiles are made.
+    fn split_variance(&mut self, own: &Node, stops: &dyn Fn(&Node) -> bool) {
+        if let (Op::SpatialVariance, [x, center]) = (&own.op, &own.inputs[..])
+            && let (Op::BatchMean, [mean]) = (&node(center).op, &node(center).inputs[..])
+            && self.sources.tile.is_some_and(|tile| tile.splits_node(node(x)))
+            && !stops(node(center))
+            && !stops(node(mean))
+        {
+            let variance = spatial_variance(x, mean);
+            self.substitutes.insert(own.id, spatial_variance(mean, center) + &variance);
+            self.own_variances.insert(node(mean).id, variance);
+        }
+    }
+
     fn is_made_for_each_use(&self, node: &Node) -> bool {
         node.is_leaf || (self.sources.is_held)(node) || self.repeated_norms.contains(&node.id)
     }
@@ -140,6 +164,9 @@ impl Lowering<'_> {
             return value;
         }
         let value = match &own.op {
+            _ if let Some(substitute) = self.substitutes.remove(&own.id) => {
+                self.value(&substitute, user)
+            }
             _ if (self.sources.is_held)(own) => {
                 self.push(Action::Load, tensor, vec![], false, user)
             }
@@ -154,6 +181,9 @@ impl Lowering<'_> {
         };
         if !self.is_made_for_each_use(own) {
             self.values.insert(own.id, value);
+        }
+        if let Some(variance) = self.own_variances.remove(&own.id) {
+            self.value(&variance, user);
         }
         value
     }

@@ -8,16 +8,18 @@ use gantrain_graph::ir::{Op, UnaryOp, node};
 
 use super::lower::{Action, Instruction};
 use super::program::{BatchOp, ChunkOp, Item, Program, Recompute, Segment, TailOp};
+use super::stretches::{Stretches, TileSize};
 
 pub struct Partition<'p> {
     instructions: &'p [Instruction],
     last_uses: Vec<usize>,
     /// The elements that each sample has alive before each instruction.
     live: Vec<i128>,
+    tile: Option<TileSize>,
 }
 
 impl<'p> Partition<'p> {
-    pub fn new(instructions: &'p [Instruction]) -> Self {
+    pub fn new(instructions: &'p [Instruction], tile: Option<TileSize>) -> Self {
         let mut last_uses = Vec::from_iter(0..instructions.len());
         for (place, instruction) in instructions.iter().enumerate() {
             instruction.inputs.iter().for_each(|&input| last_uses[input] = place);
@@ -32,7 +34,7 @@ impl<'p> Partition<'p> {
             }
         }
         (1..live.len()).for_each(|place| live[place] += live[place - 1]);
-        Self { instructions, last_uses, live }
+        Self { instructions, last_uses, live, tile }
     }
 
     /// Each branch is what its root shares with later ones, and then what it has to itself.
@@ -93,14 +95,46 @@ impl<'p> Partition<'p> {
         };
         let mut items = Vec::new();
         for run in runs(range, key) {
-            let layers = Vec::from_iter(self.layers(run.clone()).into_iter().map(|layer| {
-                self.part(&layer, self.operations(layer.clone()), self.recompute_for(&layer))
-            }));
+            let layers = self.layers_and_stretches(run.clone());
             match key(run.start) {
                 (_, Some(_)) => items.push(self.part(&run, layers, Recompute::ByPlan)),
                 _ => items.extend(layers),
             }
         }
+        items
+    }
+
+    fn layers_and_stretches(&self, range: Range<usize>) -> Vec<Item<ChunkOp>> {
+        let whole = |range: Range<usize>| {
+            let layers = if range.is_empty() { Vec::new() } else { self.layers(range) };
+            layers.into_iter().map(|layer| {
+                self.part(&layer, self.operations(layer.clone()), self.recompute_for(&layer))
+            })
+        };
+        let Some(tile) = self.tile else { return whole(range).collect() };
+        let finder =
+            Stretches { instructions: self.instructions, last_uses: &self.last_uses, tile };
+        let mut items = Vec::new();
+        let mut next = range.start;
+        for own in finder.find(range.clone()) {
+            items.extend(whole(next..own.start));
+            let constants = own.clone().filter(|&place| finder.tiled_op(place).is_none());
+            let (prelude, for_others): (Vec<_>, Vec<_>) =
+                constants.partition(|&place| finder.is_in_prelude(place, &own));
+            items.extend(for_others.into_iter().map(|place| self.single(place)));
+
+            let is_for_a_step = |&place: &usize| finder.tiled_op(self.last_uses[place]).is_some();
+            let outputs = Vec::from_iter(prelude.iter().copied().filter(is_for_a_step));
+            let mut prelude = Vec::from_iter(prelude.into_iter().map(|place| self.single(place)));
+            mark_last_uses(&mut prelude, &outputs);
+            let (stretch, outputs) =
+                finder.build(&own, Segment { inputs: Vec::new(), outputs, items: prelude });
+            let inputs = stretch.inputs.clone();
+            let kind = ChunkOp::Tiled(stretch.into());
+            items.push(Item { kind, inputs, outputs, last_uses: Vec::new() });
+            next = own.end;
+        }
+        items.extend(whole(next..range.end));
         items
     }
 
@@ -172,16 +206,18 @@ impl<'p> Partition<'p> {
         found
     }
 
-    fn operations(&self, range: Range<usize>) -> Vec<Item<ChunkOp>> {
-        let single = |place: usize| {
-            let Instruction { action, tensor, inputs, .. } = &self.instructions[place];
-            let kind = match action {
-                Action::Compute => ChunkOp::Compute(tensor.clone()),
-                Action::Load => ChunkOp::Load(tensor.clone()),
-                Action::Root | Action::Given => ChunkOp::Identity,
-            };
-            Item { kind, inputs: inputs.clone(), outputs: vec![place], last_uses: Vec::new() }
+    fn single(&self, place: usize) -> Item<ChunkOp> {
+        let Instruction { action, tensor, inputs, .. } = &self.instructions[place];
+        let kind = match action {
+            Action::Compute => ChunkOp::Compute(tensor.clone()),
+            Action::Load => ChunkOp::Load(tensor.clone()),
+            Action::Root | Action::Given => ChunkOp::Identity,
         };
+        Item { kind, inputs: inputs.clone(), outputs: vec![place], last_uses: Vec::new() }
+    }
+
+    fn operations(&self, range: Range<usize>) -> Vec<Item<ChunkOp>> {
+        let single = |place: usize| self.single(place);
         let mut items = Vec::new();
         let mut next = range.start;
         for own in self.always_recomputed(range.clone()) {

@@ -4,6 +4,8 @@ use std::rc::Rc;
 
 use gantrain_graph::Tensor;
 
+use super::Stretch;
+
 /// The operations that everything coupling samples depends on form the head, which sees the whole
 /// batch. The rest is the tail, where each chunk goes forward and backward before the next.
 ///
@@ -54,6 +56,7 @@ pub enum ChunkOp {
     /// Takes the chunk's part of a held or stashed tensor.
     Load(Tensor),
     Identity,
+    Tiled(Rc<Stretch>),
     /// A block or a layer.
     Part(Rc<Segment<ChunkOp>>, Recompute),
 }

@@ -19,7 +19,8 @@ impl Tape<'_> {
     ) -> Result<()> {
         let device = self.device;
         let share = factor / self.batch_size as f64;
-        self.seed(losses, factor * weight / self.batch_size as f64)?;
+        let seeded = Variable { tensor: losses.tensor.clone().into(), slot: losses.slot.clone() };
+        self.seed(&seeded, factor * weight / self.batch_size as f64)?;
         let sum = device.sum(&losses.tensor)?;
         let total = match self.produced.losses.get(name) {
             Some(total) => device.weighted_sum((total, 1.0), (&sum, share))?,
@@ -31,7 +32,19 @@ impl Tape<'_> {
 
     /// Copies the elements to the host, and passes them to `visit` in order.
     pub fn to_host(&self, x: &Variable, visit: &mut dyn FnMut(f64)) -> Result<()> {
-        self.device.fetch_one(&x.tensor).map(|values| values.for_each(visit))
+        self.saved_to_host(&x.tensor.clone().into(), visit)
+    }
+
+    pub(crate) fn saved_to_host(&self, x: &SavedTensor, visit: &mut dyn FnMut(f64)) -> Result<()> {
+        let device = self.device;
+        if !self.is_tiled(x.dims()) {
+            return device.fetch_one(&x.load(device)?).map(|values| values.for_each(visit));
+        }
+        let [samples, channels, height, width] = x.dims();
+        let x = x.clone().reshape([1, 1, samples * channels * height, width]);
+        self.tiles(x.dims()).try_for_each(|rows| {
+            device.fetch_one(&x.rows(device, rows)?).map(|values| values.for_each(&mut *visit))
+        })
     }
 
     /// A buffer's latest value: staged by this attempt, or else committed.

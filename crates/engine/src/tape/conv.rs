@@ -1,6 +1,6 @@
 //! Convolutions on the tape, plain and transposed.
 
-use gantrain_device::{Affine, ConvConfig, Dims, Result};
+use gantrain_device::{Affine, ConvConfig, ConvShape, Dims, Result};
 
 use super::{Tape, Variable};
 
@@ -15,13 +15,13 @@ impl Tape<'_> {
         scale: f64,
     ) -> Result<Variable> {
         let config = ConvConfig { half: self.half, ..config };
-        let y = self.device.conv(
-            &x.tensor,
-            &weight.tensor,
-            bias.as_ref().map(|bias| &bias.tensor),
-            config,
-            scale,
-        )?;
+        let y = if self.mode.skips_convs {
+            let shape = ConvShape { input: x.dims(), weight: weight.dims(), config };
+            self.device.full(shape.output(), 0.0)?
+        } else {
+            let bias = bias.as_ref().map(|bias| &bias.tensor);
+            self.device.conv(&x.tensor, &weight.tensor, bias, config, scale)?
+        };
         let bias = bias.and_then(|bias| bias.slot);
         let tracked = x.slot.is_some() || weight.slot.is_some() || bias.is_some();
         let dims = x.dims();
@@ -66,7 +66,12 @@ impl Tape<'_> {
         dims: Dims,
     ) -> Result<Variable> {
         let config = ConvConfig { half: self.half, ..config };
-        let y = self.device.conv_input_gradient(dims, &weight.tensor, &x.tensor, config, scale)?;
+        let y = match self.mode.skips_convs {
+            true => self.device.full(dims, 0.0)?,
+            false => {
+                self.device.conv_input_gradient(dims, &weight.tensor, &x.tensor, config, scale)?
+            }
+        };
         let tracked = x.slot.is_some() || weight.slot.is_some();
         let x_slot = x.slot;
         let for_weight =

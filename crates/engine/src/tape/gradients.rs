@@ -3,6 +3,7 @@
 use gantrain_device::{Dims, RawTensor, Result, SavedTensor};
 
 use super::{Slot, Tape, Variable};
+use crate::Offload;
 
 impl Tape<'_> {
     pub(crate) fn add_gradient(&mut self, slot: &Slot, gradient: RawTensor) -> Result<()> {
@@ -11,13 +12,13 @@ impl Tape<'_> {
             None => gradient,
         };
         match slot {
-            Slot::Param(name) => self.weight_gradients.insert(name.clone(), total),
-            Slot::Activation(id) => self.activation_gradients.insert(*id, total),
-        };
+            Slot::Param(name) => drop(self.weight_gradients.insert(name.clone(), total.into())),
+            Slot::Activation(id) => drop(self.activation_gradients.insert(*id, total)),
+        }
         Ok(())
     }
 
-    /// Like [`Self::add_gradient`], but an offloaded gradient stays so if it is the first.
+    /// Like [`Self::add_gradient`], but an offloaded gradient stays so if it is the first, or tiled.
     pub(crate) fn add_saved_gradient(&mut self, slot: &Slot, gradient: SavedTensor) -> Result<()> {
         match slot {
             Slot::Activation(id)
@@ -26,6 +27,14 @@ impl Tape<'_> {
                     && !self.offloaded_gradients.contains_key(id) =>
             {
                 self.offloaded_gradients.insert(*id, gradient);
+                Ok(())
+            }
+            Slot::Activation(id)
+                if gradient.on_device().is_none() && self.is_tiled(gradient.dims()) =>
+            {
+                let mut sum = self.open_gradient(slot, gradient.dims())?;
+                self.add_tiles(&mut sum, &gradient)?;
+                self.offloaded_gradients.insert(*id, sum.finish(self.device)?);
                 Ok(())
             }
             _ => {
@@ -52,7 +61,7 @@ impl Tape<'_> {
 
     pub(crate) fn take_saved_gradient(&mut self, slot: &Slot) -> Option<SavedTensor> {
         match slot {
-            Slot::Param(name) => self.take_weight_gradient(name).map(SavedTensor::from),
+            Slot::Param(name) => self.weight_gradients.remove(name),
             Slot::Activation(id) => match self.activation_gradients.remove(id) {
                 Some(gradient) => Some(gradient.into()),
                 None => self.offloaded_gradients.remove(id),
@@ -60,28 +69,31 @@ impl Tape<'_> {
         }
     }
 
-    pub(crate) fn take_weight_gradient(&mut self, name: &str) -> Option<RawTensor> {
-        self.weight_gradients.remove(name)
-    }
-
-    /// Offloads the gradients of activations that wait for their turn, if the plan says so.
+    /// Offloads the gradients that wait for their turn, as far as the plan says so.
     pub(crate) fn offload_gradients(&mut self) -> Result<()> {
-        if self.offloads_activations {
-            for (id, gradient) in self.activation_gradients.drain() {
-                let gradient = SavedTensor::from(gradient);
-                gradient.offload(self.device)?;
-                self.offloaded_gradients.insert(id, gradient);
-            }
+        let (all, tile) = (self.offloads_activations, self.tile);
+        let is_due = |_: &_, gradient: &mut RawTensor| {
+            all || tile.is_some_and(|tile| tile.splits(gradient.dims()))
+        };
+        for (id, gradient) in self.activation_gradients.extract_if(is_due) {
+            let gradient = SavedTensor::from(gradient);
+            gradient.offload(self.device)?;
+            self.offloaded_gradients.insert(id, gradient);
+        }
+        if self.state_offload == Offload::Weights {
+            self.weight_gradients.values().try_for_each(|own| own.offload(self.device))?;
         }
         Ok(())
     }
 
     /// Adds `weight` times the sum of `var`'s elements, and times the loss scale, to what is being
     /// differentiated.
-    pub(crate) fn seed(&mut self, var: &Variable, weight: f64) -> Result<()> {
+    pub(crate) fn seed(&mut self, var: &Variable<SavedTensor>, weight: f64) -> Result<()> {
         let weight = weight * self.produced.loss_factor();
         match &var.slot {
-            Some(slot) => self.add_gradient(slot, self.device.full(var.dims(), weight)?),
+            Some(slot) => {
+                self.add_saved_gradient(slot, self.saved_full(var.tensor.dims(), weight)?)
+            }
             None => Ok(()),
         }
     }

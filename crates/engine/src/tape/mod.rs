@@ -9,8 +9,10 @@ mod cat;
 mod checkpoint;
 mod conv;
 mod gradients;
+mod inputs;
 mod ops;
 mod planes;
+mod tiles;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -20,16 +22,16 @@ use across_ranks::SumLog;
 pub(crate) use cat::gather;
 pub(crate) use checkpoint::ChunkBody;
 use foldhash::HashMap;
-use gantrain_device::{Device, Dims, Draw, Half, RawTensor, Result, SavedTensor};
+use gantrain_device::{Device, Dims, Half, RawTensor, Result, SavedTensor};
 use gantrain_graph::Param;
-use gantrain_graph::ir::{Input, Node};
-use gantrain_host::pixel_value;
+use gantrain_graph::ir::Node;
 
 use crate::attempt::PassOutputs;
+use crate::schedule::TileSize;
 use crate::{Offload, Pass, Plan, RunMode, State};
 
-/// Gradients or new values, by the name of their weight.
-pub type NamedTensors = BTreeMap<Rc<str>, RawTensor>;
+/// Gradients, by the name of their weight.
+pub type NamedTensors = BTreeMap<Rc<str>, SavedTensor>;
 
 /// Where a gradient accumulates.
 #[derive(Clone, PartialEq)]
@@ -73,6 +75,17 @@ impl<A> DualTensor<A> {
         std::iter::once(&mut self.primal).chain(&mut self.tangent).map(|var| &mut var.slot)
     }
 
+    /// Applies a linear operation, which is its own derivative.
+    pub fn map_linear(
+        self,
+        mut operation: impl FnMut(Variable<A>) -> Result<Variable<A>>,
+    ) -> Result<Self> {
+        Ok(Self {
+            primal: operation(self.primal)?,
+            tangent: self.tangent.map(operation).transpose()?,
+        })
+    }
+
     pub(crate) fn convert<B>(self, convert: impl Fn(A) -> Result<B>) -> Result<DualTensor<B>> {
         let convert = |Variable { tensor, slot }| Ok(Variable { tensor: convert(tensor)?, slot });
         Ok(DualTensor {
@@ -85,17 +98,6 @@ impl<A> DualTensor<A> {
 impl DualTensor {
     pub fn dims(&self) -> Dims {
         self.primal.dims()
-    }
-
-    /// Applies a linear operation, which is its own derivative.
-    pub fn map_linear(
-        self,
-        mut operation: impl FnMut(Variable) -> Result<Variable>,
-    ) -> Result<Self> {
-        Ok(Self {
-            primal: operation(self.primal)?,
-            tangent: self.tangent.map(operation).transpose()?,
-        })
     }
 
     /// The activation alone, for a layer that cannot carry a tangent.
@@ -121,6 +123,8 @@ pub(crate) struct Mode {
     pub weights_frozen: bool,
     /// The levels of segments from here inward that are checkpointed.
     pub recompute: u8,
+    /// Only the gradients of convolutions are wanted, so their results may be anything.
+    pub skips_convs: bool,
     /// The place in the whole batch of the chunk's first sample.
     pub first_sample: usize,
     pub samples: usize,
@@ -134,9 +138,12 @@ pub struct Tape<'a> {
     pub(crate) state: &'a State,
     pub(crate) batch_size: usize,
     pub(crate) offloads_activations: bool,
+    pub(crate) tile: Option<TileSize>,
     pub(crate) nodes: Vec<Backward<'a>>,
     pub(crate) produced: &'a mut PassOutputs,
     run_mode: RunMode,
+    /// What all plans of the stage have offloaded of the state.
+    pub(crate) state_offload: Offload,
     /// The plan saves no memory in any way.
     has_room: bool,
     /// The format that the present operation rounds its activations to.
@@ -153,14 +160,14 @@ impl<'a> Tape<'a> {
         device: &'a Device,
         state: &'a State,
         run_mode: RunMode,
-        plan @ Plan { recompute, offload, .. }: Plan,
+        (plan @ Plan { recompute, offload, tile, .. }, state_offload): (Plan, Offload),
         batch_size: usize,
         weight_gradients: &'a mut NamedTensors,
         produced: &'a mut PassOutputs,
     ) -> Self {
         let own = device.rank().computed(batch_size);
         let is_whole = plan.chunk_of(own.len()) == own.len();
-        let has_room = is_whole && recompute == 0 && offload == Offload::Nothing;
+        let has_room = is_whole && recompute == 0 && offload == Offload::Nothing && tile.is_none();
         if !has_room {
             produced.uploaded.clear();
         }
@@ -171,12 +178,16 @@ impl<'a> Tape<'a> {
                 recording: run_mode != RunMode::Sampling,
                 weights_frozen: false,
                 recompute,
+                skips_convs: false,
                 first_sample: own.start,
                 samples: own.len(),
             },
             state,
             batch_size,
-            offloads_activations: offload == Offload::Activations,
+            offloads_activations: offload >= Offload::Activations,
+            state_offload,
+            tile: tile
+                .map(|bytes| TileSize((bytes as usize).div_ceil(device.precision().bytes([1; 4])))),
             nodes: Vec::new(),
             produced,
             run_mode,
@@ -214,12 +225,13 @@ impl<'a> Tape<'a> {
     }
 
     pub fn param(&self, param: &Param) -> Result<Variable> {
-        let stored = match self.run_mode {
-            RunMode::Training { .. } => self.state.weight(&param.name),
-            RunMode::Sampling => self.state.ema_weight(&param.name),
+        let (name, stored) = match self.run_mode {
+            RunMode::Training { .. } => (&*param.name, self.state.weight(&param.name)),
+            RunMode::Sampling => self.state.sampled_weight(&param.name),
         };
+        let is_offloaded = self.state_offload.covers(name);
         Ok(Variable {
-            tensor: stored.load(self.device)?.reshape(param.dims),
+            tensor: stored.load_as_planned(self.device, is_offloaded)?.reshape(param.dims),
             slot: self.trains(param).then(|| Slot::Param(param.name.clone())),
         })
     }
@@ -231,59 +243,6 @@ impl<'a> Tape<'a> {
 
     pub(crate) fn full(&self, dims: Dims, value: f64) -> Result<Variable> {
         self.device.full(dims, value).map(Variable::constant)
-    }
-
-    /// This chunk's part of `element(place of the sample in the whole batch, index within the
-    /// sample)`, which `verify` may move by its last digit.
-    pub fn input(
-        &self,
-        [channels, height, width]: [usize; 3],
-        element: &dyn Fn(usize, usize) -> f64,
-    ) -> Result<Variable> {
-        let Mode { first_sample, samples, .. } = self.mode;
-        let last_digit = self.device.precision().last_digit();
-        let dims = [samples, channels, height, width];
-        let values = self.device.tensor_from_fn(dims, |sample, index| {
-            let sample = first_sample + sample;
-            let direction =
-                self.produced.jitter.map(|key| key.at(sample).at(index).uniform() - 0.5);
-            element(sample, index) * direction.map_or(1.0, |own| 1.0 + last_digit.copysign(own))
-        });
-        values.map(Variable::constant)
-    }
-
-    /// Like [`Self::input`]. The device makes noise and converts pixels itself, unless they jitter.
-    pub(crate) fn input_from(
-        &mut self,
-        id: u64,
-        shape: [usize; 3],
-        source: &Input,
-    ) -> Result<Variable> {
-        let Mode { first_sample, samples, .. } = self.mode;
-        let dims = [samples, shape[0], shape[1], shape[2]];
-        let jitters = self.produced.jitter.is_some();
-        match source {
-            Input::Elements(element) => self.input(shape, element),
-            &Input::Normal(key) if jitters => {
-                self.input(shape, &|sample, index| Draw::Normal(key).element(sample, index))
-            }
-            Input::Pixels(pixels) if jitters => {
-                self.input(shape, &|sample, index| pixel_value(pixels.of(sample)[index]))
-            }
-            &Input::Normal(key) => {
-                self.device.draw(dims, first_sample, Draw::Normal(key)).map(Variable::constant)
-            }
-            Input::Pixels(pixels) => {
-                let bytes = (first_sample..first_sample + samples).map(|sample| pixels.of(sample));
-                // An input is made again for each use. A pass with memory to spare uploads it once.
-                let mut once = None;
-                let uploaded = match self.has_room {
-                    true => self.produced.uploaded.entry(id).or_default(),
-                    false => &mut once,
-                };
-                self.device.pixels(dims, &Vec::from_iter(bytes), uploaded).map(Variable::constant)
-            }
-        }
     }
 
     pub(crate) fn new_slot(&mut self) -> Slot {

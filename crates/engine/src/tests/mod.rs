@@ -1,6 +1,7 @@
 //! Small models, described as a recipe would and computed under every plan.
 
 mod gradients;
+mod tiles;
 mod updates;
 
 use std::collections::BTreeMap;
@@ -62,8 +63,20 @@ fn noise(seed: u64, shape: [usize; 3]) -> Tensor {
 }
 
 fn plans() -> impl Iterator<Item = Plan> {
-    [None, Some(1), Some(3)].into_iter().flat_map(|chunk| {
-        [(0, Offload::Nothing), (1, Offload::Nothing), (2, Offload::Activations)]
-            .map(|(recompute, offload)| Plan { chunk, recompute, offload, shards: false })
+    let levels = [
+        (0, Offload::Nothing, None),
+        (1, Offload::Nothing, None),
+        (2, Offload::Activations, None),
+        (0, Offload::Nothing, Some(1)),
+        (1, Offload::Activations, Some(100)),
+    ];
+    [None, Some(1), Some(3)].into_iter().flat_map(move |chunk| {
+        levels.map(|(recompute, offload, tile)| Plan {
+            chunk,
+            recompute,
+            offload,
+            tile,
+            shards: false,
+        })
     })
 }

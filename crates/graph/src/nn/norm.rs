@@ -4,7 +4,7 @@
 //! gives a few numbers for each channel, and only those are averaged over the whole batch.
 
 use super::{Module, VarBuilder};
-use crate::ir::Op;
+use crate::ir::{Op, spatial_variance};
 use crate::step::running_mean;
 use crate::{Init, Tensor, trace};
 
@@ -97,11 +97,6 @@ fn statistics(x: &Tensor) -> [Tensor; 2] {
     let mean = x.spatial_mean();
     let variance = spatial_variance(x, &mean);
     [mean, variance]
-}
-
-fn spatial_variance(x: &Tensor, mean: &Tensor) -> Tensor {
-    let [rows, channels, ..] = x.0.dims;
-    x.combine(Op::SpatialVariance, &[mean], [rows, channels, 1, 1])
 }
 
 /// PGGAN's minibatch standard deviation. It appends one channel that says how varied the batch is.

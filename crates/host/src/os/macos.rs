@@ -1,17 +1,13 @@
 //! macOS: available memory, and the footprint that Activity Monitor shows.
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::fs::File;
 use std::io;
 use std::path::PathBuf;
 use std::process::Command;
-use std::ptr::null_mut;
 use std::time::Duration;
 
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
-
 use super::Nvidia;
-use crate::meter::is_mapped;
+pub use super::unix::map;
 use crate::system_limits::with_kernel_share;
 use crate::{Limit, LimitSource};
 
@@ -89,30 +85,9 @@ pub fn configure_malloc() {}
 pub fn trim_heap() {}
 
 /// # Safety
-/// The layout's size must not be zero.
-pub unsafe fn allocate(layout: Layout, is_zeroed: bool) -> *mut u8 {
-    let access = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: the caller vouches for the size. A new mapping is zeroed, and aligned to a page.
-    unsafe {
-        match (is_mapped(layout), is_zeroed) {
-            (true, _) => mmap_anonymous(null_mut(), layout.size(), access, MapFlags::PRIVATE)
-                .map_or(null_mut(), <*mut _>::cast),
-            (false, true) => System.alloc_zeroed(layout),
-            (false, false) => System.alloc(layout),
-        }
-    }
-}
-
-/// # Safety
-/// The block must have come from [`allocate`] with this layout.
-pub unsafe fn release(block: *mut u8, layout: Layout) {
-    // SAFETY: the layout says where the block came from.
-    unsafe {
-        match is_mapped(layout) {
-            true => drop(munmap(block.cast(), layout.size())),
-            false => System.dealloc(block, layout),
-        }
-    }
+/// None is needed: this system cannot move pages.
+pub unsafe fn extend(_pages: *mut u8, _len: usize, _new_len: usize) -> Option<*mut u8> {
+    None
 }
 
 pub fn is_in_memory(_: &File) -> bool {

@@ -26,7 +26,8 @@ cfg_select! {
 }
 
 pub(crate) use family::{
-    SCRATCH_FOLDERS, free_space, open_file, scratch_file, sync_file, sync_folder,
+    SCRATCH_FOLDERS, SPLITS_MAPPINGS, declare_refusal, free_space, open_file, read_at,
+    scratch_file, sync_file, sync_folder, unmap, write_at,
 };
 pub use family::{
     Watch, arguments, declare_ending, describe_crash, exit_at_once, exit_on_signals, host_name,
@@ -38,7 +39,7 @@ pub use system::{
     die_with, peak_resident, prepare_launcher, program, resident, room_on_card,
 };
 pub(crate) use system::{
-    allocate, code_allowance, fixed_limits, is_in_memory, release, resident_data, shared_limits,
+    code_allowance, extend, fixed_limits, is_in_memory, map, resident_data, shared_limits,
     trim_heap,
 };
 

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, OsString};
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus};
@@ -52,6 +53,28 @@ pub fn page_size() -> usize {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
+/// Whether a part of a mapping can be given back, and so used, by itself.
+pub const SPLITS_MAPPINGS: bool = true;
+
+/// Fresh pages of zeros, or null.
+pub fn map(len: usize) -> *mut u8 {
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    // SAFETY: a new mapping, at a place that the system chooses, touches no other.
+    let pages = unsafe { libc::mmap(std::ptr::null_mut(), len, access, flags, -1, 0) };
+    if pages == libc::MAP_FAILED { std::ptr::null_mut() } else { pages.cast() }
+}
+
+/// # Safety
+/// These must be mapped pages that nothing uses again.
+pub unsafe fn unmap(pages: *mut u8, len: usize) {
+    // SAFETY: the caller vouches for them.
+    unsafe { libc::munmap(pages.cast(), len) };
+}
+
+/// The abort that follows a failed allocation says enough here.
+pub fn declare_refusal() {}
+
 /// Skips the exit handlers.
 pub fn exit_at_once(code: u8) -> ! {
     signal_hook::low_level::exit(code.into())
@@ -88,6 +111,14 @@ pub fn free_space(path: &Path) -> Option<u64> {
 /// A file with no name.
 pub fn scratch_file(folder: &Path) -> io::Result<File> {
     tempfile::tempfile_in(folder)
+}
+
+pub fn read_at(file: &File, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+    file.read_exact_at(bytes, offset)
+}
+
+pub fn write_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    file.write_all_at(bytes, offset)
 }
 
 /// Waits for the folder's lock, and holds it until the file is closed. Not every file system has locks.

@@ -124,23 +124,28 @@ fn subject(case: &Case) -> Result<Box<dyn Subject>> {
 fn plans(batch_size: usize) -> Vec<(Plan, Plan)> {
     let uneven = (2..batch_size).find(|&chunk| !batch_size.is_multiple_of(chunk));
     let chunks = [None, Some(1)].into_iter().chain(uneven.map(Some));
-    let plan = |chunk, recompute, offload| Plan { chunk, recompute, offload, shards: false };
+    let plan = |chunk, recompute, offload| Plan { chunk, recompute, offload, ..Plan::default() };
     let uniform = chunks.flat_map(|chunk| {
         (0..=Plan::DEEPEST).map(move |recompute| plan(chunk, recompute, Offload::Nothing))
     });
-    let offloading = [plan(None, 1, Offload::Activations), plan(Some(1), 2, Offload::Activations)];
+    let offloading = [
+        plan(None, 1, Offload::Activations),
+        plan(Some(1), 2, Offload::Activations),
+        Plan { tile: Some(1500), ..plan(None, 0, Offload::Nothing) },
+        Plan { tile: Some(700), ..plan(uneven.or(Some(1)), 2, Offload::Weights) },
+    ];
     let mixed = (plan(Some(2), 1, Offload::State), plan(uneven.or(Some(1)), 0, Offload::Nothing));
     uniform.chain(offloading).map(|plan| (plan, plan)).chain([mixed]).collect()
 }
 
 /// `GANTRAIN_GOLDEN_PLANS` takes the first so many plans, since a GPU compiles kernels for every
-/// chunk size. Without it, the CPU takes them all in f64, and in f32 the first and the last two.
+/// chunk size. Without it, the CPU takes them all in f64, and in f32 the first and the last three.
 fn plans_for(device: &Device, batch_size: usize) -> Vec<(Plan, Plan)> {
     let mut plans = plans(batch_size);
     match std::env::var("GANTRAIN_GOLDEN_PLANS") {
         Ok(count) => plans.truncate(count.parse().unwrap()),
         Err(_) if device.is_on_gpu() || device.precision() == Precision::F64 => {}
-        Err(_) => drop(plans.drain(1..plans.len() - 2)),
+        Err(_) => drop(plans.drain(1..plans.len() - 3)),
     }
     plans
 }
@@ -256,6 +261,11 @@ fn check_case(text: &str) -> Result<()> {
                 check().with_context(|| context(&phase.name))?;
             }
 
+            // WGAN's last bias has a gradient of zero. Summed over tiles in f32 it is about 1e-8,
+            // which Adam's first step turns into most of the learning rate.
+            if others.tile.is_some() && precision != Precision::F64 {
+                continue;
+            }
             let trajectory = device
                 .retry_autotune(|| subject::trajectory(&*subject, &case, &device, &plan_for))?;
             for (iteration, (actual, expected)) in

@@ -54,7 +54,7 @@ pub fn compute(
     let mode =
         update.map_or(RunMode::Sampling, |update| RunMode::Training { network: update.network });
     let state = state(subject, case, &spec, device)?;
-    state.set_offloaded(device, Offload::offloads_state(&plans))?;
+    state.set_offloaded(device, Offload::highest(&plans))?;
     let run = |observes: bool| {
         let attempt = Attempt::new(device, &state, &plans, mode, case.batch_size()?);
         let mut attempt = attempt.isolated(phase == PENALTY).observing(observes);
@@ -91,7 +91,7 @@ pub fn trajectory(
     let spec = subject.spec();
     let plans = plans_of(plan_for);
     let mut state = state(subject, case, &spec, device)?;
-    state.set_offloaded(device, Offload::offloads_state(&plans))?;
+    state.set_offloaded(device, Offload::highest(&plans))?;
     let iterate = |iteration| {
         let mut computed = Computed::default();
         for update in &spec.updates {

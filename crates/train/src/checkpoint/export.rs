@@ -48,7 +48,8 @@ pub fn export(
     let partial = |file: &Path| hidden_sibling(file, "partial");
     let write = |(&(network, is_ema), file): (&(&str, bool), &PathBuf)| {
         let prefix = if is_ema { ema_name(&format!("{network}.")) } else { format!("{network}.") };
-        let weights = model.weights(experiment, &|name| name.starts_with(&prefix), device)?;
+        let weights =
+            model.weights(experiment, &|name| name.starts_with(&prefix), device, u64::MAX)?;
         let tensors = BTreeMap::from_iter(
             weights.into_iter().map(|(name, weight)| (name[prefix.len()..].to_owned(), weight)),
         );

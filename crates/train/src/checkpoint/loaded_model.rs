@@ -141,23 +141,27 @@ impl LoadedModel {
         experiment: &Experiment,
         wanted: &dyn Fn(&str) -> bool,
         device: &Device,
+        room: u64,
     ) -> Result<BTreeMap<String, StateEntry>> {
         if let Some(checkpoint) = &self.checkpoint {
-            return checkpoint.weights(wanted, device);
+            return checkpoint.weights(wanted, device, room);
         }
-        let mut state =
-            State { weights: self.initial(experiment)?.load(wanted, device)?, ..State::default() };
+        let mut state = State {
+            weights: self.initial(experiment)?.load(wanted, device, room)?,
+            ..State::default()
+        };
         let spec = self.stage(experiment).spec();
         for param in &spec.params {
             let names =
                 [Some(param.name.to_string()), spec.has_ema(param).then(|| ema_name(&param.name))];
             for name in names.into_iter().flatten().filter(|name| wanted(name)) {
                 state.ensure(
-                    name,
+                    name.clone(),
                     param,
                     RngKey::new(experiment.config.train.seed).named("weights"),
                     device,
                 )?;
+                state.weights[&name].tensor.offload_beyond(device, room)?;
             }
         }
         Ok(state.weights)
@@ -169,11 +173,12 @@ impl LoadedModel {
         experiment: &Experiment,
         network: &str,
         device: &Device,
+        room: u64,
     ) -> Result<State> {
         let spec = self.stage(experiment).spec();
         let names = sampled_names(&spec, network);
         let weights = device.retry_autotune(|| {
-            self.weights(experiment, &|name| names.contains_key(name), device)
+            self.weights(experiment, &|name| names.contains_key(name), device, room)
         })?;
         match names
             .iter()

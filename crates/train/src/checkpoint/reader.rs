@@ -44,17 +44,19 @@ impl OpenCheckpoint {
         Ok(Self { folder: folder.to_owned(), info, config, weights, weights_crc32 })
     }
 
+    /// Those that would take the device past `room` are offloaded.
     pub fn weights(
         &self,
         wanted: &dyn Fn(&str) -> bool,
         device: &Device,
+        room: u64,
     ) -> Result<BTreeMap<String, StateEntry>> {
         let read = tensor_file::read(
             &self.weights,
             self.weights_crc32,
             device,
             wanted,
-            &mut |_, _| Ok(()),
+            &mut |_, tensor| Ok(tensor.offload_beyond(device, room)?),
         );
         read.context(WEIGHTS).map_err(|error| unreadable(&self.folder, error))
     }

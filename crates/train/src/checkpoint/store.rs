@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use flate2::{CrcReader, CrcWriter};
 use gantrain_data::ReadImages;
 use gantrain_device::{Device, DeviceError, HostTensor, SavedTensor};
-use gantrain_engine::{AdamState, Shards, State, StateEntry, ema_name};
+use gantrain_engine::{AdamState, Offload, Shards, State, StateEntry, ema_name};
 use gantrain_host::error::{BadInput, bad_input};
 use gantrain_host::files::{hidden_sibling, rename, sync_folder, when_released, write_durably};
 use gantrain_host::os;
@@ -322,7 +322,7 @@ fn read(
         if offloaded && is_idle {
             tensor.offload(device)?;
         }
-        Ok(())
+        Ok(tensor.offload_beyond(device, room)?)
     };
     let weights = tensor_file::read(
         &open(WEIGHTS)?,
@@ -355,7 +355,7 @@ fn read(
             moments,
             optimizer_resets: manifest.optimizer_era,
             loss_scales: manifest.loss_scales,
-            offloaded: offloaded.into(),
+            offloaded: if offloaded { Offload::State } else { Offload::Nothing }.into(),
             shards: shards.into(),
         },
         manifest.info,

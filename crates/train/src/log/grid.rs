@@ -2,14 +2,15 @@
 
 use std::fs::File;
 use std::io::{BufReader, Write};
+use std::iter::repeat_n;
 use std::path::Path;
 
 use anyhow::Result;
 use gantrain_data::{ChwImage, DataOptions};
-use gantrain_device::{self as device, Device, Ranks, meter};
+use gantrain_device::{self as device, Device, Ranks};
 use gantrain_host::files::write_atomically;
 use gantrain_host::size::KIB;
-use gantrain_host::{HostMemory, Rank};
+use gantrain_host::{HostMemory, PixelBuffer, Rank, shade};
 
 /// Smaller images are enlarged to this, without smoothing.
 const SMALLEST_CELL: usize = 64;
@@ -34,7 +35,7 @@ pub struct Grid {
 /// Every sample's image at one position in the strip, in NCHW order.
 struct Place {
     channels: usize,
-    pixels: Vec<u8>,
+    pixels: PixelBuffer,
 }
 
 impl Grid {
@@ -45,29 +46,24 @@ impl Grid {
         strip: &[usize],
         device: &Device,
     ) -> device::Result<Self> {
-        let bytes = |channels: usize| samples * channels * size[0] * size[1];
-        device.reserve_on_host(
-            strip.iter().map(|&channels| meter::footprint(bytes(channels))).sum(),
-        )?;
-        let place =
-            |&channels: &usize| Place { channels, pixels: Vec::with_capacity(bytes(channels)) };
+        let place = |&channels: &usize| {
+            let pixels =
+                PixelBuffer::with_capacity(samples * channels * size[0] * size[1], device)?;
+            Ok(Place { channels, pixels })
+        };
         Ok(Self {
             samples,
             size,
-            strip: strip.iter().map(place).collect(),
+            strip: strip.iter().map(place).collect::<device::Result<_>>()?,
             bands: Vec::new(),
             zoom: (SMALLEST_CELL / size[0].max(size[1])).max(1),
         })
     }
 
     /// A grid of just this image, not enlarged.
-    pub fn of(mut image: ChwImage) -> Self {
-        // Each shade lands on bytes that have been read.
-        (0..image.elements()).for_each(|index| image.pixels[index] = image.shade_at(index));
-        image.pixels.truncate(image.elements());
-        let ChwImage { dims: [channels, size @ ..], pixels, .. } = image;
-        let strip = vec![Place { channels, pixels }];
-        Self { samples: 1, size, strip, zoom: 1, bands: Vec::new() }
+    pub fn of(image: &ChwImage, device: &Device) -> device::Result<Self> {
+        let mut grid = Self { zoom: 1, ..Self::new(1, image.size(), &image.dims[..1], device)? };
+        grid.put(0, image, device).map(|()| grid)
     }
 
     pub fn showing(self, options: &DataOptions) -> Self {
@@ -103,8 +99,13 @@ impl Grid {
     }
 
     /// Appends a whole image of the grid's size.
-    pub fn put(&mut self, place: usize, image: &ChwImage) {
-        self.strip[place].pixels.extend((0..image.elements()).map(|index| image.shade_at(index)));
+    pub fn put(&mut self, place: usize, image: &ChwImage, device: &Device) -> device::Result<()> {
+        let pixels = &mut self.strip[place].pixels;
+        for range in PixelBuffer::pieces(image.elements()) {
+            let values = image.read(range.clone(), device)?;
+            pixels.extend((0..range.len()).map(|index| values.shade_at(index)));
+        }
+        pixels.flush()
     }
 
     pub fn clear(&mut self) {
@@ -113,25 +114,28 @@ impl Grid {
 
     /// Appends a value in [−1, 1].
     pub fn set_next(&mut self, place: usize, value: f64) {
-        self.strip[place].pixels.push(ChwImage::shade(value));
+        self.strip[place].pixels.push(shade(value));
     }
 
     /// Each rank has appended the samples that it computed. This gives the leader all of them.
     pub fn gather(&mut self, ranks: &Ranks) -> device::Result<()> {
         let rank = ranks.rank();
+        self.flush()?;
         for Place { channels, pixels } in self.strip.iter_mut().filter(|_| ranks.is_connected()) {
             let each = *channels * self.size[0] * self.size[1];
             for index in 1..rank.count.min(self.samples) {
-                let share = Rank { index, ..rank }.share(self.samples);
-                if rank.is_leader() {
-                    pixels.resize(share.end * each, 0);
-                    ranks.receive_from(index, &mut pixels[share.start * each..])?;
-                } else {
-                    ranks.send_to_leader(index, pixels)?;
+                let len = each * Rank { index, ..rank }.share(self.samples).len();
+                match rank.is_leader() {
+                    true => ranks.receive_pixels(index, len, pixels)?,
+                    false => ranks.send_pixels(index, len, Some(pixels))?,
                 }
             }
         }
-        Ok(())
+        self.flush()
+    }
+
+    fn flush(&mut self) -> device::Result<()> {
+        self.strip.iter_mut().try_for_each(|place| place.pixels.flush())
     }
 
     pub fn write(&self, path: &Path, device: &Device) -> Result<()> {
@@ -152,21 +156,22 @@ impl Grid {
             let mut stream = writer.stream_writer()?;
             let mut line = vec![0; width * channels];
             for y in 0..height {
-                for (x, pixel) in line.chunks_exact_mut(channels).enumerate() {
-                    let within = self.locate(0, y).zip(self.locate(1, x));
-                    for (channel, value) in pixel.iter_mut().enumerate() {
-                        let shade = within.and_then(|((row, y), (column, x))| {
-                            let sample = row * across + column / self.strip.len();
-                            let place = &self.strip[column % self.strip.len()];
-                            place.pixels.get(
-                                ((sample * place.channels + shown[column % shown.len()][channel])
-                                    * self.size[0]
-                                    + y)
-                                    * self.size[1]
-                                    + x,
-                            )
-                        });
-                        *value = shade.copied().unwrap_or(GAP_SHADE);
+                line.fill(GAP_SHADE);
+                let cells = line.chunks_mut(self.pitch(1) * channels).enumerate();
+                for ((row, y), (column, cell)) in self.locate(y).iter().cycle().zip(cells) {
+                    let sample = row * across + column / self.strip.len();
+                    let place = &self.strip[column % self.strip.len()];
+                    for (channel, band) in
+                        shown[column % shown.len()][..channels].iter().enumerate()
+                    {
+                        let start =
+                            ((sample * place.channels + band) * self.size[0] + y) * self.size[1];
+                        if start < place.pixels.len() {
+                            let shades = place.pixels.read(start..start + self.size[1])?;
+                            let zoomed = shades.iter().flat_map(|&own| repeat_n(own, self.zoom));
+                            let targets = cell[channel..].iter_mut().step_by(channels);
+                            targets.zip(zoomed).for_each(|(target, shade)| *target = shade);
+                        }
                     }
                 }
                 stream.write_all(&line)?;
@@ -184,9 +189,9 @@ impl Grid {
         cells * self.pitch(axis) - GAP
     }
 
-    /// Maps a coordinate of the grid to a cell and a coordinate in its image, or `None` in a gap.
-    fn locate(&self, axis: usize, coordinate: usize) -> Option<(usize, usize)> {
-        let within = coordinate % self.pitch(axis) / self.zoom;
-        (within < self.size[axis]).then_some((coordinate / self.pitch(axis), within))
+    /// Maps a row of the grid to a row of cells and a row in their images, or `None` in a gap.
+    fn locate(&self, y: usize) -> Option<(usize, usize)> {
+        let within = y % self.pitch(0) / self.zoom;
+        (within < self.size[0]).then_some((y / self.pitch(0), within))
     }
 }

@@ -68,8 +68,7 @@ pub fn plan(
     let traffic = last.map(|&last| preflight.traffic(&dry_executor, last)).transpose()?;
     let mut record = dry_executor.record().clone();
     let steps = spans.iter().map(|span| span.steps).sum::<u64>();
-    let offloaded_bytes =
-        if record.offloads() { checkpoint_bytes + dry_executor.most_offloaded() } else { 0 };
+    let offloaded_bytes = dry_executor.most_offloaded();
     let mut timed = None;
     let mut total_seconds = None;
     if let Some(&last) = spans.last().filter(|_| measures) {

@@ -235,7 +235,7 @@ fn take_step(context: &mut StepContext, state: &mut State, span: StageSpan) -> R
     let spec = context.stage.spec();
     for &update in &spec.updates {
         let outcome = loop {
-            let batch = context.load(span.start, None)?;
+            let batch = context.load(state, span.start, None)?;
             if let Some(outcome) = context.compute(&update, &batch, state)? {
                 break outcome;
             }
@@ -320,6 +320,7 @@ impl Trainer<'_> {
                 Size(free)
             ));
         }
+        fit::check_scratch(&self.device, dry_executor.most_offloaded(), "this run")?;
         drop(dry_executor);
 
         let stage = experiment.recipe.stage(last.position()).name();
@@ -353,7 +354,7 @@ impl Trainer<'_> {
             Some(restored) => restored.state,
             None => {
                 let weights =
-                    InitialWeights::open(self.experiment)?.load(&|_| true, &self.device)?;
+                    InitialWeights::open(self.experiment)?.load(&|_| true, &self.device, room)?;
                 State { weights, ..State::default() }
             }
         })

@@ -104,7 +104,9 @@ impl<'s> Trainer<'s> {
         let initial = restored.is_none().then(|| InitialWeights::open(experiment)).transpose()?;
         let load = |initial: &InitialWeights| {
             device
-                .retry_autotune(|| initial.load(&|_| true, &device))
+                .retry_autotune(|| {
+                    initial.load(&|_| true, &device, policy.room_for_state(&record, &device))
+                })
                 .context("loading `train.initial_weights`")
         };
         let first_weights = initial.as_ref().map(load).transpose()?;

@@ -75,7 +75,8 @@ impl Trainer<'_> {
         let (batch_size, peak_bytes) = loop {
             let asked = Instant::now();
             let begun_with = self.progress.begun_with;
-            let batch = self.step_context(stage, number).0.load(images_seen, begun_with)?;
+            let (mut context, state) = self.step_context(stage, number);
+            let batch = context.load(state, images_seen, begun_with)?;
             data_seconds += asked.elapsed().as_secs_f64();
             for (path, cause) in self.loader.take_newly_damaged() {
                 self.log.logger.event(number, Event::DamagedImage { path, cause })?;

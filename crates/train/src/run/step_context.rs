@@ -8,8 +8,8 @@ use gantrain_config::Eval;
 use gantrain_data::{BatchRequest, Loader, MOST_BANDS};
 use gantrain_device::{Device, DeviceError};
 use gantrain_engine::{
-    Attempt, Broadcasts, Commit, GRAPH_BYTES, ModelSpec, Outcome, POOL_PREFIX, Param, RunMode,
-    State, Update,
+    Attempt, Broadcasts, Commit, GRAPH_BYTES, ModelSpec, Offload, Outcome, POOL_PREFIX, Param,
+    RunMode, State, Update,
 };
 use gantrain_eval::pipeline::Pipeline;
 use gantrain_eval::{Evaluation, InceptionFile, Scores};
@@ -20,6 +20,8 @@ use gantrain_host::{HostMemory, Rank};
 use gantrain_recipe::{Batch, SampleOptions, Stage};
 
 use crate::log::grid::Grid;
+
+const PREVIEW: &str = "the preview grid (see `train.sample_count`)";
 
 /// One step of one stage, and the means to compute it.
 pub struct StepContext<'w> {
@@ -70,7 +72,12 @@ impl StepContext<'_> {
 
     /// Loads a batch at the size in force. If that has shrunk since the step was `begun_with`
     /// another, these are the first of the same samples.
-    pub fn load(&mut self, images_seen: u64, begun_with: Option<usize>) -> Result<LoadedBatch> {
+    pub fn load(
+        &mut self,
+        state: &State,
+        images_seen: u64,
+        begun_with: Option<usize>,
+    ) -> Result<LoadedBatch> {
         let configured = self.stage.request();
         let device = self.device;
         let batch_size =
@@ -79,8 +86,9 @@ impl StepContext<'_> {
         let request = BatchRequest { images_seen, batch_size: loaded_size, ..configured };
         // The shares of a shrunken batch are not those of the one that it is cut from.
         let rank = if loaded_size == batch_size { device.rank() } else { Rank::ALONE };
-        let mut images = self
-            .retry("data", "loading a batch", |loader| loader.load_share(request, rank, device))?;
+        let mut images = self.retry_beside(state, "data", "loading a batch", |loader| {
+            loader.load_share(request, rank, device)
+        })?;
         let ranks = self.executor.device().ranks();
         if ranks.is_connected() {
             let news = ranks.all_gather("data", &self.loader.take_news(&images))?;
@@ -163,7 +171,7 @@ impl StepContext<'_> {
         let key = key.named("samples");
         let request = stage.preview_request(count);
         let computing = self.executor.device().clone();
-        let (samples, strip) = self.retry_preview(|loader| {
+        let (samples, strip) = self.retry_beside(state, "preview", PREVIEW, |loader| {
             let images = request.map(|request| loader.load_preview(request, device)).transpose()?;
             let batch = images.map(|images| Batch::new(images, key));
             let samples = batch.as_ref().map_or(count, Batch::size);
@@ -261,18 +269,31 @@ impl StepContext<'_> {
     }
 
     pub fn retry_preview<T>(&mut self, work: impl FnMut(&mut Loader) -> Result<T>) -> Result<T> {
-        self.retry("preview", "the preview grid (see `train.sample_count`)", work)
+        self.retry("preview", PREVIEW, work)
     }
 
-    pub fn retry<T>(
+    /// Like [`Self::retry`], for work that may have the memory of the state.
+    fn retry_beside<T>(
         &mut self,
+        state: &State,
         name: &'static str,
         what: &'static str,
         mut work: impl FnMut(&mut Loader) -> Result<T>,
     ) -> Result<T> {
         let aux_task =
             AuxTask { name, what, stage: &self.stage.name(), step: self.step, must_finish: false };
-        self.executor.retry(aux_task, self.listener, || work(self.loader))
+        self.executor.retry(aux_task, self.listener, || {
+            self.executor.making_room(state, &mut || work(self.loader))
+        })
+    }
+
+    pub fn retry<T>(
+        &mut self,
+        name: &'static str,
+        what: &'static str,
+        work: impl FnMut(&mut Loader) -> Result<T>,
+    ) -> Result<T> {
+        self.retry_beside(&State::default(), name, what, work)
     }
 }
 
@@ -296,8 +317,10 @@ fn prepare(
         ));
     }
 
-    if whole_need(state, device, spec, key)? > room {
-        state.set_offloaded(device, true)?;
+    for level in [Offload::State, Offload::Weights] {
+        if state.offloaded.get() < level && whole_need(state, device, spec, key)? > room {
+            state.set_offloaded(device, level)?;
+        }
     }
     match state.prepare(device, spec, key) {
         Err(DeviceError::OutOfMemory { needed, limit }) => Err(DeviceError::OutOfMemory {

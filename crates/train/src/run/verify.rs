@@ -87,7 +87,7 @@ pub fn verify(
         key,
     };
     context.prepare(&mut state)?;
-    let batch = context.load(0, None)?;
+    let batch = context.load(&state, 0, None)?;
     let spec = stage.spec();
     for &update in &spec.updates {
         while device.precision() == Precision::Fp16
@@ -146,7 +146,7 @@ fn compare(
     let [fitted, other] = executor.other_plans(task);
     if let Some(pass) = fitted.keys().find(|&pass| fitted[pass] == other[pass]) {
         return Err(bad_input!(
-            "the {pass} pass has only one plan that can run, and two identical plans prove nothing. Allow more memory, or more of split, recompute and offload in `fit.remedies`"
+            "the {pass} pass has only one plan that can run, and two identical plans prove nothing. Allow more memory, or more of split, recompute, offload and tile in `fit.remedies`"
         ));
     }
     let compute = |plans: &Plans, jitter| {
@@ -200,7 +200,7 @@ impl Reference {
         }
         let mut squares = 0.0;
         for ((_, theirs), ours) in outcome.gradients().zip(self.gradients.values()) {
-            let difference = device.add(ours.load(device)?, theirs, -1.0)?;
+            let difference = device.add(ours.load(device)?, &theirs.load(device)?, -1.0)?;
             squares += device.fetch_one(&device.sum_of_squares(&[&difference])?)?.sum();
         }
         Ok(if squares == 0.0 { 0.0 } else { squares.sqrt() / self.norm })

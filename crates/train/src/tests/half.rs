@@ -39,7 +39,7 @@ fn half_precision_is_close_to_f32_and_the_same_under_every_plan() {
             trainer.state.loss_scales.insert(update.name.to_owned(), scale);
             let gradient_in = |state: &State, device: &Device, chunk, recompute, offload| {
                 let plans = Plans::from(PASSES.map(|pass| {
-                    (pass.to_owned(), Plan { chunk, recompute, offload, shards: false })
+                    (pass.to_owned(), Plan { chunk, recompute, offload, ..Plan::default() })
                 }));
                 let mut attempt = Attempt::new(
                     device,

@@ -18,6 +18,9 @@ pub(super) const PASSES: [&str; 5] =
 /// The chunk, the recomputation and the offloading.
 type Choice = (usize, u8, &'static str);
 
+/// In place of a level of offloading: all of them, and small tiles.
+pub(super) const TILED: &str = "tiled";
+
 /// Starts a trainer whose every pass in `stage` has this plan.
 pub(super) fn start_with_plan<'s>(
     experiment: &'s Experiment,
@@ -26,7 +29,11 @@ pub(super) fn start_with_plan<'s>(
     (chunk, recompute, offload): Choice,
     device: &Device,
 ) -> Trainer<'s> {
-    let passes = PASSES.map(|pass| format!("[[pass]]\nname = '{pass}'\nstage = '{stage}'\nchunk = {chunk}\nrecompute = {recompute}\noffload = '{offload}'\n"));
+    let offload = match offload {
+        TILED => "'weights'\ntile_bytes = 1500".to_owned(),
+        level => format!("'{level}'"),
+    };
+    let passes = PASSES.map(|pass| format!("[[pass]]\nname = '{pass}'\nstage = '{stage}'\nchunk = {chunk}\nrecompute = {recompute}\noffload = {offload}\n"));
     let fit_file = out.join("plan.toml");
     fs::write(&fit_file, format!("format = 1\n{}", passes.concat())).unwrap();
     start(experiment, Options { fit_file: Some(fit_file), ..options(out, u64::MAX) }, device)
@@ -107,6 +114,7 @@ fn refusing_any_budget_check_changes_nothing_and_leaks_nothing() {
         refuse_each_check_of_a_step(&tiny(&LEAST_SQUARES), (3, 0, "nothing"), 5);
         others(&[])
             .for_each(|experiment| refuse_each_check_of_a_step(&experiment, (2, 1, "borders"), 53));
+        others(&[]).take(2).for_each(|own| refuse_each_check_of_a_step(&own, (2, 1, TILED), 997));
     });
 }
 
@@ -158,7 +166,7 @@ fn no_operation_allocates_more_than_it_reserved() {
             (pggan("model.variant=lsgan"), (8, 0, "nothing")),
         ];
         for (experiment, plan) in pggans.into_iter().chain(
-            [(16, 0, "nothing"), (9, 2, "borders")]
+            [(16, 0, "nothing"), (9, 2, "borders"), (16, 1, TILED)]
                 .into_iter()
                 .flat_map(|plan| others(&larger).map(move |experiment| (experiment, plan))),
         ) {
@@ -221,6 +229,8 @@ fn a_dry_run_finds_the_real_peaks_and_leaner_plans_lower_them() {
             let whole = peaks(&device, Plan::default());
             for plan in [(None, 0), (None, 1), (None, 2), (Some(3), 0), (Some(1), 2)]
                 .map(|(chunk, recompute)| Plan { chunk, recompute, ..Plan::default() })
+                .into_iter()
+                .chain([3, 8].map(|size| Plan { tile: Some(size * KIB), ..Plan::default() }))
             {
                 for ((pass, real), predicted) in peaks(&device, plan)
                     .into_iter()

@@ -9,6 +9,7 @@ mod mangled;
 mod memory;
 mod ranks;
 mod resume;
+mod tiles;
 
 use crate::log::logger::Silent;
 use std::collections::BTreeMap;

@@ -81,11 +81,13 @@ fn folders<const N: usize>() -> [tempfile::TempDir; N] {
     std::array::from_fn(|_| tempfile::tempdir().unwrap())
 }
 
-/// Rank 0 runs whole, rank 1 splits and recomputes, and rank 2 also offloads.
+/// Rank 0 runs whole, rank 1 splits, recomputes and tiles, and rank 2 offloads all that it can.
 fn write_plans(path: &Path, stages: &Path, sharded: bool) {
     let record: toml::Table = fs::read_to_string(stages.join("fit.toml")).unwrap().parse().unwrap();
     let mut text = format!("format = 1\nranks = 3\nsharded = {sharded}\n");
-    for (rank, plan) in [(1, "recompute = 1"), (2, "recompute = 2\noffload = 'borders'")] {
+    for (rank, plan) in
+        [(1, "recompute = 1\ntile_bytes = 1500"), (2, "recompute = 2\noffload = 'weights'")]
+    {
         text += &format!("[[rank]]\nrank = {rank}\n");
         for pass in record["pass"].as_array().unwrap() {
             text += &format!(
@@ -137,7 +139,7 @@ fn every_recipe_agrees_with_one_process_under_any_ranks_plans_and_sharding() {
             );
         }
         let record = fs::read_to_string(sharded.path().join("fit.toml")).unwrap();
-        assert!(record.contains("sharded = true") && record.contains("offload = \"borders\""));
+        assert!(record.contains("sharded = true") && record.contains("offload = \"weights\""));
     }
 }
 

@@ -2,7 +2,6 @@
 
 mod cgroup;
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::process::CommandExt;
@@ -146,28 +145,29 @@ pub fn trim_heap() {
     };
 }
 
-/// # Safety
-/// The layout's size must not be zero.
-pub unsafe fn allocate(layout: Layout, is_zeroed: bool) -> *mut u8 {
-    // SAFETY: the caller vouches for the size.
-    let block =
-        unsafe { if is_zeroed { System.alloc_zeroed(layout) } else { System.alloc(layout) } };
-    // With huge pages, a fresh block faults in 2 MiB at a time, and striding across its channels
-    // misses the TLB less.
-    if layout.size() >= HUGE_BLOCK && !block.is_null() {
-        let offset = block.addr() % super::page_size();
-        let (start, len) = (block.wrapping_sub(offset), offset + layout.size());
-        // SAFETY: this advice changes no contents, and is refused where it does not apply.
-        unsafe { libc::madvise(start.cast(), len, libc::MADV_HUGEPAGE) };
-    }
-    block
+pub fn map(len: usize) -> *mut u8 {
+    let pages = super::unix::map(len);
+    ask_for_huge_pages(pages, len);
+    pages
 }
 
+/// Makes mapped pages the start of a longer mapping, without copying them, if the system can.
+///
 /// # Safety
-/// The block must have come from [`allocate`] with this layout.
-pub unsafe fn release(block: *mut u8, layout: Layout) {
-    // SAFETY: so it came from `System`.
-    unsafe { System.dealloc(block, layout) }
+/// The pages must be the caller's alone. If this succeeds, they are at the new address only.
+pub unsafe fn extend(pages: *mut u8, len: usize, new_len: usize) -> Option<*mut u8> {
+    // SAFETY: the caller vouches for them. A failure leaves them as they were.
+    let moved = unsafe { libc::mremap(pages.cast(), len, new_len, libc::MREMAP_MAYMOVE) };
+    (moved != libc::MAP_FAILED).then(|| moved.cast()).inspect(|&own| ask_for_huge_pages(own, new_len))
+}
+
+/// With huge pages, a fresh block faults in 2 MiB at a time, and striding across its channels
+/// misses the TLB less.
+fn ask_for_huge_pages(pages: *mut u8, len: usize) {
+    if len >= HUGE_BLOCK && !pages.is_null() {
+        // SAFETY: this advice changes no contents, and is refused where it does not apply.
+        unsafe { libc::madvise(pages.cast(), len, libc::MADV_HUGEPAGE) };
+    }
 }
 
 pub fn is_in_memory(file: &File) -> bool {

@@ -1,7 +1,6 @@
 //! Windows' memory. An allocation is charged when it is made, touched or not, against the commit
 //! limit (RAM plus the paging file) and against a Job Object's limits. Past one of them it fails.
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::os::windows::io::{AsRawHandle, HandleOrNull, OwnedHandle};
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -14,7 +13,6 @@ use windows_sys::Win32::System::ProcessStatus::*;
 use windows_sys::Win32::System::SystemInformation::*;
 use windows_sys::Win32::System::Threading::*;
 
-use crate::meter::is_mapped;
 use crate::size::MIB;
 use crate::system_limits::with_kernel_share;
 use crate::{Limit, LimitSource};
@@ -173,33 +171,24 @@ pub fn trim_heap() {
     unsafe { HeapCompact(GetProcessHeap(), 0) };
 }
 
-/// # Safety
-/// The layout's size must not be zero.
-pub unsafe fn allocate(layout: Layout, is_zeroed: bool) -> *mut u8 {
-    // SAFETY: the caller vouches for the size. New pages are zeroed, and aligned to a page.
-    let block: *mut u8 = unsafe {
-        match (is_mapped(layout), is_zeroed) {
-            (true, _) => {
-                VirtualAlloc(null(), layout.size(), MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE).cast()
-            }
-            (false, true) => System.alloc_zeroed(layout),
-            (false, false) => System.alloc(layout),
-        }
-    };
-    if block.is_null() {
-        super::process::declare_refusal();
-    }
-    block
+/// Whether a part of a mapping can be given back, and so used, by itself.
+pub const SPLITS_MAPPINGS: bool = false;
+
+/// Fresh pages of zeros, or null.
+pub fn map(len: usize) -> *mut u8 {
+    // SAFETY: a new mapping, at a place that the system chooses, touches no other.
+    unsafe { VirtualAlloc(null(), len, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE).cast() }
 }
 
 /// # Safety
-/// The block must have come from [`allocate`] with this layout.
-pub unsafe fn release(block: *mut u8, layout: Layout) {
-    // SAFETY: the layout says where the block came from.
-    unsafe {
-        match is_mapped(layout) {
-            true => _ = VirtualFree(block.cast(), 0, MEM_RELEASE),
-            false => System.dealloc(block, layout),
-        }
-    }
+/// These must be all the pages of one [`map`], and nothing may use them again.
+pub unsafe fn unmap(pages: *mut u8, _len: usize) {
+    // SAFETY: the caller vouches for them.
+    unsafe { VirtualFree(pages.cast(), 0, MEM_RELEASE) };
+}
+
+/// # Safety
+/// None is needed: this system cannot move pages.
+pub unsafe fn extend(_pages: *mut u8, _len: usize, _new_len: usize) -> Option<*mut u8> {
+    None
 }

@@ -7,7 +7,7 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io;
 use std::os::windows::ffi::OsStrExt;
-use std::os::windows::fs::OpenOptionsExt;
+use std::os::windows::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 
@@ -148,6 +148,28 @@ fn exclusive(path: &Path) -> io::Result<File> {
 pub fn scratch_file(folder: &Path) -> io::Result<File> {
     let mut builder = tempfile::Builder::new();
     Ok(builder.disable_cleanup(true).make_in(folder, exclusive)?.into_file())
+}
+
+pub fn read_at(file: &File, mut offset: u64, mut bytes: &mut [u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        let count = file.seek_read(bytes, offset)?;
+        if count == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        (offset, bytes) = (offset + count as u64, &mut bytes[count..]);
+    }
+    Ok(())
+}
+
+pub fn write_at(file: &File, mut offset: u64, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        let count = file.seek_write(bytes, offset)?;
+        if count == 0 {
+            return Err(io::ErrorKind::WriteZero.into());
+        }
+        (offset, bytes) = (offset + count as u64, &bytes[count..]);
+    }
+    Ok(())
 }
 
 /// A folder itself cannot be locked here.

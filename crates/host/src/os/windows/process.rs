@@ -161,7 +161,7 @@ pub fn declare_ending() {
 }
 
 /// It allocates nothing.
-pub(super) fn declare_refusal() {
+pub fn declare_refusal() {
     SHARED.get().inspect(|events| events.refusal.set());
 }
 

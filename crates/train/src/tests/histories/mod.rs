@@ -36,7 +36,7 @@ struct Oracle {
 }
 
 fn experiment_of(recipe: usize, allows_inexact: bool) -> Experiment {
-    let remedies = "fit.remedies=['split', 'recompute', 'offload']";
+    let remedies = "fit.remedies=['split', 'recompute', 'offload', 'tile']";
     let mut changes = vec![
         "data.path=synthetic",
         "train.precision=f64",
@@ -107,7 +107,7 @@ impl History {
             if !is_damaged && crate::newest_step(out) > 0 {
                 let model = crate::LoadedModel::find(out, None)?;
                 let network = model.stage(&experiment).generator().network;
-                model.generator(&experiment, network, &session::device())?;
+                model.generator(&experiment, network, &session::device(), u64::MAX)?;
             }
         }
 

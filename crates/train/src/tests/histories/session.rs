@@ -19,8 +19,8 @@ const PASSES: [&str; 5] = ["discriminator", "penalty", "generator", "denoiser", 
 pub struct Session {
     pub auto_fit: bool,
     pub last_step: u64,
-    /// The chunk, recomputation and offloading that `--fit` gives every pass.
-    pub plan: Option<(u64, u64, &'static str)>,
+    /// The chunk, recomputation, offloading and tile that `--fit` gives every pass.
+    pub plan: Option<(u64, u64, &'static str, Option<u64>)>,
     pub ranks: usize,
     pub is_sharded: bool,
     pub fault: Fault,
@@ -100,8 +100,10 @@ impl Session {
             7 => Fault::FullDisk { at, bytes: 64 << below("bytes", 9) },
             _ => Fault::Damage(below("bit", 1 << 32)),
         };
-        let offload = ["nothing", "state", "borders"][below("offload", 3) as usize];
-        let plan = (1 + below("chunk", 3), below("recompute", 3), offload);
+        let offload = ["nothing", "state", "borders", "weights"][below("offload", 4) as usize];
+        let tile =
+            (below("tiled", 2) == 0).then(|| 200 + (below("tile", 4000) >> below("small", 3)));
+        let plan = (1 + below("chunk", 3), below("recompute", 3), offload, tile);
         let ranks = [1, 1, 2, 3][below("ranks", 4) as usize];
         Self {
             ranks,
@@ -109,7 +111,7 @@ impl Session {
             faulty_rank: below("faulty rank", ranks as u64) as usize,
             auto_fit: below("auto-fit", 4) > 0,
             last_step: oracle.last_step.min(1 + below("steps", 3 * oracle.last_step / 2)),
-            plan: (below("plan", 4) == 0).then_some(plan),
+            plan: (below("plan", 3) == 0).then_some(plan),
             fault,
         }
     }
@@ -121,9 +123,10 @@ impl Session {
         out: &Path,
         stages: &[String],
     ) -> (u64, Result<()>) {
-        let passes = self.plan.into_iter().flat_map(|(chunk, recompute, offload)| {
+        let passes = self.plan.into_iter().flat_map(|(chunk, recompute, offload, tile)| {
+            let tile = tile.map_or(String::new(), |bytes| format!("tile_bytes = {bytes}\n"));
             stages.iter().flat_map(move |stage| PASSES.map(|pass| {
-                format!("[[pass]]\nname = '{pass}'\nstage = '{stage}'\nchunk = {chunk}\nrecompute = {recompute}\noffload = '{offload}'\n")
+                format!("[[pass]]\nname = '{pass}'\nstage = '{stage}'\nchunk = {chunk}\nrecompute = {recompute}\noffload = '{offload}'\n{tile}")
             }))
         });
         let is_sharded = self.is_sharded && self.ranks > 1;
