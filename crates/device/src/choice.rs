@@ -164,6 +164,7 @@ impl Device {
             launches: Rc::default(),
             scratch: None,
             offloaded: Rc::default(),
+            memo: Rc::default(),
             meta: None,
             is_strict: false,
             uncounted: 0,

@@ -14,6 +14,7 @@ pub mod gpu;
 mod gpu_memory;
 mod gradient_sums;
 mod inputs;
+mod memo;
 mod ops;
 mod retries;
 mod rows;
@@ -50,6 +51,8 @@ pub use gantrain_kernels::{
 pub use gantrain_ranks::{Ranks, Traffic};
 pub use gpu_memory::GPU_CONTEXT;
 pub use gradient_sums::GradientSums;
+use memo::Memo;
+pub use memo::MemoKey;
 pub use retries::AutotuneRetries;
 pub use rows::TileSum;
 use stored::OffloadCount;
@@ -84,6 +87,7 @@ pub struct Device {
     /// Where the CPU offloads tensors, if it may.
     scratch: Option<Rc<Scratch>>,
     offloaded: Rc<OffloadCount>,
+    memo: Rc<Memo>,
     /// On a dry run, the bytes that its tensors would hold.
     meta: Option<ByteCounter>,
     /// Whether a dry run runs out of memory where the real device would.
@@ -209,7 +213,7 @@ impl Device {
     }
 
     pub fn occupied_on_host(&self) -> u64 {
-        self.host.occupied_with(0)
+        self.host.occupied_with(0).saturating_sub(self.memo.bytes.get())
     }
 
     /// The memory that a tensor of these dimensions occupies.
@@ -242,7 +246,7 @@ impl Device {
     fn occupied_with(&self, more: u64) -> u64 {
         self.backend
             .occupied_with(more.saturating_add(self.meta.as_ref().map_or(0, ByteCounter::total)))
-            .saturating_sub(self.uncounted)
+            .saturating_sub(self.uncounted + self.memo.bytes.get())
     }
 
     /// A tensor that is too large by itself counts as that much over the whole limit, so that the
@@ -262,6 +266,9 @@ impl Device {
         self.on_reserve.iter().filter(|_| !self.is_dry_run()).try_for_each(|hook| hook(bytes))?;
         if self.stop_requested() {
             return Err(DeviceError::Stopped);
+        }
+        if self.memo.bytes.get() > self.limit().bytes.saturating_sub(needed) {
+            self.forget_results();
         }
         let is_refused = if self.is_dry_run() {
             self.is_strict && needed > self.limit().bytes

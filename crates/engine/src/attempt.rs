@@ -97,12 +97,13 @@ impl Outcome {
 }
 
 pub struct Attempt<'a> {
-    device: &'a Device,
+    pub(crate) device: &'a Device,
     state: &'a State,
     plans: &'a Plans,
     run_mode: RunMode,
     batch_size: usize,
     pub(crate) selection: Selection,
+    pub(crate) reuses_results: bool,
     latest_pass: Option<&'static str>,
     started: Instant,
     outcome: Outcome,
@@ -124,6 +125,7 @@ impl<'a> Attempt<'a> {
             run_mode,
             batch_size,
             selection: Selection::default(),
+            reuses_results: false,
             latest_pass: None,
             started: Instant::now(),
             outcome,
@@ -133,6 +135,12 @@ impl<'a> Attempt<'a> {
     pub fn dropping_penalty(mut self, is_dropped: bool) -> Self {
         self.selection.drops_penalties = is_dropped;
         self
+    }
+
+    /// Takes convolutions from the attempt before, which must be of the same step's previous update
+    /// if this is not the first.
+    pub fn reusing_results(self) -> Self {
+        Self { reuses_results: true, ..self }
     }
 
     /// Moves every input by its last digit, to show what rounding alone can do.
@@ -171,7 +179,7 @@ impl<'a> Attempt<'a> {
         let offload = Offload::highest(self.plans);
         let tape =
             Tape::new(device, state, run_mode, (plan, offload), batch_size, gradients, produced);
-        let mut pass = Pass::new(tape, plan.chunk_of(batch_size));
+        let mut pass = Pass::new(tape);
         let result = pass.backward_scope(work)?;
         if offload == Offload::Weights {
             pass.tape.offload_gradients()?;

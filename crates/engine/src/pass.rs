@@ -13,8 +13,8 @@ pub struct Pass<'a> {
 }
 
 impl<'a> Pass<'a> {
-    pub(crate) fn new(tape: Tape<'a>, chunk: usize) -> Self {
-        let own = tape.own_samples();
+    pub(crate) fn new(tape: Tape<'a>) -> Self {
+        let (own, chunk) = (tape.own_samples(), tape.chunk);
         let starts = own.clone().step_by(chunk);
         Self { tape, ranges: starts.map(|start| start..own.end.min(start + chunk)).collect() }
     }

@@ -113,6 +113,7 @@ impl Executor {
         mut record: FitFile,
         imported: Vec<Deviation>,
     ) -> Self {
+        device.forget_results();
         record.tf32 = device.uses_tf32();
         record.set_ranks(device.rank().count);
         record.move_to(device.name(), device.threads(), device.limit().bytes);
@@ -219,7 +220,10 @@ impl Executor {
         loop {
             let plans = self.plans(task);
             let (pass, computed) = match self.check_offloading(task, &plans) {
-                Ok(()) => self.attempt(task, &plans, None),
+                Ok(()) => {
+                    let attempt = self.begin(&self.device, task, &plans, task.batch_size);
+                    self.complete(task, &plans, attempt.reusing_results())
+                }
                 Err(device_error) => ("", Err(device_error)),
             };
             let device_error = match computed {
@@ -229,6 +233,7 @@ impl Executor {
                 }
                 Err(device_error) => device_error,
             };
+            self.device.forget_results();
             self.device.ranks().abandon()?;
             let has_failed = device_error != DeviceError::Abandoned;
             let next = match has_failed {
@@ -248,7 +253,19 @@ impl Executor {
         plans: &Plans,
         jitter: Option<RngKey>,
     ) -> (&'static str, device::Result<Outcome>) {
-        let mut attempt = self.begin(&self.device, task, plans, task.batch_size).jittering(jitter);
+        self.complete(
+            task,
+            plans,
+            self.begin(&self.device, task, plans, task.batch_size).jittering(jitter),
+        )
+    }
+
+    fn complete(
+        &self,
+        task: &Task,
+        plans: &Plans,
+        mut attempt: Attempt,
+    ) -> (&'static str, device::Result<Outcome>) {
         let computed = task
             .state
             .set_offloaded(&self.device, Offload::highest(plans))

@@ -4,11 +4,11 @@
 
 mod adam;
 mod attention;
-
 mod columns;
 mod conv;
 mod copy;
 mod entry;
+mod flipped;
 mod function;
 pub mod half;
 mod matmul;

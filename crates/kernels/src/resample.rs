@@ -1,5 +1,7 @@
 //! A [`Resampling`] and its adjoint, one row at a time.
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 
 use super::Real;
@@ -12,6 +14,14 @@ fn columns(resampling: Resampling, width: usize) -> Vec<usize> {
     (0..resampling.size[1] * taps)
         .map(|index| resampling.source(index / taps, index % taps, width))
         .collect()
+}
+
+/// The output columns that are plain copies of the first input ones, and the others.
+fn copied(resampling: Resampling, width: usize) -> (Range<usize>, impl Iterator<Item = usize>) {
+    let Resampling { size: [_, row_len], stride, taps, margin } = resampling;
+    let end = if stride == 1 && taps == 1 { row_len.min(margin + width) } else { 0 };
+    let start = margin.min(end);
+    (start..end, (0..start).chain(end..row_len))
 }
 
 /// The most elements that either direction allocates besides its result.
@@ -38,8 +48,11 @@ pub fn forward<T: Real>(
                     let source = &x[resampling.source(row, tap, height) * width..];
                     sums.iter_mut().zip(source).for_each(|(sum, &x)| *sum += x);
                 }
-                for (y, columns) in y.iter_mut().zip(columns.chunks_exact(taps)) {
-                    *y = factor * columns.iter().fold(T::zero(), |sum, &column| sum + sums[column]);
+                let (copied, others) = copied(resampling, width);
+                y[copied.clone()].copy_from_slice(&sums[..copied.len()]);
+                for place in others {
+                    let columns = columns[place * taps..][..taps].iter();
+                    y[place] = factor * columns.fold(T::zero(), |sum, &column| sum + sums[column]);
                 }
             }
         },
@@ -64,8 +77,11 @@ pub fn gradient<T: Real>(
         |sums, (gradient, upstream)| {
             for (row, upstream) in upstream.chunks_exact(row_len).enumerate() {
                 sums.fill(T::zero());
-                for (&upstream, columns) in upstream.iter().zip(columns.chunks_exact(taps)) {
-                    columns.iter().for_each(|&column| sums[column] += factor * upstream);
+                let (copied, others) = copied(resampling, width);
+                sums[..copied.len()].copy_from_slice(&upstream[copied]);
+                for place in others {
+                    let columns = columns[place * taps..][..taps].iter();
+                    columns.for_each(|&column| sums[column] += factor * upstream[place]);
                 }
                 for tap in 0..taps {
                     let target = &mut gradient[resampling.source(row, tap, height) * width..];

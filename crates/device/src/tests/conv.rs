@@ -108,6 +108,16 @@ fn convolutions_of_a_few_pixels_with_a_large_weight_match_burn() {
 }
 
 #[test]
+fn convolutions_from_many_channels_to_a_few_match_burn() {
+    for case in cases("narrowing", 1).filter(|case| !case.device.is_on_gpu()) {
+        check_convolution(&case, [2, 20, 13, 17], [3, 20, 7, 7], ConvConfig::reflecting(1, 3));
+        check_convolution(&case, [3, 33, 9, 7], [1, 33, 4, 4], ConvConfig::zeros(1, 1));
+        check_convolution(&case, [1, 16, 40, 31], [4, 16, 3, 3], ConvConfig::zeros(1, 1));
+        check_convolution(&case, [2, 16, 8, 8], [2, 16, 2, 2], ConvConfig::zeros(1, 0));
+    }
+}
+
+#[test]
 fn the_convolutions_of_dense_layers_match_burn() {
     for case in cases("dense", 1).take(2) {
         check_convolution(&case, [4, 8, 4, 4], [8, 8, 4, 4], ConvConfig::zeros(1, 0));

@@ -5,6 +5,7 @@ mod functions;
 mod norm;
 mod ops;
 mod penalty;
+mod reuse;
 mod sampling;
 mod segments;
 mod spectral;
@@ -36,6 +37,7 @@ struct Context<'c> {
     /// The batch means that have been computed, which running statistics may need.
     batch_means: RefCell<HashMap<u64, RawTensor>>,
     singular: RefCell<HashMap<u64, spectral::Singular>>,
+    reused: RefCell<Option<reuse::Reused>>,
     /// Receives each further share of a sampling loop that is done.
     on_progress: Option<&'c dyn Fn(f64)>,
 }

@@ -43,7 +43,9 @@ pub fn apply<'a>(
         Op::Conv { config, scale, is_transposed } => {
             let weight = next().primal;
             let scale = scale * spectral::factor(context, node(&own.inputs[1]));
-            // The primal comes first and takes the bias, which a tangent does not have.
+            // The primal comes first, and takes these two, which a tangent does not have.
+            tape.next_conv =
+                context.reused.borrow().as_ref().and_then(|all| all.for_conv(tape, own));
             let mut bias = inputs.next().map(|bias| bias.primal);
             x.map_linear(|x| match is_transposed {
                 true => tape.conv_transposed(x, weight.clone(), bias.take(), config, scale, dims),

@@ -94,9 +94,13 @@ impl Sweeps<'_> {
             Ok(())
         })?;
         let leaves = as_leaves(pass, points.clone());
+        let repeat_all =
+            |all| context.reused.borrow_mut().iter_mut().for_each(|own| own.repeats_all = all);
+        repeat_all(true);
         run_program(pass, context, &self.frozen, vec![leaves.clone()], &mut |tape, _, scores| {
             tape.seed(&scores.primal, 1.0)
         })?;
+        repeat_all(false);
         let gradient = take_gradients(pass, leaves, 1.0)?;
         if pass.tape.produced.observed.is_some() {
             for (range, chunk) in pass.ranges.clone().iter().zip(&gradient.chunks) {

@@ -5,6 +5,7 @@ use gantrain_graph::ir::{Exchange, Op, node};
 use gantrain_graph::{PENALTY, Step, Tensor, Update, trace_step};
 use gantrain_host::HostMemory;
 
+use super::reuse::Reused;
 use super::segments::run_program;
 use super::{Context, GRAPH_BYTES, penalty, spectral};
 use crate::buckets::Buckets;
@@ -27,6 +28,10 @@ impl Attempt<'_> {
         let selection = self.selection;
         self.scale_losses_of(name);
         let context = Context::default();
+        let reuses_results = self.reuses_results && !self.device.is_on_gpu();
+        if index == 0 {
+            self.device.forget_results();
+        }
         let schedule = self.pass(name, |Pass { tape, .. }| {
             tape.device.reserve_on_host(GRAPH_BYTES)?;
             let buffer_shape = |name: &str| {
@@ -38,6 +43,9 @@ impl Attempt<'_> {
             for (tensor, name) in &schedule.stashed {
                 context.held.borrow_mut().insert(node(tensor).id, stashed(tape, tensor, name)?);
             }
+            let reused =
+                Reused { first_id: graph.first_id, later: Default::default(), repeats_all: false };
+            context.reused.replace(reuses_results.then_some(reused));
             spectral::iterate(tape, &context, &schedule.power_iterations)?;
             if tape.has_other_ranks() {
                 tape.produced.buckets = Some(Buckets::new(tape, name, &schedule.groups)?);
@@ -47,6 +55,10 @@ impl Attempt<'_> {
 
         let completions = spectral::completions(&context, &schedule.groups);
         for (index, (group, completed)) in schedule.groups.iter().zip(completions).enumerate() {
+            if let Some(reused) = &mut *context.reused.borrow_mut() {
+                let in_groups = schedule.groups[index + 1..].iter().flat_map(|group| &group.convs);
+                reused.later = in_groups.chain(&schedule.later_convs).copied().collect();
+            }
             self.pass(if group.is_penalty { PENALTY } else { name }, |pass| {
                 match group.has_loss() {
                     true => run_group(pass, &context, index, group)?,
@@ -59,6 +71,9 @@ impl Attempt<'_> {
                     .try_for_each(|own| spectral::complete(tape, &context, own))?;
                 tape.end_group(index)
             })?;
+        }
+        if schedule.later_convs.is_empty() {
+            self.device.forget_results();
         }
         if schedule.running_means.is_empty() {
             return Ok(());

@@ -40,6 +40,8 @@ pub struct Group {
     /// The number of tensors in the group.
     pub size: usize,
     pub spectral_norms: Vec<Tensor>,
+    /// The ids of the convolutions that it computes.
+    pub convs: Vec<u64>,
     /// The held and stashed tensors that no later group needs.
     pub releases: Vec<u64>,
 }
@@ -136,6 +138,9 @@ fn connect(groups: &mut [Group], rules: &Rules) {
             let node = node(tensor);
             if matches!(node.op, Op::SpectralNorm(_)) {
                 group.spectral_norms.push(tensor.clone());
+            }
+            if matches!(node.op, Op::Conv { .. }) {
+                group.convs.push(node.id);
             }
             let is_constant = !node.is_leaf && !(rules.is_differentiated)(node);
             if node.is_costly && is_constant && !group.is_penalty {

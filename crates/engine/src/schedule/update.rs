@@ -30,6 +30,8 @@ pub struct Schedule {
     pub power_iterations: Vec<(Tensor, bool)>,
     pub groups: Vec<Group>,
     pub running_means: Vec<Tensor>,
+    /// The ids of the convolutions that later updates compute, as far as they have been described by now.
+    pub later_convs: Vec<u64>,
 }
 
 /// What the analysis knows about a tensor. A set of updates has one bit for each.
@@ -170,6 +172,7 @@ struct Needs<'g> {
     stashed: Vec<(Tensor, String)>,
     /// The effects that it stores, and whether nothing depends on them.
     effects: Vec<(&'g Tensor, bool)>,
+    later_convs: Vec<u64>,
 }
 
 /// A buffer advances once for each forward that the recipe describes, in the last update that
@@ -182,6 +185,7 @@ fn needs<'g>(
 ) -> Needs<'g> {
     let mut stashes = BTreeMap::<String, Tensor>::new();
     let mut waiting = Vec::from_iter(&analysis.graph.effects);
+    let mut later_convs = Vec::new();
     let mut update = updates.len();
     loop {
         update -= 1;
@@ -221,6 +225,8 @@ fn needs<'g>(
                 let namesake = stashes.entry(name.clone()).or_insert_with(|| tensor.clone());
                 assert!(node(namesake).id == own.id, "two tensors of the step are named `{name}`");
                 stashed.push((tensor.clone(), name));
+            } else if update > index && analysis.time(own) <= index {
+                later_convs.extend(matches!(own.op, Op::Conv { .. }).then_some(own.id));
             }
             assert!(
                 is_fresh || stops(own) || analysis.facts[&own.id].own_valid_until >= update,
@@ -231,7 +237,7 @@ fn needs<'g>(
             );
         }
         if update == index {
-            return Needs { roots, stashed, effects };
+            return Needs { roots, stashed, effects, later_convs };
         }
     }
 }
@@ -254,7 +260,7 @@ fn source(effect: &Tensor) -> &Tensor {
 impl Schedule {
     pub fn new(graph: &StepGraph, updates: &[Update], index: usize, selection: Selection) -> Self {
         let analysis = Analysis::new(graph, updates);
-        let Needs { mut roots, stashed, effects } =
+        let Needs { mut roots, stashed, effects, later_convs } =
             needs(&analysis, updates, index, selection.is_isolated);
         let facts = |tensor: &Tensor| analysis.facts[&node(tensor).id];
         assert!(
@@ -304,6 +310,7 @@ impl Schedule {
             ),
             running_means: running_means.into_iter().map(|(effect, _)| effect.clone()).collect(),
             groups,
+            later_convs,
         }
     }
 }

@@ -1,10 +1,35 @@
 //! Convolutions on the tape, plain and transposed.
 
-use gantrain_device::{Affine, ConvConfig, ConvShape, Dims, Result};
+use gantrain_device::{Affine, ConvConfig, ConvShape, Device, Dims, MemoKey, RawTensor, Result};
 
 use super::{Tape, Variable};
 
+/// Where to look for a convolution's result, and whether to leave it there.
+pub(crate) struct Reuse {
+    pub key: MemoKey,
+    pub comes_again: bool,
+}
+
 impl Tape<'_> {
+    fn conv_result(
+        &mut self,
+        dims: Dims,
+        compute: &dyn Fn(&Device) -> Result<RawTensor>,
+    ) -> Result<RawTensor> {
+        let device = self.device;
+        if self.mode.skips_convs {
+            return device.full(dims, 0.0);
+        }
+        let Some(Reuse { key, comes_again }) = self.next_conv.take() else {
+            return compute(device);
+        };
+        let y = device.recall(key).map_or_else(|| compute(device), Ok)?;
+        if comes_again {
+            device.remember(key, &y)?;
+        }
+        Ok(y)
+    }
+
     /// `scale · (x ∗ weight) + bias`.
     pub fn conv(
         &mut self,
@@ -15,13 +40,11 @@ impl Tape<'_> {
         scale: f64,
     ) -> Result<Variable> {
         let config = ConvConfig { half: self.half, ..config };
-        let y = if self.mode.skips_convs {
-            let shape = ConvShape { input: x.dims(), weight: weight.dims(), config };
-            self.device.full(shape.output(), 0.0)?
-        } else {
+        let shape = ConvShape { input: x.dims(), weight: weight.dims(), config };
+        let y = self.conv_result(shape.output(), &|device| {
             let bias = bias.as_ref().map(|bias| &bias.tensor);
-            self.device.conv(&x.tensor, &weight.tensor, bias, config, scale)?
-        };
+            device.conv(&x.tensor, &weight.tensor, bias, config, scale)
+        })?;
         let bias = bias.and_then(|bias| bias.slot);
         let tracked = x.slot.is_some() || weight.slot.is_some() || bias.is_some();
         let dims = x.dims();
@@ -66,12 +89,9 @@ impl Tape<'_> {
         dims: Dims,
     ) -> Result<Variable> {
         let config = ConvConfig { half: self.half, ..config };
-        let y = match self.mode.skips_convs {
-            true => self.device.full(dims, 0.0)?,
-            false => {
-                self.device.conv_input_gradient(dims, &weight.tensor, &x.tensor, config, scale)?
-            }
-        };
+        let y = self.conv_result(dims, &|device| {
+            device.conv_input_gradient(dims, &weight.tensor, &x.tensor, config, scale)
+        })?;
         let tracked = x.slot.is_some() || weight.slot.is_some();
         let x_slot = x.slot;
         let for_weight =

@@ -21,6 +21,7 @@ use std::rc::Rc;
 use across_ranks::SumLog;
 pub(crate) use cat::gather;
 pub(crate) use checkpoint::ChunkBody;
+pub(crate) use conv::Reuse;
 use foldhash::HashMap;
 use gantrain_device::{Device, Dims, Half, RawTensor, Result, SavedTensor};
 use gantrain_graph::Param;
@@ -139,6 +140,9 @@ pub struct Tape<'a> {
     pub(crate) batch_size: usize,
     pub(crate) offloads_activations: bool,
     pub(crate) tile: Option<TileSize>,
+    /// The most samples in a chunk.
+    pub(crate) chunk: usize,
+    pub(crate) next_conv: Option<Reuse>,
     pub(crate) nodes: Vec<Backward<'a>>,
     pub(crate) produced: &'a mut PassOutputs,
     run_mode: RunMode,
@@ -186,6 +190,8 @@ impl<'a> Tape<'a> {
             batch_size,
             offloads_activations: offload >= Offload::Activations,
             state_offload,
+            chunk: plan.chunk_of(batch_size),
+            next_conv: None,
             tile: tile
                 .map(|bytes| TileSize((bytes as usize).div_ceil(device.precision().bytes([1; 4])))),
             nodes: Vec::new(),

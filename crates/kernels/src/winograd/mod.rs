@@ -27,6 +27,7 @@ macro_rules! with_convolution {
     ($shape:expr, $conv:ident => $body:expr) => {{
         use $crate::winograd::{Winograd, tile_side};
         match tile_side($shape) {
+            _ if let Some($conv) = $crate::flipped::Flipped::of($shape) => $body,
             Some(3) => {
                 let $conv = Winograd::<3, 4>::new($shape);
                 $body

@@ -9,6 +9,7 @@ mod mangled;
 mod memory;
 mod ranks;
 mod resume;
+mod reuse;
 mod tiles;
 
 use crate::log::logger::Silent;
