@@ -1,10 +1,8 @@
 //! Adam's whole step in one pass, in place.
 
-use rayon::prelude::*;
-
 use super::Real;
 use super::matrix::SharedOutput;
-use super::threads::{GRAIN, vectorised};
+use super::threads::{GRAIN, each_run, vectorised};
 use crate::AdamRule;
 
 pub fn advance<T: Real>(
@@ -19,13 +17,14 @@ pub fn advance<T: Real>(
         [gradient_scale, weight_decay, step.rate, step.epsilon].map(T::of);
     let [kept1, taken1, kept2, taken2] = [beta1, 1.0 - beta1, beta2, 1.0 - beta2].map(T::of);
     let first = first.map(SharedOutput::new);
-    let runs = weight
-        .par_chunks_mut(GRAIN)
-        .zip(second.par_chunks_mut(GRAIN))
-        .zip(gradient.par_chunks(GRAIN));
-    runs.enumerate().for_each(|(index, ((weight, second), gradient))| {
+    let second = SharedOutput::new(second);
+    each_run(weight, [GRAIN; 2], |index, weight| {
+        let (start, len) = (index * GRAIN, weight.len());
         // SAFETY: each task has its own run.
-        let first = first.as_ref().map(|first| unsafe { first.part(index * GRAIN, weight.len()) });
+        let (first, second) = unsafe {
+            (first.as_ref().map(|first| first.part(start, len)), second.part(start, len))
+        };
+        let gradient = &gradient[start..][..len];
         let change = move |weight: &mut T, first: Option<&mut T>, second: &mut T, &gradient: &T| {
             let gradient = if weight_decay > 0.0 {
                 scale * gradient + decay * *weight

@@ -1,12 +1,10 @@
 //! Matrix products and softmax, on each feature map of a tensor.
 
-use rayon::prelude::*;
-
 use super::Real;
 use super::matmul::Packing;
 use super::matrix::{Matrix, SharedOutput, written_by};
 use super::pointwise::sum_pairs;
-use super::threads::{GRAIN, share, vectorised};
+use super::threads::{each_run, share, vectorised};
 use crate::{Axis, Dims};
 
 /// Columns whose running values are held on the stack together.
@@ -113,6 +111,5 @@ fn rewrite_groups<T: Real>(
 ) {
     assert!(matches!(axis, Axis::Rows | Axis::Columns));
     let len = dims[axis as usize..].iter().product();
-    let groups = x.par_chunks_exact_mut(len).enumerate();
-    groups.with_min_len(GRAIN.div_ceil(len)).for_each(|(index, group)| change(index * len, group));
+    each_run(x, [len; 2], |index, group| change(index * len, group));
 }

@@ -1,10 +1,9 @@
 //! bf16 and fp16, in integer operations that the compiler can vectorise.
 
 use gantrain_host::Half;
-use rayon::prelude::*;
 
 use super::pointwise::{Buffer, map};
-use super::threads::{GRAIN, vectorised};
+use super::threads::{GRAIN, each_run, vectorised};
 
 /// The bits of an f32: fp16's smallest normal number, the first that rounds to its infinity, and
 /// f32's infinity.
@@ -59,7 +58,8 @@ pub fn round(x: Buffer<f32>, half: Half) -> Option<Vec<f32>> {
 }
 
 fn convert<A: Copy + Sync, B: Send>(from: &[A], to: &mut [B], each: impl Fn(A) -> B + Sync + Copy) {
-    to.par_chunks_mut(GRAIN).zip(from.par_chunks(GRAIN)).for_each(|(to, from)| {
+    each_run(to, [GRAIN; 2], |index, to| {
+        let from = &from[index * GRAIN..];
         vectorised(
             #[inline(always)]
             move || to.iter_mut().zip(from).for_each(|(to, &from)| *to = each(from)),

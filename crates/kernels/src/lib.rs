@@ -17,6 +17,7 @@ mod planes;
 mod pointwise;
 mod resample;
 mod shapes;
+mod team;
 mod threads;
 mod winograd;
 

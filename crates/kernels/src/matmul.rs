@@ -3,6 +3,8 @@
 //! The crate's own driver repacks both operands on the heap for every call. Convolutions make
 //! thousands of small products whose operands are already in cache, and mostly in the right layout.
 
+use std::mem::MaybeUninit;
+
 use gemm_common::microkernel::MicroKernelFn;
 
 use super::Real;
@@ -62,18 +64,36 @@ micro_kernels!(kernels_for_f64, gemm_f64, f64);
 #[repr(align(64))]
 struct Aligned<T>(T);
 
-/// Room on a worker's stack for the operands that need packing.
+/// Values on a worker's stack. Small products use few of them, so they are zeroed only when asked for.
+struct Room<T, const N: usize> {
+    values: Aligned<[MaybeUninit<T>; N]>,
+    zeroed: usize,
+}
+
+impl<T: Real, const N: usize> Room<T, N> {
+    #[inline(always)]
+    fn new() -> Self {
+        Self { values: Aligned([const { MaybeUninit::uninit() }; N]), zeroed: 0 }
+    }
+
+    fn first(&mut self, len: usize) -> &mut [T] {
+        self.values.0[self.zeroed.min(len)..len].fill(MaybeUninit::new(T::zero()));
+        self.zeroed = self.zeroed.max(len);
+        // SAFETY: the first `zeroed` values have been written.
+        unsafe { self.values.0[..len].assume_init_mut() }
+    }
+}
+
+/// Room for the operands that need packing.
 pub struct Packing<T> {
-    panel: Aligned<[T; DEPTH * PANEL]>,
-    band: Aligned<[T; DEPTH * BAND]>,
+    panel: Room<T, { DEPTH * PANEL }>,
+    band: Room<T, { DEPTH * BAND }>,
 }
 
 impl<T: Real> Packing<T> {
+    #[inline(always)]
     pub fn new() -> Self {
-        Self {
-            panel: Aligned([T::zero(); DEPTH * PANEL]),
-            band: Aligned([T::zero(); DEPTH * BAND]),
-        }
+        Self { panel: Room::new(), band: Room::new() }
     }
 
     /// Writes `scale · left · right` to `output`, or adds it to what is there.
@@ -99,18 +119,19 @@ impl<T: Real> Packing<T> {
         let even_depth = left.columns.div_ceil(left.columns.div_ceil(DEPTH));
         for columns in runs(all, PANEL) {
             for depth in runs(0..left.columns, even_depth) {
-                let panel = Target::new(&mut self.panel.0, depth.len(), columns.len(), PANEL);
-                copy(right.part(depth.clone(), columns.clone()), panel, false);
-                let right = Matrix::new(&self.panel.0, depth.len(), columns.len(), PANEL);
+                let panel = self.panel.first(depth.len() * PANEL);
+                let packed = Target::new(panel, depth.len(), columns.len(), PANEL);
+                copy(right.part(depth.clone(), columns.clone()), packed, false);
+                let right = Matrix::new(panel, depth.len(), columns.len(), PANEL);
                 // Columns far apart would fight over the same lines of the cache.
                 let is_scattered = left.column_stride > PANEL;
                 for rows in runs(rows.clone(), if is_scattered { BAND } else { left.rows }) {
                     let mut left = left.part(rows.clone(), depth.clone());
                     if is_scattered {
-                        let band = Target::new(&mut self.band.0, depth.len(), rows.len(), BAND);
-                        copy(left.transposed(), band, false);
-                        left =
-                            Matrix::new(&self.band.0, depth.len(), rows.len(), BAND).transposed();
+                        let band = self.band.first(depth.len() * BAND);
+                        let packed = Target::new(band, depth.len(), rows.len(), BAND);
+                        copy(left.transposed(), packed, false);
+                        left = Matrix::new(band, depth.len(), rows.len(), BAND).transposed();
                     }
                     let output = output.part(rows, columns.clone());
                     multiply_in_place(output, add || depth.start > 0, scale, left, right);

@@ -1,11 +1,9 @@
 //! Kernels that have a scalar for each plane, which is an H×W feature map: one channel of one
 //! sample. Norms are made of these.
 
-use rayon::prelude::*;
-
 use super::Real;
 use super::pointwise::{rewrite, sum_pairs};
-use super::threads::GRAIN;
+use super::threads::collected;
 use crate::{Affine, Buffer};
 
 /// Values, minus an optional scalar for each feature map.
@@ -20,7 +18,8 @@ fn numbers<T: Real>(values: Option<&[T]>, neutral: T) -> impl Fn(usize) -> T + S
 pub fn sums<T: Real>(a: Centered<T>, b: Option<Centered<T>>, pixels: usize, factor: f64) -> Vec<T> {
     let a_center = numbers(a.1, T::zero());
     let b = b.map(|(b, center)| (b, numbers(center, T::zero())));
-    let sum = |(plane, a): (usize, &[T])| {
+    let sum = |plane: usize| {
+        let a = &a.0[plane * pixels..][..pixels];
         let a_center = a_center(plane);
         let sum = match &b {
             None => sum_pairs(a, a, |a, _| a - a_center),
@@ -31,7 +30,7 @@ pub fn sums<T: Real>(a: Centered<T>, b: Option<Centered<T>>, pixels: usize, fact
         };
         T::of(factor * sum)
     };
-    a.0.par_chunks_exact(pixels).enumerate().with_min_len(GRAIN.div_ceil(pixels)).map(sum).collect()
+    collected(a.0.len() / pixels, pixels, sum)
 }
 
 pub fn affine<T: Real>(

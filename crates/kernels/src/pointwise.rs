@@ -1,10 +1,8 @@
 //! Kernels that do little arithmetic for each element they read.
 
-use rayon::prelude::*;
-
 use super::Real;
 use super::matrix::{SharedOutput, written_by};
-use super::threads::{GRAIN, block, filled, vectorised};
+use super::threads::{GRAIN, block, collected, each_run, each_task, filled, vectorised};
 use crate::{Dims, UnaryOp};
 
 /// Pixels whose norms are held on the stack together.
@@ -22,7 +20,7 @@ pub enum Buffer<'a, T> {
 /// Lets `change` work on each run of `x`, which starts at the given index. A shared input is copied
 /// on the way, while the run is in cache.
 pub fn rewrite<T: Real>(x: Buffer<T>, change: impl Fn(usize, &mut [T]) + Sync) -> Option<Vec<T>> {
-    // One copy of rayon's machinery then serves every kernel.
+    // One copy of the threads' machinery then serves every kernel.
     rewrite_runs(x, &change)
 }
 
@@ -33,16 +31,15 @@ fn rewrite_runs<T: Real>(
     let source = match x {
         Buffer::Shared(source) => source,
         Buffer::Unique(values) => {
-            let runs = values.par_chunks_mut(GRAIN).enumerate();
-            runs.for_each(|(index, run)| change(index * GRAIN, run));
+            each_run(values, [GRAIN; 2], |index, run| change(index * GRAIN, run));
             return None;
         }
     };
     let mut y = Vec::with_capacity(source.len());
-    let runs =
-        y.spare_capacity_mut()[..source.len()].par_chunks_mut(GRAIN).zip(source.par_chunks(GRAIN));
-    runs.enumerate()
-        .for_each(|(index, (run, source))| change(index * GRAIN, run.write_copy_of_slice(source)));
+    each_run(&mut y.spare_capacity_mut()[..source.len()], [GRAIN; 2], |index, run| {
+        let source = &source[index * GRAIN..][..run.len()];
+        change(index * GRAIN, run.write_copy_of_slice(source))
+    });
     // SAFETY: the runs cover the first `source.len()` elements, and each was written whole.
     unsafe { y.set_len(source.len()) };
     Some(y)
@@ -117,11 +114,11 @@ fn logistic<T: Real>(x: T) -> T {
     T::one() / (T::one() + (-x).quick_exp())
 }
 
-/// rayon's `collect` does not vectorise, and zeroing the output first costs another pass.
+/// Zeroing the output first would cost another pass.
 pub fn zip<T: Real>(a: &[T], b: &[T], combine: impl Fn(T, T) -> T + Sync + Copy) -> Vec<T> {
     assert_eq!(a.len(), b.len());
     let mut y = Vec::with_capacity(a.len());
-    y.spare_capacity_mut()[..a.len()].par_chunks_mut(GRAIN).enumerate().for_each(|(index, run)| {
+    each_run(&mut y.spare_capacity_mut()[..a.len()], [GRAIN; 2], |index, run| {
         let start = index * GRAIN;
         #[expect(clippy::redundant_locals, reason = "a local copy stays in registers")]
         let combine = combine;
@@ -135,23 +132,34 @@ pub fn zip<T: Real>(a: &[T], b: &[T], combine: impl Fn(T, T) -> T + Sync + Copy)
 }
 
 /// Sums in f64, whatever the elements are, and in an order that the threads do not affect.
-pub fn sum_by<T: Real>(values: &[T], term: impl Fn(f64) -> f64 + Send + Copy) -> f64 {
-    if values.len() > 4 * GRAIN {
-        let (first, second) = values.split_at(values.len() / 2);
-        let sums = rayon::join(move || sum_by(first, term), move || sum_by(second, term));
-        return sums.0 + sums.1;
+pub fn sum_by<T: Real>(values: &[T], term: impl Fn(f64) -> f64 + Sync + Copy) -> f64 {
+    let part = |index| sum_run(&values[block(index, 4 * GRAIN, values.len())], term);
+    match values.len().div_ceil(4 * GRAIN) {
+        0 | 1 => sum_run(values, term),
+        parts => collected(parts, GRAIN, part).into_iter().sum(),
     }
+}
+
+fn sum_run<T: Real>(values: &[T], term: impl Fn(f64) -> f64) -> f64 {
     let (runs, rest) = values.as_chunks::<LANES>();
-    let mut sums = [0.0; LANES];
+    let of_rest: f64 = rest.iter().map(|value| term(value.widen())).sum();
+    if runs.is_empty() {
+        return of_rest;
+    }
     vectorised(
         #[inline(always)]
         || {
+            let mut sums = [0.0; LANES];
             for run in runs {
                 sums.iter_mut().zip(run).for_each(|(sum, value)| *sum += term(value.widen()));
             }
+            // Halving takes five additions of vectors, where a plain sum waits for 32 in turn.
+            for half in [16, 8, 4, 2, 1] {
+                (0..half).for_each(|lane| sums[lane] += sums[lane + half]);
+            }
+            sums[0] + of_rest
         },
-    );
-    sums.into_iter().chain(rest.iter().map(|value| term(value.widen()))).sum()
+    )
 }
 
 /// Sums blocks in the elements' own precision, and those sums in f64.
@@ -181,21 +189,18 @@ pub fn sum_pairs<T: Real>(a: &[T], b: &[T], term: impl Fn(T, T) -> T) -> f64 {
 
 pub fn channel_sums<T: Real>(x: &[T], [samples, channels, height, width]: Dims) -> Vec<T> {
     let pixels = height * width;
-    let channel_sum = |channel| {
-        let planes = x.chunks_exact(pixels).skip(channel).step_by(channels);
+    let channel_sum = |channel: usize| {
+        let planes =
+            (0..samples).map(|sample| &x[(sample * channels + channel) * pixels..][..pixels]);
         T::of(planes.map(|plane| sum_by(plane, |value| value)).sum())
     };
-    (0..channels)
-        .into_par_iter()
-        .with_min_len(GRAIN.div_ceil(samples * pixels))
-        .map(channel_sum)
-        .collect()
+    collected(channels, samples * pixels, channel_sum)
 }
 
 pub fn upsample2x<T: Real>(x: &[T], width: usize, factor: T) -> Vec<T> {
     let mut y = filled(4 * x.len(), T::zero());
-    let rows = y.par_chunks_exact_mut(4 * width).zip(x.par_chunks_exact(width));
-    rows.with_min_len(GRAIN.div_ceil(4 * width)).for_each(|(pair, row)| {
+    each_run(&mut y, [4 * width; 2], |index, pair| {
+        let row = &x[index * width..][..width];
         let (upper, lower) = pair.split_at_mut(2 * width);
         for ((upper, lower), &value) in
             upper.as_chunks_mut::<2>().0.iter_mut().zip(lower.as_chunks_mut::<2>().0).zip(row)
@@ -209,9 +214,8 @@ pub fn upsample2x<T: Real>(x: &[T], width: usize, factor: T) -> Vec<T> {
 
 pub fn sum_pool2x<T: Real>(x: &[T], width: usize, factor: T) -> Vec<T> {
     let mut y = filled(x.len() / 4, T::zero());
-    let rows = y.par_chunks_exact_mut(width / 2).zip(x.par_chunks_exact(2 * width));
-    rows.with_min_len(GRAIN.div_ceil(2 * width)).for_each(|(row, pair)| {
-        let (upper, lower) = pair.split_at(width);
+    each_run(&mut y, [width / 2, 2 * width], |index, row| {
+        let (upper, lower) = x[2 * index * width..][..2 * width].split_at(width);
         for ((y, &[a, b]), &[c, d]) in
             row.iter_mut().zip(upper.as_chunks::<2>().0).zip(lower.as_chunks::<2>().0)
         {
@@ -228,8 +232,7 @@ pub fn pixel_norm<T: Real>(x: &[T], upstream: Option<&[T]>, dims: Dims, epsilon:
     let count = T::of(channels as f64);
     let blocks = pixels.div_ceil(NORM_BLOCK);
 
-    let tasks = (0..samples * blocks).into_par_iter();
-    let tasks = tasks.with_min_len(GRAIN.div_ceil(channels * pixels.min(NORM_BLOCK)));
+    let cost = channels * pixels.min(NORM_BLOCK);
     let normalize = |output: &SharedOutput<T>, task: usize| {
         let run = block(task % blocks, NORM_BLOCK, pixels);
         let starts =
@@ -263,7 +266,11 @@ pub fn pixel_norm<T: Real>(x: &[T], upstream: Option<&[T]>, dims: Dims, epsilon:
         }
     };
     // SAFETY: the tasks cover every channel of every pixel.
-    unsafe { written_by(x.len(), |output| tasks.for_each(|task| normalize(output, task))) }
+    unsafe {
+        written_by(x.len(), |output| {
+            each_task(samples * blocks, cost, |task| normalize(output, task))
+        })
+    }
 }
 
 /// Concatenates `count` runs from each part, interleaved. A part is its values, a run's length, and
@@ -271,19 +278,20 @@ pub fn pixel_norm<T: Real>(x: &[T], upstream: Option<&[T]>, dims: Dims, epsilon:
 pub fn cat<T: Real>(parts: &[(&[T], usize, usize)], count: usize) -> Vec<T> {
     let joined: usize = parts.iter().map(|part| part.1).sum();
     let mut y = Vec::with_capacity(count * joined);
-    let stretches =
-        y.spare_capacity_mut()[..count * joined].par_chunks_exact_mut(joined).enumerate();
-    stretches.with_min_len(GRAIN.div_ceil(joined)).for_each(|(index, mut rest)| {
-        for &(values, len, stride) in parts {
-            let target = rest.split_off_mut(..len).expect("the lengths add up");
-            let runs = target
-                .par_chunks_mut(4 * GRAIN)
-                .zip(values[index * stride..][..len].par_chunks(4 * GRAIN));
-            runs.for_each(|(target, run)| _ = target.write_copy_of_slice(run));
+    each_run(&mut y.spare_capacity_mut()[..count * joined], [GRAIN; 2], |run, mut rest| {
+        let (mut index, mut skipped) = (run * GRAIN / joined, run * GRAIN % joined);
+        while !rest.is_empty() {
+            for &(values, len, stride) in parts {
+                let start = skipped.min(len);
+                let target =
+                    rest.split_off_mut(..rest.len().min(len - start)).expect("it is there");
+                target.write_copy_of_slice(&values[index * stride + start..][..target.len()]);
+                skipped -= start;
+            }
+            index += 1;
         }
     });
-    // SAFETY: the parts fill each chunk of `joined` elements, and the chunks the first
-    // `count · joined` elements.
+    // SAFETY: the runs cover the first `count · joined` elements, and each was filled to its end.
     unsafe { y.set_len(count * joined) };
     y
 }

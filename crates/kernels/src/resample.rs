@@ -2,10 +2,8 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use super::Real;
-use super::threads::{GRAIN, filled};
+use super::threads::{each_run, filled};
 use crate::{Dims, Resampling};
 
 /// The input column of each tap of each output column.
@@ -38,25 +36,22 @@ pub fn forward<T: Real>(
     let columns = columns(resampling, width);
     let factor = T::of(resampling.factor());
     let mut y = filled(resampling.output(input).iter().product(), T::zero());
-    let planes = y.par_chunks_exact_mut(rows * row_len).zip(x.par_chunks_exact(height * width));
-    planes.with_min_len(GRAIN.div_ceil(height * width)).for_each_init(
-        || vec![T::zero(); width],
-        |sums, (y, x)| {
-            for (row, y) in y.chunks_exact_mut(row_len).enumerate() {
-                sums.fill(T::zero());
-                for tap in 0..taps {
-                    let source = &x[resampling.source(row, tap, height) * width..];
-                    sums.iter_mut().zip(source).for_each(|(sum, &x)| *sum += x);
-                }
-                let (copied, others) = copied(resampling, width);
-                y[copied.clone()].copy_from_slice(&sums[..copied.len()]);
-                for place in others {
-                    let columns = columns[place * taps..][..taps].iter();
-                    y[place] = factor * columns.fold(T::zero(), |sum, &column| sum + sums[column]);
-                }
+    each_run(&mut y, [rows * row_len, height * width], |plane, y| {
+        let (x, mut sums) = (&x[plane * height * width..], vec![T::zero(); width]);
+        for (row, y) in y.chunks_exact_mut(row_len).enumerate() {
+            sums.fill(T::zero());
+            for tap in 0..taps {
+                let source = &x[resampling.source(row, tap, height) * width..];
+                sums.iter_mut().zip(source).for_each(|(sum, &x)| *sum += x);
             }
-        },
-    );
+            let (copied, others) = copied(resampling, width);
+            y[copied.clone()].copy_from_slice(&sums[..copied.len()]);
+            for place in others {
+                let columns = columns[place * taps..][..taps].iter();
+                y[place] = factor * columns.fold(T::zero(), |sum, &column| sum + sums[column]);
+            }
+        }
+    });
     y
 }
 
@@ -69,26 +64,22 @@ pub fn gradient<T: Real>(
     let columns = columns(resampling, width);
     let factor = T::of(resampling.factor());
     let mut gradient = filled(input.iter().product(), T::zero());
-    let planes = gradient
-        .par_chunks_exact_mut(height * width)
-        .zip(upstream.par_chunks_exact(rows * row_len));
-    planes.with_min_len(GRAIN.div_ceil(height * width)).for_each_init(
-        || vec![T::zero(); width],
-        |sums, (gradient, upstream)| {
-            for (row, upstream) in upstream.chunks_exact(row_len).enumerate() {
-                sums.fill(T::zero());
-                let (copied, others) = copied(resampling, width);
-                sums[..copied.len()].copy_from_slice(&upstream[copied]);
-                for place in others {
-                    let columns = columns[place * taps..][..taps].iter();
-                    columns.for_each(|&column| sums[column] += factor * upstream[place]);
-                }
-                for tap in 0..taps {
-                    let target = &mut gradient[resampling.source(row, tap, height) * width..];
-                    target.iter_mut().zip(&*sums).for_each(|(total, &sum)| *total += sum);
-                }
+    each_run(&mut gradient, [height * width; 2], |plane, gradient| {
+        let upstream = &upstream[plane * rows * row_len..][..rows * row_len];
+        let mut sums = vec![T::zero(); width];
+        for (row, upstream) in upstream.chunks_exact(row_len).enumerate() {
+            sums.fill(T::zero());
+            let (copied, others) = copied(resampling, width);
+            sums[..copied.len()].copy_from_slice(&upstream[copied]);
+            for place in others {
+                let columns = columns[place * taps..][..taps].iter();
+                columns.for_each(|&column| sums[column] += factor * upstream[place]);
             }
-        },
-    );
+            for tap in 0..taps {
+                let target = &mut gradient[resampling.source(row, tap, height) * width..];
+                target.iter_mut().zip(&*sums).for_each(|(total, &sum)| *total += sum);
+            }
+        }
+    });
     gradient
 }

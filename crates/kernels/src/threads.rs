@@ -5,7 +5,8 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 
-use rayon::prelude::*;
+use super::matrix::SharedOutput;
+use super::team;
 
 /// Fewer elements than this are not worth handing to another thread.
 pub const GRAIN: usize = 16 << 10;
@@ -39,7 +40,7 @@ pub fn workers_for(tasks: usize) -> usize {
 /// Runs each task once. A worker makes its scratch space once and reuses it.
 pub fn share<S>(tasks: usize, scratch: impl Fn() -> S + Sync, run: impl Fn(&mut S, usize) + Sync) {
     let next = AtomicUsize::new(0);
-    (0..workers_for(tasks)).into_par_iter().for_each(|_| {
+    team::for_each(workers_for(tasks), &|_| {
         let mut space = None;
         loop {
             let task = next.fetch_add(1, Ordering::Relaxed);
@@ -49,6 +50,39 @@ pub fn share<S>(tasks: usize, scratch: impl Fn() -> S + Sync, run: impl Fn(&mut 
             run(space.get_or_insert_with(&scratch), task);
         }
     });
+}
+
+/// Runs `count` tasks of about `cost` elements each, on as many threads as that is worth.
+pub fn each_task(count: usize, cost: usize, run: impl Fn(usize) + Sync) {
+    let together = GRAIN.div_ceil(cost.max(1));
+    team::for_each(count.div_ceil(together), &|group| block(group, together, count).for_each(&run))
+}
+
+/// Gives `change` each run of `len` values with its number. The last may be shorter. A run costs
+/// as much as `cost` elements.
+pub fn each_run<T: Send>(
+    values: &mut [T],
+    [len, cost]: [usize; 2],
+    change: impl Fn(usize, &mut [T]) + Sync,
+) {
+    let total = values.len();
+    let output = SharedOutput::new(values);
+    each_task(total.div_ceil(len), cost, |index| {
+        let run = block(index, len, total);
+        // SAFETY: each task has its own run.
+        change(index, unsafe { output.part(run.start, run.len()) })
+    })
+}
+
+/// The value of each of `count` tasks of about `cost` elements.
+pub fn collected<T: Default + Copy + Send>(
+    count: usize,
+    cost: usize,
+    value: impl Fn(usize) -> T + Sync,
+) -> Vec<T> {
+    let mut values = vec![T::default(); count];
+    each_run(&mut values, [1, cost], |index, own| own[0] = value(index));
+    values
 }
 
 /// Scratch space that lasts over several rounds of [`share`].
@@ -88,9 +122,8 @@ pub fn runs(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usiz
 /// A vector of one value, written by all the threads.
 pub fn filled<T: Copy + Send + Sync>(len: usize, value: T) -> Vec<T> {
     let mut values = Vec::with_capacity(len);
-    values.spare_capacity_mut()[..len]
-        .par_chunks_mut(4 * GRAIN)
-        .for_each(|run| run.fill(MaybeUninit::new(value)));
+    let all = &mut values.spare_capacity_mut()[..len];
+    each_run(all, [4 * GRAIN; 2], |_, run| run.fill(MaybeUninit::new(value)));
     // SAFETY: the runs cover the first `len` elements.
     unsafe { values.set_len(len) };
     values
