@@ -21,6 +21,7 @@ mod sample;
 mod slurm;
 mod support;
 #[cfg(target_os = "linux")]
+mod tiles;
 mod unattended;
 mod weights;
 #[cfg(windows)]

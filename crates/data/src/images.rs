@@ -68,8 +68,7 @@ impl ImageBatch {
         self.first_read().parts[part].is_float
     }
 
-    /// The values of one image at these indices, in CHW order. Another rank's sample has none: only
-    /// a dry run of another batch size asks for that.
+    /// The values of one image at these indices, in CHW order.
     pub fn read(
         &self,
         sample: usize,
@@ -77,9 +76,8 @@ impl ImageBatch {
         range: Range<usize>,
         host: &dyn HostMemory,
     ) -> Result<PixelValues<'_>, DeviceError> {
-        let Sample { parts, on_disk, is_read, .. } = &self.samples[sample];
+        let Sample { parts, on_disk, .. } = &self.samples[sample];
         let (pixels, is_float) = (&parts[part].pixels, self.is_float(part));
-        let range = if *is_read { range } else { 0..0 };
         if let Some(buffer) = on_disk.get(part) {
             return buffer.values(range, is_float, host);
         }

@@ -239,6 +239,7 @@ impl Device {
 
     /// Cleans up after a [`DeviceError`], once every tensor that was not verified has been dropped.
     pub fn recover(&self) {
+        self.scratch.iter().for_each(|scratch| scratch.trim());
         self.backend.discard_failures();
         self.reconcile();
     }

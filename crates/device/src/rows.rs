@@ -10,9 +10,11 @@ use rayon::prelude::*;
 
 use super::stored::Offloaded;
 use super::tensor::with_element;
-use super::{Axis, Device, Dims, RawTensor, Result, SavedTensor, meter};
+use super::{Axis, Device, Dims, HostTensor, RawTensor, Result, SavedTensor, meter};
 
-static ZEROS: [u8; 4096] = [0; _];
+static ZEROS: [u8; 16 << 10] = [0; _];
+/// The most elements of an offloaded tensor that saving and restoring hold at once.
+const PIECE: usize = 1 << 20;
 
 /// An offloaded tensor that starts as zeros, and to which tiles are added.
 pub struct TileSum {
@@ -121,7 +123,42 @@ impl TileSum {
     }
 }
 
+fn pieces(elements: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..elements).step_by(PIECE).map(move |start| start..elements.min(start + PIECE))
+}
+
+impl SavedTensor {
+    /// Like [`Self::fetch`], but a large offloaded tensor comes in pieces.
+    pub fn fetch_in_pieces(&self, device: &Device) -> impl Iterator<Item = Result<HostTensor>> {
+        let elements = self.dims().iter().product();
+        let is_whole = elements <= PIECE || self.on_device().is_some() || device.has_own_memory();
+        let column = self.clone().reshape([1, 1, elements, 1]);
+        pieces(elements).take(if is_whole { 1 } else { usize::MAX }).map(move |rows| match is_whole
+        {
+            true => self.fetch(device),
+            false => device.fetch_one(&column.rows(device, rows)?),
+        })
+    }
+}
+
 impl Device {
+    /// Like [`Self::read_from`], but the tensor is offloaded piece by piece.
+    pub fn read_offloaded(
+        &self,
+        dims: Dims,
+        source: &mut dyn io::Read,
+    ) -> Result<io::Result<SavedTensor>> {
+        let elements = dims.iter().product();
+        let mut sum = TileSum::new(self, [1, 1, elements, 1])?;
+        for rows in pieces(elements) {
+            match self.read_with([1, 1, rows.len(), 1], &mut |bytes| source.read_exact(bytes))? {
+                Ok(piece) => sum.add(self, rows.start, &piece)?,
+                Err(error) => return Ok(Err(error)),
+            }
+        }
+        Ok(Ok(sum.finish(self)?.reshape(dims)))
+    }
+
     /// These rows of each feature map.
     pub(super) fn narrow_rows(&self, x: &RawTensor, rows: Range<usize>) -> Result<RawTensor> {
         if rows.len() == x.dims()[2] { Ok(x.clone()) } else { self.cat(Axis::Rows, &[(x, rows)]) }

@@ -184,11 +184,12 @@ impl<'a> Attempt<'a> {
         if offload == Offload::Weights {
             pass.tape.offload_gradients()?;
         }
+        let for_bucket = pass.tape.produced.buckets.as_ref().map_or(0, Buckets::room_to_finish);
         drop(pass);
         if let RunMode::Training { network } = run_mode {
             // An attempt has not fitted unless its commit will.
             let largest = state.largest_weight(device, network);
-            device.reserve_on_device(commit::room_for(device, largest, offload))?;
+            device.reserve_on_device(commit::room_for(device, largest, offload).max(for_bucket))?;
         }
 
         *seconds.entry(name).or_default() += started.elapsed().as_secs_f64();

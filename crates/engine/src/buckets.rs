@@ -27,6 +27,7 @@ pub(crate) struct Buckets {
     /// Gradients are offloaded, so buckets wait for the end and then go one at a time. Waiting for
     /// one during backward could hold up a batch statistic that another rank needs first.
     are_put_off: bool,
+    largest_bucket: usize,
 }
 
 struct Uses {
@@ -70,7 +71,7 @@ impl Buckets {
         let mut order = Vec::from_iter(&open);
         order.sort_by_key(|&(name, uses)| (uses.last_group, Reverse(uses.first_place), name));
         let mut waiting = VecDeque::<Vec<_>>::new();
-        let mut bytes = BUCKET;
+        let (mut bytes, mut largest_bucket) = (BUCKET, 0);
         for (name, uses) in order {
             if bytes >= BUCKET {
                 waiting.push_back(Vec::new());
@@ -78,9 +79,16 @@ impl Buckets {
             }
             waiting.back_mut().expect("a bucket is open").push(name.clone());
             bytes += tape.device.precision().bytes([uses.elements, 1, 1, 1]);
+            largest_bucket = bytes.max(largest_bucket);
         }
         let sums = GradientSums::begin(tape.device, update, tape.batch_size)?;
-        Ok(Self { sums, waiting, open, are_put_off: tape.state_offload == Offload::Weights })
+        Ok(Self {
+            sums,
+            waiting,
+            open,
+            largest_bucket,
+            are_put_off: tape.state_offload == Offload::Weights,
+        })
     }
 
     /// Call it before a group that is one program, which runs on so many samples.
@@ -122,6 +130,11 @@ impl Buckets {
             take(&names, gradients).map_or(Ok(()), |bucket| self.sums.push(bucket))?;
         }
         Ok(())
+    }
+
+    /// A bucket that was put off is loaded, and on a GPU its sums come back beside it.
+    pub fn room_to_finish(&self) -> u64 {
+        if self.are_put_off { 2 * self.largest_bucket as u64 } else { 0 }
     }
 
     /// Waits for all sums, and puts them back.

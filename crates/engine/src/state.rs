@@ -4,10 +4,11 @@ use std::cell::{Cell, RefCell};
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
-use gantrain_device::{Device, Dims, Result, SavedTensor};
+use gantrain_device::{Device, Dims, Result, SavedTensor, TileSum};
+use gantrain_host::LARGE_PICTURE;
 use gantrain_host::random::RngKey;
 
-use gantrain_graph::{ModelSpec, POOL_PREFIX, Param};
+use gantrain_graph::{Init, ModelSpec, POOL_PREFIX, Param};
 
 use crate::init::first_value;
 use crate::{LossScale, Offload, Shards};
@@ -137,9 +138,17 @@ impl State {
         device: &Device,
     ) -> Result<()> {
         if let Entry::Vacant(entry) = self.weights.entry(name) {
-            let tensor = first_value(param, device, key.named(&param.name))?;
-            device.verify(&[&tensor])?;
-            entry.insert(StateEntry { shape: param.shape.clone(), tensor: tensor.into() });
+            let dims = StateEntry::dims_for(&param.shape);
+            let is_empty_slot = matches!(param.init, Init::Constant(0.0))
+                && self.offloaded.get().covers(&param.name)
+                && Self::is_large_picture(&param.name, dims, device);
+            let tensor = if is_empty_slot {
+                TileSum::new(device, dims)?.finish(device)?
+            } else {
+                let tensor = first_value(param, device, key.named(&param.name))?;
+                device.verify(&[&tensor]).map(|()| tensor.into())?
+            };
+            entry.insert(StateEntry { shape: param.shape.clone(), tensor });
         }
         Ok(())
     }
@@ -147,6 +156,13 @@ impl State {
     /// Whether a weight of this name, like every moment, takes no part in most passes.
     pub fn is_idle(name: &str) -> bool {
         name.starts_with(EMA_PREFIX) || name.starts_with(POOL_PREFIX)
+    }
+
+    /// Whether an entry is a picture that should not pass through the device's memory whole.
+    pub fn is_large_picture(name: &str, dims: Dims, device: &Device) -> bool {
+        (name.starts_with(POOL_PREFIX) || name.starts_with(STASH_PREFIX))
+            && device.precision().bytes(dims) >= LARGE_PICTURE
+            && device.offload_target().is_some()
     }
 
     /// Offloads what this level covers, and reloads the rest.
@@ -221,7 +237,10 @@ impl State {
     pub(crate) fn offload_new(&self, device: &Device, name: &str) -> Result<()> {
         self.release(name);
         let level = self.offloaded.get();
-        let weight = self.weights.get(name).filter(|_| level.covers(name));
+        let weight = self
+            .weights
+            .get(name)
+            .filter(|_| level.covers(name) && !name.starts_with(STASH_PREFIX));
         let moments = self.moments.get(name).filter(|_| level >= Offload::State);
         let mut parts =
             moments.into_iter().flat_map(AdamState::tensors).chain(weight.map(|own| &own.tensor));

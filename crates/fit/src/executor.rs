@@ -216,6 +216,7 @@ impl Executor {
     /// be made again.
     pub fn run(&mut self, task: &Task, listener: &mut dyn Listener) -> Result<Option<Outcome>> {
         self.relax(task, listener)?;
+        self.forget_plans_beyond_the_disk(task);
         let mut history = RetryHistory::default();
         loop {
             let plans = self.plans(task);
@@ -376,6 +377,7 @@ impl Executor {
             accepts_batch: task.accepts_batch,
             need: &need,
             ceiling,
+            ignores_disk: false,
         })
     }
 

@@ -211,6 +211,10 @@ impl Executor {
             self.wait_for(if self.policy.auto_fit { *least } else { predicted }, false)?;
             return Ok(Next::Retry);
         }
+        let change = match change {
+            None if self.policy.auto_fit => self.plan_for_a_larger_disk(task, pass, ceiling)?,
+            found => found,
+        };
         let Some(change) = change else {
             return Err(self.does_not_fit(task, pass, ceiling, surprising).into());
         };

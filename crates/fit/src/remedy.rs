@@ -39,6 +39,8 @@ pub struct Search<'a> {
     pub accepts_batch: Option<&'a dyn Fn(usize) -> bool>,
     pub need: &'a dyn Fn(Plan, usize) -> Need,
     pub ceiling: u64,
+    /// Plans may offload more than the scratch disk holds.
+    pub ignores_disk: bool,
 }
 
 impl Search<'_> {
@@ -86,7 +88,10 @@ impl Search<'_> {
     }
 
     fn fits(&self, plan: Plan, batch_size: usize, ceiling: u64) -> bool {
-        self.estimate(plan, batch_size) <= ceiling && self.peak(plan, batch_size) <= ceiling
+        self.estimate(plan, batch_size) <= ceiling && {
+            let Need { peak, fits_on_disk } = (self.need)(plan, batch_size);
+            peak <= ceiling && (fits_on_disk || self.ignores_disk)
+        }
     }
 
     fn leanest_plan(&self, allowed: &[Remedy], batch_size: usize) -> Plan {
@@ -116,24 +121,18 @@ impl Search<'_> {
     }
 
     /// The plan with the largest tile, up to an efficient one, and then the least offloading and
-    /// recomputation. If the disk is too small for any, it is the one that the error will name.
+    /// recomputation.
     fn best_tiled(&self, allowed: &[Remedy], batch_size: usize, ceiling: u64) -> Option<Plan> {
         let bases = Vec::from_iter(tile_bases(allowed, batch_size));
         let with_tile = |base: Plan, bytes: u64| Plan { tile: Some(bytes), ..base };
-        let fits = |plan: Plan| self.fits(plan, batch_size, ceiling);
         let sizes = Vec::from_iter(tile_sizes());
-        let leanest = *bases.last()?;
-        let most = last_that(&sizes, |bytes| fits(with_tile(leanest, bytes)))?;
-        let fits_both = |plan: Plan| fits(plan) && (self.need)(plan, batch_size).fits_on_disk;
-        let enough = most.min(EFFICIENT_TILE);
-        let Some(&base) = bases.iter().find(|&&base| fits_both(with_tile(base, enough))) else {
-            return Some(with_tile(leanest, most));
-        };
+        let (leanest, anywhere) = (*bases.last()?, Search { ignores_disk: true, ..*self });
+        let fits_in_memory = |bytes| anywhere.fits(with_tile(leanest, bytes), batch_size, ceiling);
+        let enough = last_that(&sizes, fits_in_memory)?.min(EFFICIENT_TILE);
+        let fits = |base, bytes| self.fits(with_tile(base, bytes), batch_size, ceiling);
+        let base = *bases.iter().find(|&&base| fits(base, enough))?;
         let larger = &sizes[sizes.partition_point(|&bytes| bytes <= enough)..];
-        Some(with_tile(
-            base,
-            last_that(larger, |bytes| fits_both(with_tile(base, bytes))).unwrap_or(enough),
-        ))
+        Some(with_tile(base, last_that(larger, |bytes| fits(base, bytes)).unwrap_or(enough)))
     }
 
     /// The plan that fits with the least offloading, then the least recomputation, then the fewest
@@ -224,6 +223,7 @@ mod tests {
             accepts_batch: Some(&|size| size % 2 == 0),
             need: &|plan, size| Need { peak: peak(plan, size), fits_on_disk: true },
             ceiling,
+            ignores_disk: false,
         }
         .choose(remedies)
     }
@@ -247,6 +247,7 @@ mod tests {
                 accepts_batch: None,
                 need: &|plan, size| Need { peak: peak(plan, size), fits_on_disk: true },
                 ceiling,
+                ignores_disk: false,
             }
             .choose(&[Split])
         };
@@ -267,6 +268,40 @@ mod tests {
         assert_eq!(choose("generator", 530, &exact), plan(Some(1), 2));
         assert_eq!(choose("generator", 529, &exact), Some(Change::Replan(offloading)));
         assert_eq!(choose("generator", 519, &exact), None);
+    }
+
+    #[test]
+    fn tiles_come_last_are_as_large_as_pays_and_keep_to_the_disk() {
+        use Remedy::Tile;
+        // A pass needs 1000 MiB, or ten tiles, and 100 more unless its weights are offloaded.
+        let choose = |mebibytes: u64, least_recompute: u8| {
+            let need = |plan: Plan, _| Need {
+                peak: plan.tile.map_or(1000 * MIB, |bytes| 10 * bytes)
+                    + if plan.offload == Offload::Weights { 0 } else { 100 * MIB },
+                fits_on_disk: plan.tile.is_none() || plan.recompute >= least_recompute,
+            };
+            let (rank, ceiling) = (Rank::ALONE, mebibytes * MIB);
+            let search = Search {
+                pass: "",
+                batch_size: 1,
+                rank,
+                accepts_batch: None,
+                need: &need,
+                ceiling,
+                ignores_disk: false,
+            };
+            search.choose(&[Split, Recompute, Remedy::Offload, Tile]).map(|change| match change {
+                Change::Replan(plan) => {
+                    (plan.tile.map(|own| own / MIB), plan.recompute, plan.offload)
+                }
+                _ => unreachable!("only exact remedies are allowed"),
+            })
+        };
+        assert_eq!(choose(1050, 0), Some((None, 0, Offload::Weights)));
+        assert_eq!(choose(500, 0), Some((Some(32), 0, Offload::Nothing)));
+        assert_eq!(choose(200, 0), Some((Some(16), 0, Offload::Weights)));
+        assert_eq!(choose(500, 1), Some((Some(32), 1, Offload::Nothing)));
+        assert_eq!([choose(500, 3), choose(2, 0)], [None; 2]);
     }
 
     #[test]

@@ -6,6 +6,7 @@ use gantrain_host::HostMemory;
 use gantrain_host::size::Size;
 
 use super::executor::{Executor, Task};
+use super::remedy::{Change, Search};
 
 /// Freed parts of the file are not always of a size that is needed again.
 const ONE_PART_UNUSED_IN: u64 = 8;
@@ -27,6 +28,41 @@ impl Executor {
     /// The most bytes that are offloaded at once in any task so far, the state's included.
     pub fn most_offloaded(&self) -> u64 {
         self.most_offloaded
+    }
+
+    /// Plans from another machine, or from a time when the disk had more room, are chosen again.
+    pub(super) fn forget_plans_beyond_the_disk(&mut self, task: &Task) {
+        let plans = self.plans(task);
+        let is_new = !self.checked.iter().any(|own| own.0 == task.stage && own.1 == task.run_mode);
+        if self.policy.auto_fit
+            && is_new
+            && plans.values().any(|plan| plan.moves_off_device())
+            && let Err(DeviceError::Scratch(_)) = self.check_offloading(task, &plans)
+        {
+            self.record
+                .passes
+                .retain(|own| own.stage != task.stage || !plans.contains_key(&own.name));
+        }
+    }
+
+    /// The exact plan that would fit if the disk were larger. Only a dry run may take it, in order
+    /// to say what a machine needs; for a real run this is the error that says so.
+    pub(super) fn plan_for_a_larger_disk(
+        &self,
+        task: &Task,
+        pass: &str,
+        ceiling: u64,
+    ) -> Result<Option<Change>, DeviceError> {
+        let change = self.search(task, pass, ceiling, |search| {
+            Search { ignores_disk: true, ..*search }.choose(&self.policy.exact_remedies())
+        });
+        if let Some(Change::Replan(plan)) = change.filter(|_| !self.device.is_dry_run()) {
+            let mut plans = self.plans(task);
+            plans.insert(pass.to_owned(), plan);
+            let bytes = self.dry_run(task, &plans, task.batch_size).offloaded_peak;
+            check_scratch(&self.device, bytes, &format!("at {}, the {pass} pass", task.stage))?;
+        }
+        Ok(change)
     }
 
     /// It takes a dry run, so it is done once for each task and its plans.
@@ -52,4 +88,16 @@ impl Executor {
         self.checked.push(case);
         Ok(())
     }
+}
+
+#[test]
+fn a_disk_that_is_too_small_is_named_with_what_is_needed() {
+    use gantrain_host::size::{GIB, MIB};
+
+    let device = Device::for_tests(gantrain_device::Precision::F32);
+    assert_eq!(check_scratch(&device, MIB, "it"), Ok(()));
+    let message = check_scratch(&device, GIB << 30, "the plan").unwrap_err().to_string();
+    let needed = Size((GIB << 30) / 8 * 9);
+    let start = format!("the plan has to offload {needed} to {}", device.offload_target().unwrap());
+    assert!(message.starts_with(&start) && message.contains("`fit.scratch_dir`"), "{message}");
 }

@@ -76,6 +76,17 @@ impl Scratch {
         Some(os::free_space(&self.folder)? + self.file.metadata().ok()?.len())
     }
 
+    /// Gives the free end of the file back, so that a full disk has room for a checkpoint.
+    pub fn trim(&self) {
+        let mut holes = self.holes.borrow_mut();
+        if let Some(last) =
+            holes.last_entry().filter(|last| last.key() + last.get() == self.end.get())
+            && self.file.set_len(*last.key()).is_ok()
+        {
+            self.end.set(last.remove_entry().0);
+        }
+    }
+
     pub fn write(self: &Rc<Self>, bytes: &[u8]) -> Result<Block, DeviceError> {
         let block = self.allocate(bytes.len() as u64);
         block.write_at(0, bytes).map(|()| block)
@@ -165,4 +176,7 @@ fn blocks_keep_their_bytes_and_the_file_stays_small() {
     drop(held);
     assert!(scratch.end.get() < 16_000);
     assert_eq!(*scratch.holes.borrow(), BTreeMap::from([(0, scratch.end.get())]));
+    let kept = scratch.write(&[7; 10]).unwrap();
+    scratch.trim();
+    assert_eq!((scratch.file.metadata().unwrap().len(), kept.offset), (10, 0));
 }

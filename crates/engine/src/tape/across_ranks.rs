@@ -79,7 +79,7 @@ impl Tape<'_> {
                 return Ok(local.clone());
             };
             let sample = SavedTensor::from(device.take_in(&received)?);
-            if self.offloads_activations {
+            if self.offloads_activations || self.is_tiled(local.dims()) {
                 sample.offload(device)?;
             }
             Ok(sample)

@@ -1,6 +1,7 @@
 //! A chunk's part of the data and of the random draws. Each value depends only on its place in the
 //! whole batch and picture.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use gantrain_device::{Draw, Result};
@@ -95,9 +96,16 @@ impl Tape<'_> {
         };
         let read = (0..samples * runs).map(|index| {
             let start = (index % runs * height + rows.start) * width;
-            pixels.read(first_sample + index / runs, start..start + run, device)
+            let range = if device.is_dry_run() { 0..0 } else { start..start + run };
+            pixels.read(first_sample + index / runs, range, device)
         });
         let read = read.collect::<Result<Vec<_>>>()?;
+        // A dry run reads nothing, and only counts what would come from the disk.
+        let is_copied = matches!(read[0].bytes, Cow::Owned(_)) && !device.is_on_gpu();
+        let bytes = read.len() * run * if read[0].is_float { size_of::<f32>() } else { 1 };
+        let copies = [1, 1, 1, bytes.div_ceil(device.precision().bytes([1; 4]))];
+        let _copies =
+            (is_copied && device.is_dry_run()).then(|| device.full(copies, 0.0)).transpose()?;
         if read[0].is_float || self.produced.jitter.is_some() {
             let element = |sample: usize, index: usize| {
                 read[(sample - first_sample) * runs + index / run].at(index % run)

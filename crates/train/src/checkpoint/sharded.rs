@@ -1,7 +1,7 @@
 //! Saving a sharded state. The leader writes the usual files, and asks for each tensor that it lacks.
 
 use anyhow::{Context, Result};
-use gantrain_device::{Device, HostTensor, SavedTensor};
+use gantrain_device::{Device, Dims, HostTensor, SavedTensor};
 use gantrain_engine::State;
 
 use super::store::{FIRST_MOMENT, SECOND_MOMENT};
@@ -14,10 +14,9 @@ fn ask(device: &Device, request: Request) -> Result<Request> {
     Ok(ranks.patiently(|| ranks.all_gather("tensor", &request))?.remove(0))
 }
 
-/// The tensor on the leader's host, from whichever rank holds it.
-pub fn fetch(name: &str, tensor: &SavedTensor, device: &Device) -> Result<HostTensor> {
-    let Some(owner) = tensor.owner() else { return Ok(tensor.fetch(device)?) };
-    let mut values = device.zeros_on_host(tensor.dims())?;
+/// Brings another rank's tensor to the leader's host.
+pub fn fetch(name: &str, owner: usize, dims: Dims, device: &Device) -> Result<HostTensor> {
+    let mut values = device.zeros_on_host(dims)?;
     ask(device, Some((owner, name.to_owned())))?;
     device.receive_on_leader(owner, &mut values)?;
     Ok(values)

@@ -7,7 +7,7 @@ use std::io::{BufReader, Read, Seek, Write};
 use anyhow::{Result, ensure};
 use flate2::{CrcReader, CrcWriter};
 use gantrain_device::{Device, HostTensor, Precision, SavedTensor};
-use gantrain_engine::StateEntry;
+use gantrain_engine::{State, StateEntry};
 use gantrain_host::size::MIB;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
@@ -23,7 +23,7 @@ fn dtype(device: &Device) -> Dtype {
 }
 
 /// Writes the tensors, and an i64 zero under each name in `counters`. Returns the file's CRC-32.
-/// `inspect` sees each tensor first, and may refuse it.
+/// `inspect` sees each tensor, or each piece of it, first, and may refuse it.
 pub fn write(
     file: &mut impl Write,
     tensors: &BTreeMap<String, StateEntry>,
@@ -48,9 +48,16 @@ pub fn write(
     file.write_all(&header)?;
     file.write_all(&vec![0; size_of::<i64>() * counters.len()])?;
     for (name, tensor) in tensors {
-        let values = super::sharded::fetch(name, &tensor.tensor, device)?;
-        inspect(name, &values)?;
-        file.write_all(values.bytes())?;
+        let mut write = |values: HostTensor| {
+            inspect(name, &values)?;
+            anyhow::Ok(file.write_all(values.bytes())?)
+        };
+        match tensor.tensor.owner() {
+            Some(owner) => {
+                write(super::sharded::fetch(name, owner, tensor.tensor.dims(), device)?)?
+            }
+            None => tensor.tensor.fetch_in_pieces(device).try_for_each(|piece| write(piece?))?,
+        }
     }
     Ok(file.crc().sum())
 }
@@ -86,8 +93,11 @@ pub fn read(
             continue;
         }
         ensure!(info.dtype == dtype(device), "`{name}` is {}, not {}", info.dtype, dtype(device));
-        let tensor =
-            SavedTensor::from(device.read_from(StateEntry::dims_for(&info.shape), &mut file)??);
+        let dims = StateEntry::dims_for(&info.shape);
+        let tensor = match State::is_large_picture(&name, dims, device) {
+            true => device.read_offloaded(dims, &mut file)??,
+            false => device.read_from(dims, &mut file)??.into(),
+        };
         place(&name, &tensor)?;
         tensors.insert(name, StateEntry { shape: info.shape.clone(), tensor });
     }

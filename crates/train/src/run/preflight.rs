@@ -206,8 +206,10 @@ impl Preflight<'_> {
             context.evaluate(state, eval, self.inception, true, &drop)?;
         }
         context.retry("checkpoint", "saving a checkpoint", |_| {
-            let mut own = state.tensors().filter(|tensor| tensor.owner().is_none());
-            Ok(own.try_for_each(|tensor| tensor.fetch(&device).map(drop))?)
+            let own = state.tensors().filter(|tensor| tensor.owner().is_none());
+            Ok(own
+                .flat_map(|tensor| tensor.fetch_in_pieces(&device).take(1))
+                .try_for_each(|piece| piece.map(drop))?)
         })?;
         Ok(seconds)
     }
@@ -320,7 +322,8 @@ impl Trainer<'_> {
                 Size(free)
             ));
         }
-        fit::check_scratch(&self.device, dry_executor.most_offloaded(), "this run")?;
+        let sharers = self.device.ranks().on_host().count as u64;
+        fit::check_scratch(&self.device, sharers * dry_executor.most_offloaded(), "this run")?;
         drop(dry_executor);
 
         let stage = experiment.recipe.stage(last.position()).name();
