@@ -17,12 +17,14 @@ class Run:
     auto_fit: bool = False
     budget: str | None = None
     only_remedy: str | None = None
+    side: int | None = None  # of the pictures, in place of the preset's
     ranks: int = 1
     threads: int | None = None  # for each rank, in place of --threads
 
     def __str__(self) -> str:
         flags = " --auto-fit" * self.auto_fit + (f" --memory {self.budget}" if self.budget else "")
         flags += f" --ranks {self.ranks}" if self.ranks > 1 else ""
+        flags += f" at {self.side} px" if self.side else ""
         flags += f", only {self.only_remedy}" if self.only_remedy else ""
         flags += f" ({self.settings})" if self.settings else ""
         return f"{self.trainer}{flags}, batch {self.batch}, {self.steps} steps"
@@ -72,6 +74,7 @@ AGAINST_PYTORCH = {
 LONG_PIX2PIX = replace(PIX2PIX, steps=40)
 SMALL_DDPM = fitted(DDPM, "1536MiB")
 ONE_THREAD = replace(DDPM, threads=1)
+LARGE_PIX2PIX = replace(PIX2PIX, side=2048, steps=3)
 FITTING = {
     # Rounds are for differences that are near the drift between two runs.
     "auto-fit-spare": Case(fitted(LONG_PIX2PIX), LONG_PIX2PIX, rounds=3),
@@ -79,6 +82,11 @@ FITTING = {
     "ddpm-1536": Case(SMALL_DDPM, DDPM, rounds=3),
     "ddpm-batch-80": Case(replace(SMALL_DDPM, batch=80, steps=2), SMALL_DDPM),
     "ddpm-2-ranks": Case(replace(ONE_THREAD, ranks=2), ONE_THREAD, rounds=2),
+    "pix2pix-384": Case(fitted(PIX2PIX, "384MiB"), PIX2PIX),
+    "pix2pix-2048": Case(fitted(LARGE_PIX2PIX, "640MiB"), LARGE_PIX2PIX),
+    # These two do not fit whole on many machines, so they stand beside a smaller picture.
+    "pix2pix-4096": Case(fitted(replace(LARGE_PIX2PIX, side=4096), "768MiB"), LARGE_PIX2PIX),
+    "cyclegan-2048": Case(fitted(replace(CYCLEGAN, side=2048, steps=1), "384MiB"), CYCLEGAN),
     "order-ddpm": preferring("split", "recompute", fitted(replace(DDPM, steps=3), "3072MiB")),
     "order-cyclegan": preferring("recompute", "offload", fitted(CYCLEGAN, "1000MiB")),
 }

@@ -21,7 +21,7 @@ class Figures:
     @staticmethod
     def of_steps(seconds: Sequence[float], peak_bytes: int) -> "Figures":
         """The first step allocates the optimizer's state and searches for plans and kernels."""
-        return Figures(median(seconds[1:]), peak_bytes)
+        return Figures(median(seconds[1:] or seconds), peak_bytes)
 
     @staticmethod
     def of_rounds(rounds: Sequence["Figures"]) -> "Figures":
@@ -41,6 +41,8 @@ def measure_gantrain(binary: str, run: Run, device: str, threads: int) -> Figure
             command += ["--set", "sample.timesteps=2"]
         if run.preset.startswith("pggan"):
             command += ["--set", "schedule.start_resolution=1024"]
+        for key in ("load_size", "crop_size") if run.side else ():
+            command += ["--set", f"data.{key}={run.side}"]
         if run.auto_fit:
             command.append("--auto-fit")
         if run.budget:

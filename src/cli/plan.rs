@@ -170,6 +170,9 @@ fn totals(
             format!("{} in {collectives} collectives at each step", Size(bytes)),
         ));
     }
+    let uses_disk = *offloaded_bytes > 0 && !device.is_on_gpu();
+    let scratch = Size(gantrain_fit::scratch_needed(*offloaded_bytes));
+    rows.extend(uses_disk.then(|| ("scratch", format!("{scratch} in `fit.scratch_dir`"))));
     rows.extend(record.sharded.then(|| ("sharded", "the optimizer state and the EMA".to_owned())));
     rows.extend(
         record

@@ -49,8 +49,8 @@ fn a_large_pair_trains_and_translates_in_tiles_as_it_does_whole() {
 
     let picture =
         RgbImage::from_fn(1701, 1655, |x, y| Rgb([x as u8, (y / 3) as u8, (x ^ y) as u8]));
-    picture.save(project.path("input.bmp")).unwrap();
-    let sample = "sample whole --input input.bmp --out";
+    picture.save(project.path("input.png")).unwrap();
+    let sample = "sample whole --input input.png --out";
     project.run(&format!("{sample} whole.png")).exits(0);
     project.run(&format!("{sample} tiled.png {tight}")).exits(0).says("in tiles of");
     assert_within_a_shade(&project, ["whole.png", "tiled.png"]);

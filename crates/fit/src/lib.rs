@@ -17,7 +17,7 @@ pub use executor::{Executor, FitPolicy, Task};
 pub use leak::Leak;
 pub use record::{Deviation, FitFile};
 pub use recovery::AuxTask;
-pub use scratch::check_scratch;
+pub use scratch::{check_scratch, scratch_needed};
 pub use shortage::DoesNotFit;
 
 /// The name of the pass that makes previews and samples.

@@ -8,12 +8,15 @@ use gantrain_host::size::Size;
 use super::executor::{Executor, Task};
 use super::remedy::{Change, Search};
 
-/// Freed parts of the file are not always of a size that is needed again.
-const ONE_PART_UNUSED_IN: u64 = 8;
+/// The space for offloading so much at once. Freed parts of the file are not always of a size that
+/// is needed again.
+pub fn scratch_needed(bytes: u64) -> u64 {
+    bytes.saturating_add(bytes / 8)
+}
 
 /// Fails if `bytes` cannot be offloaded at once. `what` is the subject of the message.
 pub fn check_scratch(device: &Device, bytes: u64, what: &str) -> Result<(), DeviceError> {
-    let needed = bytes.saturating_add(bytes / ONE_PART_UNUSED_IN);
+    let needed = scratch_needed(bytes);
     match device.scratch_capacity().zip(device.offload_target()) {
         Some((free, folder)) if needed > free => Err(DeviceError::Scratch(format!(
             "{what} has to offload {} to {folder}, which has {} free. Make room there, set `fit.scratch_dir` to another disk, or allow more memory",

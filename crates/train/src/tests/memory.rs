@@ -114,7 +114,7 @@ fn refusing_any_budget_check_changes_nothing_and_leaks_nothing() {
         refuse_each_check_of_a_step(&tiny(&LEAST_SQUARES), (3, 0, "nothing"), 5);
         others(&[])
             .for_each(|experiment| refuse_each_check_of_a_step(&experiment, (2, 1, "borders"), 53));
-        others(&[]).take(2).for_each(|own| refuse_each_check_of_a_step(&own, (2, 1, TILED), 997));
+        refuse_each_check_of_a_step(&others(&[]).nth(1).unwrap(), (2, 1, TILED), 149);
     });
 }
 

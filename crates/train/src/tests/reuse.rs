@@ -33,7 +33,8 @@ fn a_forward_that_two_updates_or_a_penalty_share_is_computed_once_with_the_same_
         trainer.take_step().unwrap();
         ([0, 1].map(|at| forwards[at].get() - before[at]), bits(&trainer.state, &device))
     });
-    assert_eq!([with.0[0], without.0[0]], [1, 2]);
+    // The U-Net's mirror of that layer has two halves of the same shape, whose backward counts too.
+    assert_eq!([with.0[0], without.0[0]], [3, 4]);
     assert_eq!(with.0[1] + 1, without.0[1]);
     assert!(with.1 == without.1);
 }

@@ -4,6 +4,7 @@
 mod cudnn;
 #[cfg(feature = "cuda")]
 mod stand_in;
+mod tiles;
 mod values;
 
 use super::*;
