@@ -52,6 +52,8 @@ fn a_large_pair_trains_and_translates_in_tiles_as_it_does_whole() {
     picture.save(project.path("input.png")).unwrap();
     let sample = "sample whole --input input.png --out";
     project.run(&format!("{sample} whole.png")).exits(0);
+    let untiled = format!("{sample} none.png {tight} {without}");
+    project.run(&untiled).exits(3).says("add \"tile\" to `fit.remedies`");
     project.run(&format!("{sample} tiled.png {tight}")).exits(0).says("in tiles of");
     assert_within_a_shade(&project, ["whole.png", "tiled.png"]);
 }

@@ -14,7 +14,8 @@ use super::remedy::{Change, Search};
 pub struct DoesNotFit {
     problem: String,
     advice: Vec<String>,
-    /// The part of the advice that holds outside training too.
+    /// The parts of the advice that hold outside training too.
+    remedy: Option<String>,
     more_memory: String,
     /// The line of advice that gives a figure, what was needed, and the limit.
     figure: Option<(usize, u64, Limit)>,
@@ -47,7 +48,8 @@ impl DoesNotFit {
 
     pub fn forget_training(&mut self) {
         self.figure = None;
-        self.advice = vec![format!("{}.", self.more_memory)];
+        self.advice =
+            self.remedy.take().into_iter().chain([format!("{}.", self.more_memory)]).collect();
     }
 
     /// The error for memory that no plan can reduce. It reads "`what` needs at least ...".
@@ -61,6 +63,7 @@ impl DoesNotFit {
                     "out of memory: {what} was refused {memory} memory, although {size} should fit in the limit of {limit}"
                 ),
                 advice: vec![format!("{more_memory}.")],
+                remedy: None,
                 more_memory,
                 figure: None,
             };
@@ -73,6 +76,7 @@ impl DoesNotFit {
                 "{}. What follows needs more on top of that.",
                 more_memory(needed, limit)
             )],
+            remedy: None,
             more_memory: more_memory(needed, limit),
             figure: Some((0, needed, limit)),
         }
@@ -111,8 +115,8 @@ impl Executor {
             Size(needed),
             limit.memory
         );
-        let mut advice =
-            Vec::from_iter(self.search(task, pass, ceiling, |search| self.remedy_advice(search)));
+        let remedy = self.search(task, pass, ceiling, |search| self.remedy_advice(search));
+        let mut advice = Vec::from_iter(remedy.clone());
         advice.extend(limit.largest_tensor.map(|largest| {
             format!(
                 "One tensor on this device holds at most {}; a larger one counts as over the limit.",
@@ -128,7 +132,7 @@ impl Executor {
         }
         advice.extend(self.precision_advice(task, pass, ceiling));
         advice.push(SMALLER_MODEL.to_owned());
-        DoesNotFit { problem, advice, more_memory: more_memory(most, limit), figure }
+        DoesNotFit { problem, advice, remedy, more_memory: more_memory(most, limit), figure }
     }
 
     fn precision_advice(&self, task: &Task, pass: &str, ceiling: u64) -> Option<String> {

@@ -37,10 +37,8 @@ fn half_precision_is_close_to_f32_and_the_same_under_every_plan() {
         for update in &updates {
             let scale = LossScale { exponent: 6, clean_updates: 0 };
             trainer.state.loss_scales.insert(update.name.to_owned(), scale);
-            let gradient_in = |state: &State, device: &Device, chunk, recompute, offload| {
-                let plans = Plans::from(PASSES.map(|pass| {
-                    (pass.to_owned(), Plan { chunk, recompute, offload, ..Plan::default() })
-                }));
+            let gradient_in = |state: &State, device: &Device, plan: Plan| {
+                let plans = Plans::from(PASSES.map(|pass| (pass.to_owned(), plan)));
                 let mut attempt = Attempt::new(
                     device,
                     state,
@@ -54,22 +52,30 @@ fn half_precision_is_close_to_f32_and_the_same_under_every_plan() {
                 )
             };
             let gradient = |device, chunk, recompute, offload| {
-                gradient_in(&trainer.state, device, chunk, recompute, offload)
+                gradient_in(
+                    &trainer.state,
+                    device,
+                    Plan { chunk, recompute, offload, ..Plan::default() },
+                )
             };
             let [exact, rounded] =
                 [&full, &half].map(|device| gradient(device, None, 0, Offload::Nothing));
-            let of_coarse = gradient_in(&coarse, &full, None, 0, Offload::Nothing);
+            let of_coarse = gradient_in(&coarse, &full, Plan::default());
             let error = distance(&rounded, &of_coarse);
             let split = distance(&gradient(&half, Some(1), 1, Offload::Nothing), &rounded);
+            let tiles = Plan { tile: Some(2000), ..Plan::default() };
+            let tiled = distance(&gradient_in(&trainer.state, &half, tiles), &rounded);
             let unavoidable = distance(&of_coarse, &exact);
             let report = format!(
-                "{precision:?}, {} of {}: {error:.1e} from f32 with rounded weights, which is {unavoidable:.1e} from f32, {split:.1e} from its chunks",
+                "{precision:?}, {} of {}: {error:.1e} from f32 with rounded weights, which is {unavoidable:.1e} from f32, {split:.1e} from its chunks, {tiled:.1e} from its tiles",
                 update.name,
                 experiment.recipe.describe()
             );
             println!("{report}");
             failures.extend(
-                (!expected.contains(&error) || !(0.0..0.05).contains(&split)).then_some(report),
+                (!expected.contains(&error)
+                    || ![split, tiled].iter().all(|own| (0.0..0.05).contains(own)))
+                .then_some(report),
             );
             assert!(gradient(&half, None, 2, Offload::Activations) == rounded);
             if *precision == Precision::Fp16 {
@@ -78,7 +84,8 @@ fn half_precision_is_close_to_f32_and_the_same_under_every_plan() {
                     state
                         .loss_scales
                         .insert(update.name.to_owned(), LossScale { exponent, ..scale });
-                    let gradient = gradient_in(&state, &half, chunk, 1, Offload::Nothing);
+                    let gradient =
+                        gradient_in(&state, &half, Plan { chunk, recompute: 1, ..Plan::default() });
                     gradient.iter().any(|value| !value.is_finite())
                 };
                 let exponents = Vec::from_iter(0..32);

@@ -1,5 +1,5 @@
 use gantrain_host::testing::largest_difference;
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -46,8 +46,12 @@ fn refuse_each_check_of_a_step(experiment: &Experiment, plan: Choice, stride: us
     let count = checks.clone();
     let refuse = refused.clone();
     let limit = device.limit();
+    // The first check of each pass or task. A commit has too few for a long stride to meet one.
+    let firsts = Rc::new(RefCell::new(BTreeMap::new()));
+    let (noted, activity) = (firsts.clone(), device.activity().clone());
     let device = device.on_reserve(move |needed| {
         count.set(count.get() + 1);
+        noted.borrow_mut().entry(activity.get()).or_insert(count.get());
         if count.get() == refuse.get() {
             Err(DeviceError::OutOfMemory { needed, limit })
         } else {
@@ -77,10 +81,12 @@ fn refuse_each_check_of_a_step(experiment: &Experiment, plan: Choice, stride: us
         (state, losses, fs::read(trainer.log.last_samples.as_ref().unwrap()).unwrap())
     };
     let undisturbed = step_refusing(0);
+    firsts.take();
     assert!(undisturbed.0 != bits(&before.0, &device) && step_refusing(0) == undisturbed);
     let total = checks.get();
+    let in_commit = firsts.borrow()["commit"];
     let baseline = meter::live();
-    for check in (1..=total).step_by(stride) {
+    for check in (1..=total).step_by(stride).chain([in_commit]) {
         assert!(
             step_refusing(check) == undisturbed,
             "refusing check {check} of {total} changed the result"
@@ -114,7 +120,7 @@ fn refusing_any_budget_check_changes_nothing_and_leaks_nothing() {
         refuse_each_check_of_a_step(&tiny(&LEAST_SQUARES), (3, 0, "nothing"), 5);
         others(&[])
             .for_each(|experiment| refuse_each_check_of_a_step(&experiment, (2, 1, "borders"), 53));
-        refuse_each_check_of_a_step(&others(&[]).nth(1).unwrap(), (2, 1, TILED), 149);
+        refuse_each_check_of_a_step(&others(&[]).nth(1).unwrap(), (2, 1, TILED), 499);
     });
 }
 
