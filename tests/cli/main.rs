@@ -20,8 +20,8 @@ mod sample;
 #[cfg(target_os = "linux")]
 mod slurm;
 mod support;
-#[cfg(target_os = "linux")]
 mod tiles;
+#[cfg(target_os = "linux")]
 mod unattended;
 mod weights;
 #[cfg(windows)]
