@@ -28,7 +28,9 @@ impl Executor {
                     Plans::from_iter(in_force.clone().into_iter().chain(others.clone()));
                 plans.insert(pass.clone(), plan);
                 let peaks = self.dry_run(task, &plans, task.batch_size).peaks;
-                !peaks.is_empty() && peaks.into_values().all(|peak| peak <= limit - limit / 64)
+                // Another pass may have fitted with nothing to spare.
+                let ceiling = |own: &str| if own == pass { limit - limit / 64 } else { limit };
+                !peaks.is_empty() && peaks.into_iter().all(|(own, peak)| peak <= ceiling(own))
             };
             let extremes = |whole: Plan| {
                 let largest =
