@@ -84,11 +84,9 @@ impl Tape<'_> {
     /// Offloads the value if the plan says so, or else packs it to 16 bits if that loses nothing.
     pub(crate) fn shrink(&self, value: &SavedDual) -> Result<()> {
         let mut parts = [&value.primal].into_iter().chain(&value.tangent);
-        parts.try_for_each(|part| {
-            match self.offloads_activations || self.is_tiled(part.tensor.dims()) {
-                true => part.tensor.offload(self.device),
-                false => part.tensor.pack(self.device),
-            }
+        parts.try_for_each(|part| match self.offloads(part.tensor.dims()) {
+            true => part.tensor.offload(self.device),
+            false => part.tensor.pack(self.device),
         })
     }
 }

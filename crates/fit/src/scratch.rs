@@ -39,7 +39,6 @@ impl Executor {
         let is_new = !self.checked.iter().any(|own| own.0 == task.stage && own.1 == task.run_mode);
         if self.policy.auto_fit
             && is_new
-            && plans.values().any(|plan| plan.moves_off_device())
             && let Err(DeviceError::Scratch(_)) = self.check_offloading(task, &plans)
         {
             self.record

@@ -60,10 +60,7 @@ impl Tape<'_> {
     /// This rank's samples of a tensor that has the whole batch.
     pub(crate) fn own_part(&mut self, whole: Variable) -> Result<Variable> {
         let (own, each) = (self.own_samples(), whole.dims()[0] / self.batch_size);
-        let half = self.half.take();
-        let part = self.narrow(whole, Axis::Samples, own.start * each..own.end * each);
-        self.half = half;
-        part
+        self.narrow_unrounded(whole, Axis::Samples, own.start * each..own.end * each)
     }
 
     /// Each sample of the batch as a constant, given this rank's.
@@ -79,7 +76,7 @@ impl Tape<'_> {
                 return Ok(local.clone());
             };
             let sample = SavedTensor::from(device.take_in(&received)?);
-            if self.offloads_activations || self.is_tiled(local.dims()) {
+            if self.offloads(local.dims()) {
                 sample.offload(device)?;
             }
             Ok(sample)

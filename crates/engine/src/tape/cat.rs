@@ -40,6 +40,19 @@ impl Tape<'_> {
         })
     }
 
+    /// [`Self::narrow`] where only the plan asks for it. Other plans round nothing there, so it must not.
+    pub(super) fn narrow_unrounded(
+        &mut self,
+        x: Variable,
+        axis: Axis,
+        range: Range<usize>,
+    ) -> Result<Variable> {
+        let half = self.half.take();
+        let part = self.narrow(x, axis, range);
+        self.half = half;
+        part
+    }
+
     /// Moves the samples of `chunks`, which lie in the ranges `from`, into chunks of the ranges `to`.
     pub(crate) fn rechunk(
         &mut self,

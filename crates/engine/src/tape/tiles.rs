@@ -12,6 +12,11 @@ impl<'a> Tape<'a> {
         self.tile.is_some_and(|tile| tile.splits(dims))
     }
 
+    /// Whether an activation of this size is offloaded while it waits.
+    pub(crate) fn offloads(&self, dims: Dims) -> bool {
+        self.offloads_activations || self.is_tiled(dims)
+    }
+
     /// The rows of each tile. A tensor that is not tiled has one.
     pub(crate) fn tiles(&self, dims: Dims) -> impl Iterator<Item = Range<usize>> + use<> {
         let height = dims[2];
@@ -94,10 +99,6 @@ impl<'a> Tape<'a> {
         if held == wanted {
             return Ok(x);
         }
-        // The whole picture's computation has no such operation, so it must round nothing.
-        let half = self.half.take();
-        let part = self.narrow(x, Axis::Rows, wanted.start - held.start..wanted.end - held.start);
-        self.half = half;
-        part
+        self.narrow_unrounded(x, Axis::Rows, wanted.start - held.start..wanted.end - held.start)
     }
 }
