@@ -33,6 +33,7 @@
 #![deny(missing_docs)]
 
 mod cli;
+mod compare;
 mod import;
 mod report;
 mod sample;

@@ -3,13 +3,14 @@
 import argparse
 import json
 import os
+import random
 import resource
 import time
 from collections.abc import Callable
 
 import torch
 
-from . import cyclegan, ddpm, hisd, lofgan, pggan, pix2pix
+from . import cyclegan, ddpm, hisd, lofgan, pggan, pix2pix, stylegan2
 from .training import Trainer, optimizers
 
 PRESETS: dict[str, Callable[[torch.device], Trainer]] = {
@@ -19,6 +20,7 @@ PRESETS: dict[str, Callable[[torch.device], Trainer]] = {
     "cyclegan-horse2zebra": cyclegan.horse2zebra,
     "hisd-celebahq": hisd.celebahq,
     "pggan-celebahq": pggan.celebahq,
+    "stylegan2-paper256": stylegan2.paper256,
 }
 # Past this share of the machine's memory it fails, where the kernel might kill something else.
 MEMORY_SHARE = 0.8
@@ -87,6 +89,7 @@ def main() -> None:
         if hard_limit == resource.RLIM_INFINITY:
             resource.setrlimit(resource.RLIMIT_DATA, (int(MEMORY_SHARE * memory), hard_limit))
     torch.manual_seed(0)
+    random.seed(0)
     torch.set_num_threads(options.threads)
     torch.backends.cudnn.benchmark = True
     device = torch.device(options.device)

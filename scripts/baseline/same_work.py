@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import cyclegan, ddpm, hisd, lofgan, pggan, pix2pix
+from . import cyclegan, ddpm, hisd, lofgan, pggan, pix2pix, stylegan2
 from .ddpm_unet import UNet
 from .training import Trainer, optimizers
 
@@ -117,6 +117,28 @@ def of_pggan(case: Case, inputs: Tensors) -> Subject:
     return trainer, {"gen": generator, "dis": discriminator}, [inputs["images"]]
 
 
+def of_stylegan2(case: Case, inputs: Tensors) -> Subject:
+    config, draws = case["config"], case["draws"]
+    keys = "img_resolution z_dim w_dim mapping_layers channel_base channel_max conv_clamp"
+    sizes = stylegan2.Sizes(*(config[key] for key in [*keys.split(), "mbstd_group_size"]))
+    intervals = config["G_reg_interval"], config["D_reg_interval"]
+    trainer = stylegan2.Trainer(sizes, config["r1_gamma"], intervals, torch.device("cpu"))
+    trainer.path_mean = inputs["gen.pl_mean"]
+    noise = [
+        inputs[f"noise.b{side}.conv{at}"] for side in sizes.sides for at in range(side == 4, 2)
+    ]
+    vars(trainer).update(
+        draw=lambda count: stylegan2.Draws(
+            [inputs[name][:count] for name in ("z", "z_mix")],
+            draws["mixing_cutoff"],
+            [own[:count] for own in noise],
+        ),
+        draw_direction=lambda _: inputs["pl_noise"],
+        draw_augmentation=lambda _, is_real: draws["augment_real" if is_real else "augment_fake"],
+    )
+    return trainer, {"gen": trainer.generator, "dis": trainer.discriminator}, [inputs["real"]]
+
+
 SUBJECTS: dict[str, tuple[str, Callable[[Case, Tensors], Subject]]] = {
     "pix2pix": ("pix2pix-vanilla-a", of_pix2pix),
     "cyclegan": ("cyclegan-lsgan-a", of_cyclegan),
@@ -124,14 +146,15 @@ SUBJECTS: dict[str, tuple[str, Callable[[Case, Tensors], Subject]]] = {
     "lofgan": ("lofgan-a", of_lofgan),
     "hisd": ("hisd-a", of_hisd),
     "pggan": ("pggan-wgangp-a", of_pggan),
+    "stylegan2": ("stylegan2-ada-a", of_stylegan2),
 }
 
 
-def take_step(subject: Subject, tensors: Tensors) -> tuple[Tensors, Tensors]:
-    """Gives the losses and gradients. As in a case, each update starts from the same weights."""
+def take_step(subject: Subject, tensors: Tensors) -> tuple[Tensors, list[Tensors]]:
+    """Gives each update's loss and gradients. As in a case, all start from the same weights."""
     trainer, networks, batch = subject
     whole = nn.ModuleDict(networks)
-    gradients: dict[str, Tensor] = {}
+    gradients: list[Tensors] = []
 
     def reset() -> None:
         # A later update may go back through a graph that the first one left.
@@ -141,7 +164,7 @@ def take_step(subject: Subject, tensors: Tensors) -> tuple[Tensors, Tensors]:
 
     def in_place_of_a_step() -> None:
         parameters = whole.named_parameters()
-        gradients.update({name: own.grad for name, own in parameters if own.grad is not None})
+        gradients.append({name: own.grad for name, own in parameters if own.grad is not None})
         reset()
 
     for optimizer in optimizers(trainer):
@@ -158,13 +181,13 @@ def largest_difference(recipe: str) -> float:
     losses, gradients = take_step(make_subject(case, inputs), tensors)
     phases = {phase["name"]: phase for phase in case["phases"]}
     differences = []
-    for update, loss in losses.items():
+    for (update, loss), own in zip(losses.items(), gradients, strict=True):
         terms, summaries = phases[update]["losses"], phases[update]["grads"]
         total = next((terms[key] for key in ("total", "G", "D") if key in terms), None)
         differences.append(abs(loss.item() / (total or sum(terms.values())) - 1))
         top = max(summary["norm"] for summary in summaries.values())
         for weight, summary in summaries.items():
-            actual = gradients.get(weight, torch.zeros_like(tensors[weight]))
+            actual = own.get(weight, torch.zeros_like(tensors[weight]))
             probe = (actual * generated(f"probe.{weight}", list(actual.shape))).sum()
             errors = actual.norm() - summary["norm"], probe - summary["probe"]
             differences += [abs(error.item()) / (summary["norm"] + 1e-6 * top) for error in errors]

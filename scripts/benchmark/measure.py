@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from .cases import Run
+from .cases import LAZY_SETTINGS, LAZY_SHARES, Run
 from .process import ROOT, BenchError, execute
 
 
@@ -19,9 +19,16 @@ class Figures:
     rounds: Sequence[float] = ()  # the seconds of each, if this is their median
 
     @staticmethod
-    def of_steps(seconds: Sequence[float], peak_bytes: int) -> "Figures":
+    def of_steps(run: Run, seconds: Sequence[float], peak_bytes: int) -> "Figures":
         """The first step allocates the optimizer's state and searches for plans and kernels."""
-        return Figures(median(seconds[1:] or seconds), peak_bytes)
+        if not run.has_lazy_updates:
+            return Figures(median(seconds[1:] or seconds), peak_bytes)
+        timed = list(enumerate(seconds))[1:]
+        kinds = (
+            share * median(own for step, own in timed if step % 4 in places)
+            for share, places in LAZY_SHARES
+        )
+        return Figures(sum(kinds), peak_bytes)
 
     @staticmethod
     def of_rounds(rounds: Sequence["Figures"]) -> "Figures":
@@ -41,8 +48,12 @@ def measure_gantrain(binary: str, run: Run, device: str, threads: int) -> Figure
             command += ["--set", "sample.timesteps=2"]
         if run.preset.startswith("pggan"):
             command += ["--set", "schedule.start_resolution=1024"]
+        for setting in LAZY_SETTINGS if run.has_lazy_updates else ():
+            command += ["--set", setting]
         for key in ("load_size", "crop_size") if run.side else ():
             command += ["--set", f"data.{key}={run.side}"]
+        if run.precision:
+            command += ["--set", f"train.precision={run.precision}"]
         if run.auto_fit:
             command.append("--auto-fit")
         if run.budget:
@@ -65,8 +76,8 @@ def measure_gantrain(binary: str, run: Run, device: str, threads: int) -> Figure
     if len(seconds) != run.steps:
         raise BenchError(f"{run} logged {len(seconds)} steps")
     if device == "cuda":
-        return Figures.of_steps(seconds, max(entry["peak_bytes"] for entry in fit["pass"]))
-    return Figures.of_steps(seconds, finished.peak_resident_bytes)
+        return Figures.of_steps(run, seconds, max(entry["peak_bytes"] for entry in fit["pass"]))
+    return Figures.of_steps(run, seconds, finished.peak_resident_bytes)
 
 
 def check_same_work(python: str, run: Run) -> str:
@@ -86,4 +97,4 @@ def measure_pytorch(python: str, run: Run, device: str, threads: int) -> Figures
     except (IndexError, ValueError) as error:
         raise BenchError(f"`{python} -m baseline` printed no result") from error
     peak = report["peak_reserved_bytes"] if device == "cuda" else finished.peak_resident_bytes
-    return Figures.of_steps(report["step_seconds"], peak)
+    return Figures.of_steps(run, report["step_seconds"], peak)

@@ -13,8 +13,10 @@ import sys
 import tempfile
 import tomllib
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
+from typing import Any
 
 from .process import ROOT, BenchError, execute, say
 
@@ -28,7 +30,10 @@ COSTS = {
     "pix2pix-facades": ([], (15, 500, 2)),
     "ddpm-128": (["--set", "train.batch_size=32"], (40, 1500, 1)),
     "pggan-celebahq": (LAST_STAGE, (40, 1500, 2)),
+    "stylegan2-paper256": (["--set", "train.batch_size=32"], (60, 2500, 3)),
 }
+# Each of StyleGAN2's regularisers comes a whole number of times in so many steps.
+LAZY_STEPS = 16
 PEAKS = {
     "pix2pix-facades": [],
     "cyclegan-horse2zebra": [],
@@ -40,6 +45,8 @@ PEAKS = {
     "hisd-celebahq-256": [],
     "pggan-celebahq": LAST_STAGE,
     "pggan-lsgan-celeba": ["--set", "schedule.start_resolution=128"],
+    "stylegan2-cifar": [],
+    "stylegan2-paper256": [],
 }
 CARDS_GIB = (4, 8, 24)
 # `GPU_CONTEXT`, which the stand-in does not take, less the driver's share of its free memory.
@@ -66,30 +73,56 @@ def train(command: Sequence[str], folder: Path, card_mib: int) -> int:
     return peak
 
 
-def costs(binary: str, preset: str, folder: Path) -> bool:
-    extra, targets = COSTS[preset]
-    settings = ["--set", "train.log_every=1", "--set", "train.sample_count=1"]
+def traced(
+    binary: str, preset: str, steps: int, folder: Path
+) -> tuple[list[dict[str, Any]], list[list[int]]]:
+    """The metrics, and at each read the totals of launches, waits and the stand-in's own time."""
+    settings = ["--set", "train.log_every=1", "--set", "train.sample_count=1", *COSTS[preset][0]]
     settings += ["--set", "sample.timesteps=2"] * preset.startswith("ddpm")
-    train([binary, *arguments(preset, folder / "run", STEPS), *settings, *extra], folder, 80 << 10)
-    lines = (folder / "run/metrics.jsonl").read_text().splitlines()
-    steady = [json.loads(line) for line in lines[WARM_UP:]]
-    # Each update reads its results once, so that many reads on is one step later.
-    updates = len(steady[0]["grad_norm"])
-    trace = (folder / "trace").read_text().splitlines()
-    reads = [list(map(int, line.split())) for line in trace]
-    reads = reads[WARM_UP * updates : STEPS * updates : updates]
-    launches, waits, own_ns = (
-        median(
-            after[column] - before[column] for before, after in zip(reads, reads[1:], strict=False)
-        )
-        for column in range(3)
+    folder.mkdir()
+    train([binary, *arguments(preset, folder / "run", steps), *settings], folder, 80 << 10)
+    lines, trace = (
+        (folder / own).read_text().splitlines() for own in ("run/metrics.jsonl", "trace")
     )
+    return [json.loads(line) for line in lines], [list(map(int, line.split())) for line in trace]
+
+
+def host_seconds(steps: Sequence[dict[str, Any]]) -> list[float]:
     # The stand-in runs beside the training thread, so taking its time off could take off too much.
-    host_ms = 1000 * median(step["step_seconds"] - step["data_seconds"] for step in steady)
-    figures = {"host_ms": round(host_ms, 1), "launches": round(launches), "waits": round(waits)}
+    return [step["step_seconds"] - step["data_seconds"] for step in steps]
+
+
+def median_step(binary: str, preset: str, folder: Path) -> list[float]:
+    steps, reads = traced(binary, preset, STEPS, folder / "all")
+    # Each update reads its results once, so that many reads on is one step later.
+    updates = len(steps[0]["grad_norm"])
+    reads = reads[WARM_UP * updates : STEPS * updates : updates]
+    counts = (median(b[at] - a[at] for a, b in pairwise(reads)) for at in range(3))
+    return [median(host_seconds(steps[WARM_UP:])), *counts]
+
+
+def mean_step(binary: str, preset: str, folder: Path) -> list[float]:
+    """Where steps differ: what a longer run adds to a shorter."""
+    # Compiling a kernel waits for the card, so both runs must find theirs in the cache.
+    traced(binary, preset, 5, folder / "first")
+    _, short = traced(binary, preset, LAZY_STEPS, folder / "short")
+    steps, long = traced(binary, preset, 3 * LAZY_STEPS, folder / "long")
+    counts = ((long[-1][at] - short[-1][at]) / (2 * LAZY_STEPS) for at in range(3))
+    return [fmean(host_seconds(steps[LAZY_STEPS:])), *counts]
+
+
+def costs(binary: str, preset: str, folder: Path) -> bool:
+    measure = mean_step if preset.startswith("stylegan2") else median_step
+    seconds, launches, waits, own_ns = measure(binary, preset, folder)
+    figures = {
+        "host_ms": round(1000 * seconds, 1),
+        "launches": round(launches),
+        "waits": round(waits, 1),
+    }
     print(
         json.dumps({"case": preset, **figures, "stand_in_ms": round(own_ns / 1e6, 1)}), flush=True
     )
+    targets = COSTS[preset][1]
     return all(figure <= most for figure, most in zip(figures.values(), targets, strict=True))
 
 

@@ -18,7 +18,7 @@ pub fn settings(experiment: &Experiment, run: Option<&Path>) -> Vec<Override> {
     if experiment.config.train.initial_weights.is_empty() {
         return Vec::new();
     }
-    if let Some(run) = run.filter(|run| gantrain_train::newest_step(run) > 0) {
+    if let Some(run) = run.filter(|run| gantrain_train::has_checkpoint(run)) {
         return as_before(experiment, run);
     }
     let mut adopted = Vec::new();

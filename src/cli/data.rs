@@ -84,6 +84,7 @@ pub fn run(Arguments { setup, dump, preview }: Arguments) -> Result<()> {
     warnings.iter().for_each(|warning| say(warning));
     let mut rows = describe(&report, data.images);
     rows.extend(dataset.pairing().map(|pairing| vec!["sides".to_owned(), pairing]));
+    rows.extend(dataset.classes().map(|classes| vec!["classes".to_owned(), classes]));
     rows.extend(describe_values(&sides));
     if report.skipped.len() > most_damaged || (report.accepted == 0 && !data.synthetic) {
         print(&table(&rows));

@@ -18,16 +18,18 @@ Examples:
   gantrain import -- python train.py --dataroot ./datasets/facades --model pix2pix --direction BtoA
   gantrain import scripts/train_cyclegan.sh --out maps.toml
   gantrain import train.py                 Unet(...), GaussianDiffusion(...), Trainer(...)
+  gantrain import -- python train.py --outdir=runs --data=faces.zip --cfg=paper256 --mirror=1
+  gantrain import training_options.json --weights network-snapshot-000400.pkl
   gantrain import ddpm-128 --weights model-100.pt --out mine.toml";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// A LoFGAN or HiSD YAML file, a DDPM train.py, a shell script or quoted command, or a preset's name
+    /// A LoFGAN or HiSD YAML file, a DDPM train.py, StyleGAN2's training_options.json or .pkl, a shell script or quoted command, or a preset's name
     #[arg(required_unless_present = "command", conflicts_with = "command")]
     source: Option<PathBuf>,
 
-    /// PyTorch checkpoints or safetensors files to start from
+    /// PyTorch checkpoints, StyleGAN2 snapshots or safetensors files to start from
     #[arg(long, value_name = "FILE", num_args = 1..)]
     weights: Vec<PathBuf>,
 

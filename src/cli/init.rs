@@ -47,6 +47,10 @@ const PRESETS: &[Preset] = &[
     preset!("hisd-celebahq-256", "HiSD's official run at 256 px"),
     preset!("ddpm-small", "a small diffusion model on built-in images, in under ten minutes"),
     preset!("ddpm-128", "DDPM at 128 px, as in denoising-diffusion-pytorch"),
+    preset!("stylegan2-small", "a small StyleGAN2-ADA on built-in images, in under ten minutes"),
+    preset!("stylegan2-paper256", "the StyleGAN2-ADA paper's runs at 256 px"),
+    preset!("stylegan2-ffhq1024", "StyleGAN2's run on FFHQ at 1024 px, with ADA"),
+    preset!("stylegan2-cifar", "the StyleGAN2-ADA paper's conditional run on CIFAR-10"),
 ];
 
 const EXAMPLES: &str = "\

@@ -1,6 +1,8 @@
 //! The command line and its exit codes.
 
 mod adopt;
+mod branch;
+mod compare;
 mod completions;
 mod data;
 mod doctor;
@@ -9,6 +11,7 @@ mod export;
 mod import;
 mod init;
 mod model;
+mod onnx;
 mod plan;
 mod ranks;
 mod report;
@@ -16,6 +19,7 @@ mod sample;
 mod setup;
 mod status;
 mod submit;
+mod sweep;
 mod terminal;
 mod train;
 mod verify;
@@ -42,6 +46,8 @@ Examples:
   gantrain --auto-fit runs/quickstart    resume a run by its folder
   gantrain --auto-fit paper.toml --data ~/celeba-hq --memory 6GiB
   gantrain --auto-fit paper.toml --ranks 4   the same experiment on four cards
+  gantrain --auto-fit paper.toml --from runs/paper@40000 --out runs/slow --set KEY=VALUE
+  gantrain --auto-fit paper.toml --sweep train.seed=1,2,3
   gantrain verify paper.toml --memory 6GiB
   gantrain submit paper.toml --time 24:00:00 --mem 16G --gpus 1
   gantrain import flower_lofgan.yaml     write a config from a paper's own
@@ -80,11 +86,13 @@ enum Command {
     Status(status::Arguments),
     /// Generate images with a trained model, or translate images and video
     Sample(Box<sample::Arguments>),
-    /// Measure a generator: sliced Wasserstein distance, FID and KID
-    Eval(eval::Arguments),
+    /// Measure a generator: FID, KID, FD-DINOv2, precision and recall, SWD, LPIPS, PSNR and SSIM
+    Eval(Box<eval::Arguments>),
+    /// Put runs side by side: the settings that differ, scores, time and memory
+    Compare(compare::Arguments),
     /// Write one HTML page about a run
     Report(report::Arguments),
-    /// Write a run's networks as safetensors files that PyTorch loads
+    /// Write a run's networks as safetensors files that PyTorch loads, or its generator as ONNX
     Export(export::Arguments),
     /// Show what this build and this machine offer, and how to mend what is missing
     Doctor(doctor::Arguments),
@@ -114,7 +122,8 @@ fn run() -> anyhow::Result<u8> {
         Some(Command::Status(arguments)) => status::run(arguments),
         Some(Command::Import(arguments)) => import::run(arguments),
         Some(Command::Sample(arguments)) => return arguments.ranks.run(|| sample::run(*arguments)),
-        Some(Command::Eval(arguments)) => return arguments.ranks.run(|| eval::run(arguments)),
+        Some(Command::Eval(arguments)) => return arguments.ranks.run(|| eval::run(*arguments)),
+        Some(Command::Compare(arguments)) => compare::run(arguments),
         Some(Command::Report(arguments)) => report::run(arguments),
         Some(Command::Export(arguments)) => export::run(arguments),
         Some(Command::Doctor(arguments)) => doctor::run(arguments),

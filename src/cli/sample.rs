@@ -7,13 +7,14 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use gantrain_config::{MOST_IMAGES, expand_home};
 use gantrain_data::{DataPath, Files, InputRule, Rendering};
+use gantrain_eval::{MetricWeights, UnseenClass};
 use gantrain_fit::SAMPLE;
 use gantrain_host::error::bad_input;
 use gantrain_host::os::exit_on_signals;
 use gantrain_recipe::{GeneratorInfo, Inputs, SampleOptions};
 use gantrain_train::Display;
 
-use super::model::{Model, ModelFlags, TaskFlags, pair, warn_of_damage};
+use super::model::{Model, ModelFlags, SplitFlag, TaskFlags, pair, warn_of_damage};
 use super::ranks::RankFlags;
 use super::terminal::{Terminal, say};
 use crate::sample::{
@@ -25,7 +26,10 @@ Examples:
   gantrain sample runs/quickstart                            a grid of pictures
   gantrain sample runs/faces --count 5000 --out fakes/       a file for each seed
   gantrain sample runs/faces --seeds 3,8 --interpolate 15 --out walk.png
+  gantrain sample network-snapshot-000400.pkl --seeds 85,265 --truncation 0.7
+  gantrain sample runs/faces --seeds 85,100 --mix 55,821 --styles 0-6 --out mix.png
   gantrain sample runs/zebra --input horses/ --out zebras/   each at its own size
+  gantrain sample runs/facades --split test --out results/   every test picture
   gantrain sample runs/heights --input scenes/ --format tiff32   floats in the data's units
   gantrain sample runs/hisd --input me.jpg --tag Bangs=with --reference Eyeglasses=her.jpg
   gantrain sample runs/flowers --input a.jpg b.jpg c.jpg --count 8
@@ -38,7 +42,7 @@ fn how_many() -> clap::builder::RangedU64ValueParser<usize> {
 }
 
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = EXAMPLES, mut_arg("split", |flag| flag.conflicts_with_all(["input", "stream"])))]
 pub struct Arguments {
     /// A .png file for one grid, a .tif file for one image, or a folder for a file per image [default: in RUN/generated]
     #[arg(long, value_name = "PATH")]
@@ -64,6 +68,14 @@ pub struct Arguments {
     #[arg(long, value_name = "N", value_parser = how_many())]
     interpolate: Option<usize>,
 
+    /// StyleGAN2: make a style-mixing grid, in which each of these seeds gives styles to the others
+    #[arg(long, value_name = "LIST", value_delimiter = ',', conflicts_with = "interpolate")]
+    mix: Vec<SeedRange>,
+
+    /// The styles that --mix or --interpolate changes, from 0, the coarsest [default: the coarser half for --mix]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    styles: Vec<SeedRange>,
+
     /// Images, folders or zips to translate or edit; for LoFGAN, the few images to fuse
     #[arg(long, value_name = "PATH", num_args = 1..)]
     input: Vec<PathBuf>,
@@ -79,6 +91,9 @@ pub struct Arguments {
     /// Without --input, start from N samples of the run's data [default: 4]
     #[arg(long, value_name = "N", value_parser = how_many(), conflicts_with = "input")]
     examples: Option<usize>,
+
+    #[command(flatten)]
+    split: SplitFlag,
 
     #[command(flatten)]
     task: TaskFlags,
@@ -99,7 +114,9 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let model = arguments.source.open(&[], false)?;
+    let mut model = arguments.source.open(&[], false)?;
+    arguments.split.apply(&mut model.experiment)?;
+    let (split, no_metrics) = (arguments.split.split, &MetricWeights::default());
     let references = Vec::from_iter(
         arguments.reference.iter().map(|(_, file)| expand_home(Path::new(""), file.as_ref())),
     );
@@ -114,17 +131,21 @@ pub fn run(arguments: Arguments) -> Result<()> {
             ));
         }
         exit_on_signals(super::STOPPED)?;
-        let frames = model.with_pipeline(SAMPLE, &options, |pipeline| {
+        let frames = model.with_pipeline(SAMPLE, &options, no_metrics, |pipeline| {
             stream(pipeline, size, seeds.at(0), stdin().lock(), stdout().lock())
         })?;
         say(&format!("Translated {frames} frames."));
         return Ok(());
     }
 
-    let default = model.default_place("generated", &options.describe());
-    let is_grid = (arguments.input.is_empty() || generator.inputs == Inputs::Episode)
+    let kind =
+        split.map(|own| own.to_string()).or((!arguments.mix.is_empty()).then(|| "mix".into()));
+    let task = format!("{} {}", kind.unwrap_or_default(), options.describe());
+    let default = model.default_place("generated", task.trim());
+    let is_grid = split.is_none()
+        && (arguments.input.is_empty() || generator.inputs == Inputs::Episode)
         && arguments.format.is_none_or(|format| format == Format::Png);
-    let files = arguments.files(&model)?;
+    let (files, named_out) = (arguments.files(&model)?, arguments.out.is_some());
     let out =
         arguments.out.unwrap_or(if is_grid { default.with_extension("png") } else { default });
     let mut loader = (generator.inputs != Inputs::None && arguments.input.is_empty())
@@ -132,19 +153,31 @@ pub fn run(arguments: Arguments) -> Result<()> {
         .transpose()?;
     let ranges = loader.as_ref().map_or_else(|| model.ranges(), |loader| loader.ranges());
     let range = ranges.of_part(generator.real_part);
+    // A split's pictures have its files' names, and would pass for more data.
+    let data = match &model.experiment.config.data {
+        DataPath::Path(data) if split.is_some() && named_out => Some(data),
+        _ => None,
+    };
     let mut output = Output::new(
         out.clone(),
-        &arguments.input,
+        &Vec::from_iter(arguments.input.iter().chain(data).cloned()),
         files.iter().map(|file| file.path()).chain(references),
         &|extension| Encoding::choose(arguments.format, extension, range, generator.channels),
         &model.experiment.config.data_options,
     )?;
     let origin = match &mut loader {
-        Some(loader) => SampleSource::Data(loader, arguments.examples.unwrap_or(4)),
+        Some(loader) if split.is_some() && generator.inputs == Inputs::Episode => {
+            let settings = &model.experiment.config.eval;
+            let classes = UnseenClass::all(settings, loader.dataset())?;
+            SampleSource::Unseen(loader, classes, settings.per_class)
+        }
+        Some(loader) => {
+            SampleSource::Data(loader, arguments.examples.or(split.is_none().then_some(4)))
+        }
         None if arguments.input.is_empty() => SampleSource::Noise,
         None => SampleSource::Files(&files, arguments.resize),
     };
-    let made = model.with_pipeline(SAMPLE, &options, |pipeline| {
+    let made = model.with_pipeline(SAMPLE, &options, no_metrics, |pipeline| {
         let terminal = Terminal::new();
         SampleJob {
             origin,
@@ -190,6 +223,10 @@ impl Arguments {
     ) -> Result<SampleOptions> {
         let mut options = SampleOptions::from(self.task.clone());
         let stage = trained.stage(experiment);
+        options.style.mixed = self.styles.iter().map(|range| range.0.clone()).collect();
+        if options.style.mixed.is_empty() && !self.mix.is_empty() {
+            options.style.mixed.push(0..=(stage.generator().styles as u64 / 2).saturating_sub(1));
+        }
         let range = trained.ranges(experiment).of_part(0);
         let rendering = Rendering { shape: stage.example().shape, range };
         for ((tag, _), path) in self.reference.iter().zip(references) {
@@ -213,25 +250,38 @@ impl Arguments {
             _ if self.stream.is_some() && (stdin().is_terminal() || stdout().is_terminal()) => {
                 "--stream reads and writes raw frames; pipe them in and out, as in `gantrain sample --help`"
             }
+            Inputs::Episode if self.split.split.is_some() && self.chooses_pictures() => {
+                "the few-shot protocol chooses the episodes and their seeds; set `eval.per_class`, or leave out --split"
+            }
             _ if self.interpolate.is_some() && !generator.has_latent => {
-                "--interpolate needs a latent, which PGGAN and DDPM have, and HiSD with --tag"
+                "--interpolate needs a latent, which PGGAN, StyleGAN2 and DDPM have, and HiSD with --tag"
+            }
+            _ if !self.styles.is_empty() && self.mix.is_empty() && self.interpolate.is_none() => {
+                "--styles says what a second seed changes; add --mix or --interpolate"
             }
             _ => return Ok(()),
         };
         Err(bad_input!("{problem}"))
     }
 
+    fn chooses_pictures(&self) -> bool {
+        self.count.or(self.examples).is_some() || !self.seeds.is_empty() || self.seed != 0
+    }
+
     fn seeds(&self, model: &Model, generator: &GeneratorInfo) -> Result<Seeds> {
         let count = self.count.unwrap_or(match generator.inputs {
             _ if self.interpolate.is_some() => 2,
+            _ if !self.mix.is_empty() => 4,
+            _ if self.split.split.is_some() => 1,
             Inputs::None => model.experiment.config.train.sample_count,
             _ => generator.variations,
         });
         let counted =
             vec![SeedRange(self.seed..=self.seed.saturating_add(count.max(1) as u64 - 1))];
         Seeds::new(
-            if self.seeds.is_empty() { counted } else { self.seeds.clone() },
+            if self.seeds.is_empty() { &counted } else { &self.seeds },
             self.interpolate,
+            &self.mix,
         )
     }
 }

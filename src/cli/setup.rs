@@ -40,7 +40,7 @@ pub struct Setup {
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<Override>,
 
-    /// The folder that is to be trained in.
+    /// The run that has settled what a config leaves to its initial weights.
     #[arg(skip)]
     pub run: Option<PathBuf>,
 }
@@ -74,8 +74,13 @@ impl Setup {
 
     /// Goes on with the run's own copy of the config, as the user may have edited theirs since.
     pub fn continue_run(&mut self, run: &Path, device: DeviceChoice) {
-        (self.config, self.device, self.data, self.set) =
-            (Some(run.join(CONFIG)), device, None, Vec::new());
+        self.device = device;
+        self.use_resolved(run.join(CONFIG));
+    }
+
+    /// Takes a config that has the flags' changes in it already.
+    pub fn use_resolved(&mut self, config: PathBuf) {
+        (self.config, self.data, self.set) = (Some(config), None, Vec::new());
     }
 
     /// The flags that choose the device and its budget, to pass to another process.
@@ -101,8 +106,21 @@ impl Setup {
 
     /// Whether the flags may have changed what a run's config says.
     pub fn overrides_anything(&self) -> bool {
-        self.data.is_some()
-            || self.keys_set().any(|key| !key.starts_with("eval.") && !key.starts_with("fit."))
+        !self.overrides_only(&["eval.", "fit."])
+    }
+
+    pub fn overrides_only(&self, tables: &[&str]) -> bool {
+        self.data.is_none()
+            && self.keys_set().all(|key| tables.iter().any(|own| key.starts_with(own)))
+    }
+
+    /// What `--set` and `more` say, for a command that has no config.
+    pub fn overrides_alone(&self, more: &[Override]) -> Result<Document> {
+        Document::parse("".as_ref(), "", &[&self.set, more].concat())
+    }
+
+    pub fn open_without_config(&self, fit: &Fit) -> Result<Device> {
+        self.open_device(self.device, &Train::default(), fit)
     }
 
     pub fn keys_set(&self) -> impl Iterator<Item = &str> {

@@ -6,18 +6,18 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use gantrain_cluster::slurm::{JobCommand, JobRecord, Script, sbatch};
-use gantrain_config::{DataPath, Override, Sweep};
+use gantrain_config::{Override, Sweep};
 use gantrain_fit::FitFile;
 use gantrain_host::error::bad_input;
 use gantrain_host::files::{prepare_folder, write_text};
 use gantrain_host::size::MIB;
 use gantrain_recipe::Experiment;
-use gantrain_train::{check_folder, check_ranks};
+use gantrain_train::{Branch, check_ranks};
 
+use super::branch::{BranchFlags, flags_for};
 use super::setup::Setup;
+use super::sweep;
 use super::terminal::{print, quoted, say};
-
-const MOST_RUNS: usize = 1000;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -39,7 +39,7 @@ pub struct Arguments {
     dry_run: bool,
 
     /// Run only the preflight, as `gantrain plan` does, on a compute node
-    #[arg(long, conflicts_with = "fit")]
+    #[arg(long, conflicts_with_all = ["fit", "from"])]
     plan: bool,
 
     /// A run for each value, as a job array; repeat it for every combination
@@ -61,6 +61,9 @@ pub struct Arguments {
     /// Resume although the data has changed, which marks the run as not exact
     #[arg(long, conflicts_with = "plan")]
     allow_changed_data: bool,
+
+    #[command(flatten)]
+    branch: BranchFlags,
 
     #[command(flatten, next_help_heading = "Resources (each replaces its key in [cluster])")]
     resources: Resources,
@@ -127,7 +130,8 @@ impl Resources {
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let out = std::path::absolute(arguments.setup.folder(arguments.out.clone())?)?;
-    let runs = runs(&arguments, &out)?;
+    let mut branch = arguments.branch.branch()?;
+    let runs = runs(&arguments, &out, &mut branch)?;
     // Each submission has a folder of its own, so that none changes a job that is queued.
     let folder = (1..)
         .map(|count| out.join("slurm").join(count.to_string()))
@@ -154,6 +158,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         (arguments.auto_fit || fit.is_none()).then(|| "--auto-fit".to_owned())
     });
     words.extend(arguments.allow_changed_data.then(|| "--allow-changed-data".to_owned()));
+    words.extend(branch.as_ref().map(flags_for).transpose()?.into_iter().flatten());
     words.extend(arguments.setup.device_flags());
     words
         .extend(arguments.steps.iter().flat_map(|steps| ["--steps".to_owned(), steps.to_string()]));
@@ -225,30 +230,30 @@ pub fn run(arguments: Arguments) -> Result<()> {
 }
 
 /// Each run's folder and experiment, checked as far as a login node can.
-fn runs(arguments: &Arguments, out: &Path) -> Result<Vec<(PathBuf, Experiment)>> {
-    let combinations = Sweep::combine(&arguments.sweep, MOST_RUNS)?;
-    let run = |(name, changes): (String, Vec<Override>)| {
-        let run = if name.is_empty() { out.to_owned() } else { out.join(name) };
-        let experiment = arguments
-            .setup
-            .experiment(Some(&run), &[arguments.resources.overrides(), changes].concat())?;
+fn runs(
+    arguments: &Arguments,
+    out: &Path,
+    branch: &mut Option<Branch>,
+) -> Result<Vec<(PathBuf, Experiment)>> {
+    let runs = sweep::runs(&arguments.sweep, out)?;
+    branch.iter_mut().for_each(|branch| branch.follow(runs.iter().map(|(run, _)| &**run)));
+    let check = |(run, changes): (PathBuf, Vec<Override>)| {
+        let changes = [arguments.resources.overrides(), changes].concat();
+        let experiment = sweep::check(&arguments.setup, &run, &changes, branch.as_mut())?;
         // Set-up lines may copy the data to the node first.
-        if let DataPath::Path(data) = &experiment.config.data
-            && !data.exists()
-            && experiment.config.cluster.setup.is_empty()
-            && !arguments.dry_run
-        {
-            return Err(bad_input!(
-                "there is no data at {}; set `data.path` or --data",
-                data.display()
-            ));
+        if experiment.config.cluster.setup.is_empty() && !arguments.dry_run {
+            sweep::check_data_exists(&experiment)?;
         }
         if let Some((nodes, each)) = experiment.config.cluster.layout() {
             check_ranks(&*experiment.recipe, nodes * each, arguments.steps)?;
         }
-        check_folder(&run, &experiment).map(|()| (run, experiment))
+        Ok((run, experiment))
     };
-    combinations.into_iter().map(run).collect()
+    let runs = runs.into_iter().map(check).collect::<Result<Vec<_>>>()?;
+    if let Some(branch) = branch.as_ref().filter(|_| !arguments.dry_run) {
+        runs.iter().for_each(|(run, _)| branch.hold_for(run));
+    }
+    Ok(runs)
 }
 
 /// Removes a refused submission, and the folders that were made only for it.

@@ -101,7 +101,7 @@ pub fn import(words: &[String], processes: u64) -> Result<Draft> {
     Ok(draft)
 }
 
-fn typed(text: &str) -> Value {
+pub(super) fn typed(text: &str) -> Value {
     text.parse::<i64>()
         .map(Value::from)
         .or_else(|_| text.parse::<f64>().map(Value::from))

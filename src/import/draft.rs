@@ -12,8 +12,8 @@ use toml_edit::{Array, DocumentMut, Item, Table, Value};
 use super::KeyUse;
 use super::yaml::Keys;
 
-const TABLES: [&str; 8] =
-    ["data", "model", "loss", "optimizer", "schedule", "train", "sample", "fit"];
+const TABLES: [&str; 9] =
+    ["data", "model", "loss", "augment", "optimizer", "schedule", "train", "sample", "fit"];
 
 pub struct Draft {
     /// The config file's stem, unless the user names a file.
@@ -21,6 +21,10 @@ pub struct Draft {
     document: DocumentMut,
     pub mapped: usize,
     pub remarks: Vec<Remark>,
+    /// The warning to give unless the user names the weights that the source starts from.
+    pub(super) awaits_weights: Option<String>,
+    /// The keys that the user did not choose, and that the weights may therefore change.
+    pub(super) guessed: Vec<&'static str>,
 }
 
 pub struct Remark {
@@ -38,7 +42,14 @@ impl Draft {
             table.set_implicit(true);
             document[name] = table.into();
         }
-        let mut draft = Self { name: recipe.to_owned(), document, mapped: 0, remarks: Vec::new() };
+        let mut draft = Self {
+            name: recipe.to_owned(),
+            document,
+            mapped: 0,
+            remarks: Vec::new(),
+            awaits_weights: None,
+            guessed: Vec::new(),
+        };
         draft.set(
             "fit.remedies",
             Value::from_iter(["split", "recompute", "shard", "offload", "tile"]),
@@ -48,7 +59,14 @@ impl Draft {
     }
 
     pub fn of_preset(name: &str, text: &str) -> Result<Self> {
-        Ok(Self { name: name.to_owned(), document: text.parse()?, mapped: 0, remarks: Vec::new() })
+        Ok(Self {
+            name: name.to_owned(),
+            document: text.parse()?,
+            mapped: 0,
+            remarks: Vec::new(),
+            awaits_weights: None,
+            guessed: Vec::new(),
+        })
     }
 
     pub(super) fn table(&mut self, name: &str) -> &mut Item {
@@ -134,9 +152,12 @@ impl Draft {
                 self.warn(format!(
                     "the weights were trained with a `{key}` that gantrain does not have"
                 ));
-            } else if may_change {
+            } else if may_change || self.guessed.contains(&key.as_str()) {
                 self.set(&key, value.to_string().parse::<Value>()?, "as in the weights");
-                self.remark(format!("{key} = {value}, as in the weights"));
+                let stated = experiment.setting(&key).filter(|_| !may_change);
+                let stated = stated.map_or(String::new(), |own| format!(", and not {own}"));
+                let text = format!("{key} = {value}, as in the weights{stated}");
+                self.remarks.push(Remark { text, is_warning: !may_change });
             } else if is_certain {
                 self.warn(format!(
                     "the weights were trained with `{key} = {value}`, and these settings differ"
@@ -151,8 +172,9 @@ impl Draft {
             .iter()
             .map(|path| text_of(&std::path::absolute(path)?))
             .collect::<Result<Array>>()?;
-        if !paths.is_empty() {
-            self.set("train.initial_weights", paths, "--weights");
+        match self.awaits_weights.take() {
+            _ if !paths.is_empty() => self.set("train.initial_weights", paths, "--weights"),
+            warning => warning.into_iter().for_each(|text| self.warn(text)),
         }
         Ok(())
     }

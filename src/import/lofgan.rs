@@ -52,6 +52,9 @@ pub fn import(keys: Keys) -> Result<Draft> {
                 "`model` is {value}, and gantrain has only LoFGAN; if the networks are the same, write `model: LoFGAN`"
             ));
         }
+        if key == "dataset" && value.as_str() == Some("vggface") {
+            draft.set("eval.support", 30, "as in the reference's main_metric.py");
+        }
         let path =
             value.as_str().filter(|_| key == "data_root").map(|own| draft.portable_path(own));
         draft.follow(KEY_USES, &key, path.map_or(value, Into::into));

@@ -8,6 +8,8 @@ mod lofgan;
 mod options;
 mod python;
 mod shell;
+mod stylegan2;
+mod training_options;
 mod yaml;
 
 use std::path::{Path, PathBuf};
@@ -16,6 +18,8 @@ use anyhow::Result;
 
 pub use draft::{Draft, Remark};
 use gantrain_host::error::bad_input;
+use gantrain_recipe::Implied;
+use gantrain_weights::InitialWeights;
 use shell::Launch;
 
 /// What becomes of one of the source's keys.
@@ -30,8 +34,32 @@ enum KeyUse {
 const BESIDE_YAML: [&str; 4] = ["--conf", "--gpu", "--output", "--resume"];
 const OWN_READERS: KeyUse = KeyUse::Unused("gantrain chooses how many threads read the data");
 
-/// A YAML file of LoFGAN or HiSD, a Python script for DDPM, or a script that runs any of them.
+pub fn is_snapshot(path: &Path) -> bool {
+    path.extension().is_some_and(|own| own.eq_ignore_ascii_case("pkl"))
+}
+
+/// The text of a config that has a snapshot's networks.
+pub fn config_of_snapshot(path: &Path) -> Result<String> {
+    let mut draft = stylegan2::snapshot(path)?;
+    let (_, first) = draft.finish(path)?;
+    let is_lacking = |own: &Implied| own.key.starts_with("G.");
+    if let Some(Implied { key, .. }) = InitialWeights::implied(&first)?.into_iter().find(is_lacking)
+    {
+        return Err(bad_input!(
+            "{} has a `{key}` that gantrain does not have, so the pictures would be wrong; use the code that trained it",
+            path.display()
+        ));
+    }
+    draft.adopt(&first)?;
+    Ok(draft.finish(path)?.0)
+}
+
+/// A YAML file of LoFGAN or HiSD, a Python script for DDPM, StyleGAN2's options or snapshot, or a
+/// script that runs any of them.
 pub fn file(path: &Path) -> Result<Draft> {
+    if is_snapshot(path) {
+        return stylegan2::snapshot(path);
+    }
     let name = path.display();
     let text = read(path)?;
     let is = |wanted: &[&str]| {
@@ -47,6 +75,9 @@ pub fn file(path: &Path) -> Result<Draft> {
         is_batch || is(&["sh"]) || text.contains("--dataroot") || text.contains(".py ");
     if is(&["py"]) {
         python_file(path, 1)
+    } else if is(&["json"]) && (text.contains("_kwargs") || text.contains("G_args")) {
+        let text = gantrain_host::files::read_small_text(path)?;
+        training_options::import(&text).map_err(|error| error.context(name.to_string()))
     } else if has_command && !is(&["yaml", "yml"]) {
         let command = shell::command(&text, is_batch);
         command.and_then(|own| plain_words(&own)).map_err(|error| error.context(name.to_string()))
@@ -76,6 +107,9 @@ fn plain_words(words: &[String]) -> Result<Draft> {
         ));
     }
     let launch = Launch::of(words);
+    if stylegan2::is_command(launch.arguments) {
+        return stylegan2::command(launch.arguments);
+    }
     options::check_program(launch.arguments)?;
     let processes = launch.processes();
     let path_of = |text: &str| PathBuf::from(text.replace('\\', "/"));
@@ -134,7 +168,7 @@ fn yaml_file(path: &Path) -> Result<Draft> {
     let mut draft = match () {
         _ if has("tags") || has("lr_gen_mappers") => hisd::import(keys),
         _ if has("n_sample_train") || has("w_recon") => lofgan::import(keys),
-        _ => Err(bad_input!("it has the keys of neither LoFGAN nor HiSD. For pix2pix or CycleGAN, give the command line; for other recipes, start from `gantrain init`")),
+        _ => Err(bad_input!("it has the keys of neither LoFGAN nor HiSD. For pix2pix, CycleGAN or StyleGAN2, give the command line; for other recipes, start from `gantrain init`")),
     }
     .map_err(|error| error.context(name.to_string()))?;
     draft.name = path.file_stem().map_or(draft.name, |stem| stem.to_string_lossy().into_owned());

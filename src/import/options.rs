@@ -130,7 +130,7 @@ const OTHER_PROGRAMS: [(&str, &[&str]); 6] = [
     ),
     ("CUT", &["--CUT_mode", "--lambda_NCE", "--nce_idt", "--nce_layers"]),
     ("BicycleGAN", &["--nz", "--lambda_kl", "--where_add"]),
-    ("StyleGAN", &["--outdir", "--kimg", "--cfg"]),
+    ("the TensorFlow code of StyleGAN2", &["--num-gpus", "--total-kimg", "--mirror-augment"]),
     ("StarGAN", &["--c_dim", "--num_domains", "--selected_attrs"]),
 ];
 

@@ -83,8 +83,10 @@ pub fn command(text: &str, is_batch: bool) -> Result<Vec<String>> {
         commands.extend(parts.filter(|words| !tests_only(words)).map(<[_]>::to_vec));
     }
     let names_settings = |words: &Vec<String>| {
-        let is_option =
-            |word: &String| word.starts_with("--dataroot") || word.starts_with("--conf");
+        let is_option = |word: &String| {
+            ["--dataroot", "--conf", "--data="].iter().any(|own| word.starts_with(own))
+                || word == "--data"
+        };
         words.iter().any(is_option)
     };
     match commands.iter().any(names_settings) {

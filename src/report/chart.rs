@@ -4,9 +4,20 @@ use anyhow::Result;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::html::element;
+use super::html::{element, escape};
 
-const LINE: RGBColor = RGBColor(37, 99, 235);
+const LINES: [RGBColor; 10] = [
+    RGBColor(37, 99, 235),
+    RGBColor(234, 88, 12),
+    RGBColor(22, 163, 74),
+    RGBColor(190, 24, 93),
+    RGBColor(124, 58, 237),
+    RGBColor(8, 145, 178),
+    RGBColor(161, 98, 7),
+    RGBColor(15, 23, 42),
+    RGBColor(244, 114, 182),
+    RGBColor(132, 204, 22),
+];
 const LIMIT: RGBColor = RGBColor(88, 97, 115);
 const MARK: RGBColor = RGBColor(194, 65, 12);
 const RULE: RGBColor = RGBColor(236, 238, 241);
@@ -20,7 +31,8 @@ pub type Point = (f64, f64);
 #[derive(Default)]
 pub struct Chart<'c> {
     pub caption: &'c str,
-    pub points: &'c [Point],
+    /// Each has the colour of its place, and may be empty.
+    pub lines: &'c [Vec<Point>],
     /// The limit's line. With one, the chart is wide and starts from zero.
     pub limit: &'c [Point],
     /// Marked points, which are numbered from 1.
@@ -29,7 +41,7 @@ pub struct Chart<'c> {
 
 impl Chart<'_> {
     pub fn figure(&self) -> Result<String> {
-        let all = || self.points.iter().chain(self.limit).chain(self.marks);
+        let all = || self.lines.iter().flatten().chain(self.limit).chain(self.marks);
         let last = all().map(|point| point.0).fold(2.0, f64::max);
         let (low, high) = all()
             .fold((f64::MAX, f64::MIN), |(low, high), point| (low.min(point.1), high.max(point.1)));
@@ -67,10 +79,14 @@ impl Chart<'_> {
                 4,
                 LIMIT.stroke_width(2),
             ))?;
-            chart.draw_series(
-                LineSeries::new(self.points.to_vec(), LINE.filled().stroke_width(2))
-                    .point_size(if self.points.len() <= MOST_DOTS { 3 } else { 0 }),
-            )?;
+            for (points, colour) in self.lines.iter().zip(LINES.iter().cycle()) {
+                let line = LineSeries::new(points.clone(), colour.filled().stroke_width(2));
+                chart.draw_series(line.point_size(if points.len() <= MOST_DOTS {
+                    3
+                } else {
+                    0
+                }))?;
+            }
             chart.draw_series(
                 self.marks.iter().map(|&mark| TriangleMarker::new(mark, 7, MARK.filled())),
             )?;
@@ -96,6 +112,12 @@ impl Chart<'_> {
         };
         groups.into_iter().map(label).collect()
     }
+}
+
+/// A list item that names the line at this place.
+pub fn legend_entry(index: usize, name: &str) -> String {
+    let RGBColor(red, green, blue) = LINES[index % LINES.len()];
+    format!("<li style=\"border-color: rgb({red} {green} {blue})\">{}</li>", escape(name))
 }
 
 fn tick(&value: &f64) -> String {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use gantrain_host::size::Size;
-use gantrain_train::{EVENTS, METRICS, SCORES, json_lines};
+use gantrain_train::{EVENTS, METRICS, json_lines};
 use serde_json::Value;
 
 use super::chart::Point;
@@ -21,8 +21,11 @@ pub struct RunHistory {
     /// The corners of the limit's line, in bytes.
     pub limits: Vec<Point>,
     pub recoveries: Vec<Recovery>,
-    /// The latest scores for each step and way of measuring.
-    pub scores: Vec<Value>,
+    /// Those of the last line.
+    pub last_losses: BTreeMap<String, f64>,
+    pub learning_rates: BTreeMap<String, Vec<Point>>,
+    /// The images and the seconds of the logged steps.
+    throughput: (f64, f64),
     pub seconds: f64,
     pub is_synthetic: bool,
     pub skipped_images: BTreeSet<String>,
@@ -37,57 +40,82 @@ pub struct Recovery {
     pub is_exact: bool,
 }
 
-pub fn text(value: &Value) -> &str {
+fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-pub fn whole(value: &Value) -> u64 {
+fn whole(value: &Value) -> u64 {
     value.as_u64().unwrap_or(0)
 }
 
+/// An object's numbers, in a range that a chart can span.
+fn numbers(object: &Value) -> BTreeMap<String, f64> {
+    let number = |(name, value): (&String, &Value)| {
+        Some((name.clone(), value.as_f64()?.clamp(f32::MIN.into(), f32::MAX.into())))
+    };
+    object.as_object().into_iter().flatten().filter_map(number).collect()
+}
+
 impl RunHistory {
-    pub fn read(run: &Path) -> Self {
+    /// The metrics go up to `last_step`.
+    pub fn read(run: &Path, last_step: u64) -> Self {
         let mut history = Self::default();
-        history.read_metrics(&run.join(METRICS));
+        history.read_metrics(&run.join(METRICS), last_step);
         history.read_events(&run.join(EVENTS));
-        let key = |scores: &Value| {
-            let metrics = ["swd", "fid", "kid"].map(|metric| scores[metric].is_number());
-            (
-                whole(&scores["step"]),
-                text(&scores["task"]).to_owned(),
-                [&scores["generated"], &scores["real"]].map(whole),
-                metrics,
-            )
-        };
-        history.scores =
-            BTreeMap::from_iter(json_lines(&run.join(SCORES)).map(|scores| (key(&scores), scores)))
-                .into_values()
-                .collect();
         history
     }
 
-    fn read_metrics(&mut self, log: &Path) {
-        self.lines_in_a_point = json_lines(log).count().div_ceil(MOST_POINTS).max(1);
-        let mut lines = json_lines(log).peekable();
+    pub fn images_per_second(&self) -> Option<f64> {
+        let (images, seconds) = self.throughput;
+        (seconds > 0.0).then(|| images / seconds)
+    }
+
+    pub fn peak_bytes(&self) -> Option<u64> {
+        self.peaks.iter().map(|&(_, bytes)| bytes as u64).max()
+    }
+
+    fn read_metrics(&mut self, log: &Path, last_step: u64) {
+        let lines = || json_lines(log).filter(|line| whole(&line["step"]) <= last_step);
+        self.lines_in_a_point = lines().count().div_ceil(MOST_POINTS).max(1);
+        let mut lines = lines().peekable();
+        let mut images_before = None;
         while lines.peek().is_some() {
             let mut sums = BTreeMap::<String, Point>::new();
+            let mut rates = BTreeMap::new();
             let mut step = 0.0;
             let mut peak = 0;
             for line in lines.by_ref().take(self.lines_in_a_point) {
                 (step, peak) = (whole(&line["step"]) as f64, peak.max(whole(&line["peak_bytes"])));
                 self.seconds = line["seconds"].as_f64().unwrap_or(self.seconds);
-                for (name, loss) in line["loss"].as_object().into_iter().flatten() {
-                    if let Some(loss) = loss.as_f64() {
-                        let (count, sum) = sums.entry(name.clone()).or_default();
-                        (*count, *sum) =
-                            (*count + 1.0, *sum + loss.clamp(f32::MIN.into(), f32::MAX.into()));
-                    }
+                self.note_throughput(&line, &mut images_before);
+                rates = numbers(&line["learning_rate"]);
+                let losses = numbers(&line["loss"]);
+                // A lazy regulariser is not on every line.
+                self.last_losses.extend(losses.clone());
+                for (name, loss) in &losses {
+                    let (count, sum) = sums.entry(name.clone()).or_default();
+                    (*count, *sum) = (*count + 1.0, *sum + loss);
                 }
             }
             self.peaks.push((step, peak as f64));
             for (name, (count, sum)) in sums {
                 self.losses.entry(name).or_default().push((step, sum / count));
             }
+            for (name, rate) in rates {
+                self.learning_rates.entry(name).or_default().push((step, rate));
+            }
+        }
+    }
+
+    /// The first release logged only the time of the line's own step.
+    fn note_throughput(&mut self, line: &Value, images_before: &mut Option<u64>) {
+        let (images, batch) = (whole(&line["images"]), whole(&line["batch_size"]));
+        let new =
+            images_before.replace(images).map_or(batch, |own| images.saturating_sub(own)) as f64;
+        let rate = (line["images_per_second"].as_f64())
+            .or_else(|| Some(batch as f64 / line["step_seconds"].as_f64()?));
+        if let Some(rate) = rate.filter(|&rate| rate > 0.0) {
+            self.throughput = (self.throughput.0 + new, self.throughput.1 + new / rate);
         }
     }
 

@@ -1,8 +1,5 @@
 //! The pieces of markup. Each takes plain text, and escapes it.
 
-/// The policy forbids scripts and fetching, whatever the page holds.
-pub const HEAD: &str = "<meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">
-<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">";
 /// A longer table starts folded.
 const MOST_OPEN_ROWS: usize = 16;
 
@@ -18,17 +15,16 @@ pub fn note(text: &str) -> String {
     format!("<p class=\"note\">{}</p>\n", escape(text))
 }
 
-pub fn table<const N: usize>(
-    heads: [&str; N],
-    rows: impl IntoIterator<Item = [String; N]>,
+pub fn table(
+    heads: &[impl AsRef<str>],
+    rows: impl IntoIterator<Item = impl AsRef<[String]>>,
 ) -> String {
-    let rows = Vec::from_iter(
-        rows.into_iter()
-            .map(|row| format!("<tr>{}</tr>\n", row.map(|cell| element("td", &cell)).concat())),
-    );
+    let cells = |row: &[String]| String::from_iter(row.iter().map(|cell| element("td", cell)));
+    let rows =
+        Vec::from_iter(rows.into_iter().map(|row| format!("<tr>{}</tr>\n", cells(row.as_ref()))));
     let table = format!(
         "<div class=\"scroll\"><table>\n<tr>{}</tr>\n{}</table></div>\n",
-        heads.map(|head| element("th", head)).concat(),
+        String::from_iter(heads.iter().map(|head| element("th", head.as_ref()))),
         rows.concat()
     );
     match rows.len() {

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use gantrain_fit::FitFile;
 use gantrain_host::size::{MIB, Size, duration};
-use gantrain_train::RunStatus;
+use gantrain_train::{RunStatus, ScoreSeries};
 
 use super::chart::{Chart, Point};
-use super::history::{RunHistory, text, whole};
+use super::history::RunHistory;
 use super::html::{element, note, table};
 
 pub fn overview(status: &RunStatus, history: &RunHistory, record: &FitFile) -> String {
@@ -88,51 +88,40 @@ pub fn losses(history: &RunHistory) -> Result<String> {
     Ok(format!("<h2>Losses</h2>\n{}{}", note(&method), charts(&history.losses)?))
 }
 
-pub fn scores(RunHistory { scores, .. }: &RunHistory) -> Result<String> {
-    if scores.is_empty() {
+/// Where a branch comes from.
+pub fn parent(status: &RunStatus) -> String {
+    status.parent.as_ref().map_or(String::new(), |parent| {
+        let list = String::from_iter(parent.differences().iter().map(|line| element("li", line)));
+        format!(
+            "<h2>Parent</h2>\n{}<ul>{list}</ul>",
+            element("p", &format!("This run branched from {parent}."))
+        )
+    })
+}
+
+pub fn scores(all: &[ScoreSeries]) -> Result<String> {
+    if all.is_empty() {
         return Ok(String::new());
     }
-    let mut series = BTreeMap::<String, Vec<Point>>::new();
-    for (line, metric) in
-        scores.iter().flat_map(|line| ["swd", "fid", "kid"].map(|metric| (line, metric)))
-    {
-        let name = format!(
-            "{} on {} pictures of {} {}",
-            metric.to_uppercase(),
-            line["generated"],
-            text(&line["size"]),
-            text(&line["task"])
-        );
-        series
-            .entry(name)
-            .or_default()
-            .extend(line[metric].as_f64().map(|score| (whole(&line["step"]) as f64, score)));
-    }
-    series.retain(|_, points| points.len() > 1);
-    let rows = scores.iter().map(|line| {
-        let score = |metric: &str, digits: usize| {
-            line[metric].as_f64().map_or("–".to_owned(), |score| format!("{score:.digits$}"))
-        };
-        let pictures = format!(
-            "{} of {} against {} real {}",
-            line["generated"],
-            text(&line["size"]),
-            line["real"],
-            text(&line["task"])
-        );
-        [line["step"].to_string(), score("swd", 2), score("fid", 2), score("kid", 5), pictures]
+    let name = |series: &ScoreSeries| series.metric.to_string().to_uppercase();
+    let curves = all.iter().filter(|series| series.by_step.len() > 1).map(|series| {
+        let points = series.by_step.iter().map(|(&step, &score)| (step as f64, score));
+        let better = if series.is_higher_better() { "higher" } else { "lower" };
+        (format!("{} ({better} is better): {}", name(series), series.method), points.collect())
     });
-    let is_standard = scores.iter().all(|line| line["standard_inception"] != false);
-    let caution = if is_standard {
-        ""
-    } else {
-        " FID and KID used other Inception weights than the standard file, so they may not be comparable with published figures."
-    };
+    let rows = all.iter().flat_map(|series| {
+        series.by_step.iter().map(|(step, &score)| {
+            [name(series), step.to_string(), series.metric.show(score), series.method.clone()]
+        })
+    });
+    let caution = all.iter().any(|series| series.line.standard_inception == Some(false)).then(|| {
+        note("Other Inception weights than the standard file were used, so their scores may not be comparable with published figures.")
+    });
     Ok(format!(
         "<h2>Evaluation</h2>\n{}{}{}",
-        note(&format!("Lower is better.{caution}")),
-        charts(&series)?,
-        table(["Step", "SWD × 1000", "FID", "KID", "Pictures"], rows)
+        caution.unwrap_or_default(),
+        charts(&curves.collect())?,
+        table(&["Metric", "Step", "Score", "Method"], rows)
     ))
 }
 
@@ -157,10 +146,10 @@ pub fn memory(RunHistory { peaks, limits, recoveries, .. }: &RunHistory) -> Resu
             format!("{}{verdict}", recovery.change),
         ]
     });
-    let figure = Chart { caption, points: &points, limit: &limit, marks: &marks }.figure()?;
+    let figure = Chart { caption, lines: &[points], limit: &limit, marks: &marks }.figure()?;
     Ok(format!(
         "<h2>Memory</h2>\n{figure}{}",
-        table(["Recovery", "Step", "Where", "Cause", "Change"], rows)
+        table(&["Recovery", "Step", "Where", "Cause", "Change"], rows)
     ))
 }
 
@@ -177,12 +166,12 @@ pub fn plan(record: &FitFile) -> String {
     let about = note(
         "How each pass is computed, from fit.toml. Another run can start from these plans with --fit.",
     );
-    format!("<h2>Plan</h2>\n{about}{}", table(["Stage", "Pass", "Batch", "Peak", "Plan"], rows))
+    format!("<h2>Plan</h2>\n{about}{}", table(&["Stage", "Pass", "Batch", "Peak", "Plan"], rows))
 }
 
 fn charts(series: &BTreeMap<String, Vec<Point>>) -> Result<String> {
-    let figures = series
-        .iter()
-        .map(|(caption, points)| Chart { caption, points, ..Chart::default() }.figure());
+    let figures = series.iter().map(|(caption, points)| {
+        Chart { caption, lines: std::slice::from_ref(points), ..Chart::default() }.figure()
+    });
     Ok(format!("<div class=\"grid\">{}</div>\n", figures.collect::<Result<String>>()?))
 }

@@ -13,7 +13,7 @@ const MOST: usize = 12;
 const LONGEST_SIDE: usize = 800;
 const QUALITY: u8 = 90;
 
-pub fn write(folder: &Path, page: &mut impl Write) -> Result<()> {
+pub fn write(folder: &Path, page: &mut dyn Write) -> Result<()> {
     let step_of = |path: &PathBuf| {
         path.file_name()?.to_str()?.strip_prefix("step-")?.strip_suffix(".png")?.parse::<u64>().ok()
     };
@@ -31,16 +31,17 @@ pub fn write(folder: &Path, page: &mut impl Write) -> Result<()> {
         "<h2>Samples</h2>\n<p class=\"note\">{shown} of the {all} previews in samples/, which has them at full size.</p>\n<div class=\"grid\">"
     )?;
     for (step, path) in (0..shown).map(|index| &previews[index * (all - 1) / (shown - 1).max(1)]) {
-        let picture = match shrink(path) {
-            Ok(jpeg) => format!(
-                "<img alt=\"Samples at step {step}\" src=\"data:image/jpeg;base64,{}\">",
-                BASE64_STANDARD.encode(jpeg)
-            ),
-            Err(_) => "<p>This preview cannot be read.</p>".to_owned(),
-        };
+        let picture = picture(path, &format!("Samples at step {step}"))
+            .unwrap_or_else(|_| "<p>This preview cannot be read.</p>".to_owned());
         writeln!(page, "<figure><figcaption>Step {step}</figcaption>{picture}</figure>")?;
     }
     Ok(writeln!(page, "</div>")?)
+}
+
+/// An `img` element that holds a PNG file's picture.
+pub fn picture(path: &Path, description: &str) -> Result<String> {
+    let (alt, jpeg) = (super::html::escape(description), BASE64_STANDARD.encode(shrink(path)?));
+    Ok(format!("<img alt=\"{alt}\" src=\"data:image/jpeg;base64,{jpeg}\">"))
 }
 
 /// Averages squares of pixels, holding one row of the original at a time.

@@ -12,10 +12,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 use gantrain_data::{ChwImage, Files, Loader, Ranges, Rendering, Resize, ResizeTo, Shape};
 use gantrain_device::Ranks;
-use gantrain_eval::EvalSamples;
 use gantrain_eval::pipeline::Pipeline;
+use gantrain_eval::{EvalSamples, UnseenClass};
 use gantrain_host::error::bad_input;
-use gantrain_recipe::Inputs;
+use gantrain_recipe::{Inputs, Seed};
 
 pub use format::{Encoding, Format};
 pub use output::Output;
@@ -28,14 +28,18 @@ pub enum SampleSource<'o> {
     Noise,
     /// Input files, and whether to resize them as training does.
     Files(&'o Files, bool),
-    /// This many samples of the run's own data.
-    Data(&'o mut Loader, usize),
+    /// This many samples of the run's own data, or all of a split.
+    Data(&'o mut Loader, Option<usize>),
+    /// The episodes of the few-shot protocol, so many for each class.
+    Unseen(&'o mut Loader, Vec<UnseenClass>, usize),
 }
 
 /// One set of inputs to the generator, and the name for its outputs.
 struct Subject {
     name: PathBuf,
     inputs: Vec<ChwImage>,
+    /// It replaces the job's.
+    seed: Option<Seed>,
 }
 
 pub struct SampleJob<'o> {
@@ -61,6 +65,12 @@ pub fn shape_for(pipeline: &Pipeline, as_in_training: bool) -> Shape {
     }
 }
 
+/// No sample of a split comes twice.
+fn examples(pipeline: &Pipeline, loader: &Loader, wanted: Option<usize>) -> usize {
+    let all = EvalSamples::of_inputs(pipeline, loader).different;
+    wanted.filter(|&count| loader.options().split.is_none() || count < all).unwrap_or(all)
+}
+
 impl SampleJob<'_> {
     /// Generates the images into `output`, and returns how many.
     pub fn fill(mut self, pipeline: &mut Pipeline, output: &mut Output) -> Result<usize> {
@@ -71,7 +81,8 @@ impl SampleJob<'_> {
             SampleSource::Files(files, _) if pipeline.generator.inputs != Inputs::Episode => {
                 files.iter().count()
             }
-            SampleSource::Data(_, count) => *count,
+            SampleSource::Data(loader, count) => examples(pipeline, loader, *count),
+            SampleSource::Unseen(_, classes, each) => classes.len() * each,
             _ => 1,
         };
         output.expect(subjects, seeds)?;
@@ -104,17 +115,27 @@ impl SampleJob<'_> {
         let mut warned = BTreeSet::new();
         match &mut self.origin {
             SampleSource::Noise => {
-                visit(pipeline, Subject { name: PathBuf::new(), inputs: Vec::new() })
+                visit(pipeline, Subject { name: PathBuf::new(), inputs: Vec::new(), seed: None })
             }
             SampleSource::Data(loader, count) => {
                 let mut samples = EvalSamples::of_inputs(pipeline, loader);
                 let device = pipeline.executor.device().clone();
-                (0..*count).try_for_each(|example| {
+                (0..examples(pipeline, loader, *count)).try_for_each(|example| {
+                    let name = match loader.options().split {
+                        Some(_) => samples.next_name(loader),
+                        None => format!("example-{example:04}.png").into(),
+                    };
                     let inputs = samples.next(pipeline, loader, &device)?;
-                    visit(
-                        pipeline,
-                        Subject { name: format!("example-{example:04}.png").into(), inputs },
-                    )
+                    visit(pipeline, Subject { name, inputs, seed: None })
+                })
+            }
+            SampleSource::Unseen(loader, classes, each) => {
+                let device = pipeline.executor.device().clone();
+                (0..classes.len() * *each).try_for_each(|index| {
+                    let (class, number) = (index / *each, index % *each);
+                    let (inputs, seed) = classes[class].episode(pipeline, loader, number, &device)?;
+                    let name = format!("{class}_{number:03}.png").into();
+                    visit(pipeline, Subject { name, inputs, seed: Some(seed) })
                 })
             }
             SampleSource::Files(files, _) if pipeline.generator.inputs == Inputs::Episode => {
@@ -128,7 +149,7 @@ impl SampleJob<'_> {
                         inputs.len()
                     ));
                 }
-                visit(pipeline, Subject { name: PathBuf::new(), inputs })
+                visit(pipeline, Subject { name: PathBuf::new(), inputs, seed: None })
             }
             &mut SampleSource::Files(files, resizes) => files.iter().try_for_each(|file| {
                 let rendering = Rendering { shape: shape_for(pipeline, resizes), range };
@@ -143,7 +164,7 @@ impl SampleJob<'_> {
                         if self.is_paired && input.looks_like_a_pair && warned.insert(None) {
                             (self.warn)(&format!("WARNING: {name} is twice as wide as high. If it holds a pair side by side, add --pairs"));
                         }
-                        visit(pipeline, Subject { name: file.relative(), inputs: vec![input.image] })
+                        visit(pipeline, Subject { name: file.relative(), inputs: vec![input.image], seed: None })
                     }
                     Err(problem) => {
                         (self.warn)(&format!("WARNING: skipping an image: {problem}"));

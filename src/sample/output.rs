@@ -8,6 +8,7 @@ use anyhow::Result;
 use gantrain_data::{ChwImage, DataOptions};
 use gantrain_eval::pipeline::Pipeline;
 use gantrain_host::error::bad_input;
+use gantrain_host::files::resolved_path;
 use gantrain_train::Grid;
 
 use super::{Encoding, Format, Seeds, Subject, format};
@@ -25,6 +26,7 @@ pub struct Output {
     subjects: usize,
     /// The number of images for each subject.
     pictures: usize,
+    table_columns: Option<usize>,
     grid: Option<Grid>,
     /// The next position in the current subject's strip. Images from noise have no strips.
     next_place: Option<usize>,
@@ -52,9 +54,9 @@ impl Output {
         {
             return Err(bad_input!("--out {name} must be a .png or .tif file, or a folder"));
         }
-        let target = real_path(&path);
+        let target = resolved_path(&path);
         if let Some(input) =
-            named.iter().find(|input| !is_grid && target.starts_with(real_path(input)))
+            named.iter().find(|input| !is_grid && target.starts_with(resolved_path(input)))
         {
             return Err(bad_input!(
                 "--out {name} would put pictures among the inputs in {}; choose another place",
@@ -62,7 +64,7 @@ impl Output {
             ));
         }
         let inputs = inputs
-            .map(|input| real_path(&input))
+            .map(|input| resolved_path(&input))
             .filter(|input| input.starts_with(&target))
             .collect();
         let output = Self {
@@ -73,6 +75,7 @@ impl Output {
             options: options.clone(),
             subjects: 1,
             pictures: 1,
+            table_columns: None,
             grid: None,
             next_place: None,
             stem: PathBuf::new(),
@@ -86,6 +89,7 @@ impl Output {
 
     pub(super) fn expect(&mut self, subjects: usize, seeds: &Seeds) -> Result<()> {
         (self.subjects, self.pictures) = (subjects, seeds.len());
+        self.table_columns = seeds.table_columns();
         if self.has_grid() && self.needs_floats() {
             return Err(bad_input!(
                 "a grid of several pictures is an 8-bit PNG; for another format, give --out a folder"
@@ -106,7 +110,7 @@ impl Output {
     pub(super) fn begin(
         &mut self,
         pipeline: &mut Pipeline,
-        Subject { name, inputs }: &Subject,
+        Subject { name, inputs, .. }: &Subject,
     ) -> Result<()> {
         self.stem = self.claim(name);
         // A subject's images share a folder.
@@ -126,7 +130,11 @@ impl Output {
             Some(grid) => grid,
             None => pipeline.retry(
                 "holding one grid of all the pictures (--out FOLDER needs none)",
-                |device| Ok(Grid::new(samples, size, &strip, device)?.showing(&self.options)),
+                |device| {
+                    let cells = samples + usize::from(self.table_columns.is_some());
+                    let grid = Grid::new(cells, size, &strip, device)?.showing(&self.options);
+                    Ok(self.table_columns.into_iter().fold(grid, Grid::into_table))
+                },
             )?,
         };
         let grid = self.grid.insert(grid);
@@ -231,13 +239,4 @@ impl Output {
             .find(|stem: &PathBuf| self.stems.insert(key(stem)))
             .expect("the numbers do not end")
     }
-}
-
-/// The absolute path with links followed, as far as it exists.
-fn real_path(path: &Path) -> PathBuf {
-    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
-    let real = path
-        .ancestors()
-        .find_map(|known| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?)));
-    real.map_or(path, |real| real.components().collect())
 }

@@ -99,13 +99,13 @@ fn follow(
 
 fn make(
     pipeline: &mut Pipeline,
-    Subject { name, inputs }: &Subject,
+    Subject { name, inputs, seed }: &Subject,
     seeds: &Seeds,
     indices: &Range<usize>,
     on_progress: &dyn Fn(f64),
     take: &mut dyn FnMut(&mut Pipeline, usize, ChwImage) -> Result<()>,
 ) -> Result<()> {
-    let seed = |index| seeds.at(indices.start + index);
+    let seed = |index| seed.unwrap_or_else(|| seeds.at(indices.start + index));
     let made = pipeline.make(
         (indices.len(), &seed),
         inputs,

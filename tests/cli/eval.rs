@@ -13,11 +13,12 @@ fn evaluating_while_training_changes_no_weight_and_agrees_with_the_command() {
     }
     assert!(project.weights("plain", 5) == project.weights("runs/run", 5));
     project.run("eval runs/run").exits(0);
-    let scores = project.json_lines("runs/run/eval.jsonl");
+    let mut scores = project.json_lines("runs/run/eval.jsonl");
     assert_eq!(
         Vec::from_iter(scores.iter().map(|line| line["step"].as_u64().unwrap())),
         [2, 4, 5, 5]
     );
+    scores[3]["in_training"] = true.into();
     assert!(scores[2] == scores[3] && scores[1]["swd"] != scores[2]["swd"]);
 
     project.run("eval runs/run --data builtin:fashion-mnist").exits(0).says("not added");

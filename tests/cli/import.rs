@@ -51,7 +51,7 @@ tags:
 ";
 
 /// Every setting, as a run folder records them. Only `data.path` is as the file has it.
-fn settings(project: &Project, config: &str) -> (toml::Table, toml::Value) {
+pub fn settings(project: &Project, config: &str) -> (toml::Table, toml::Value) {
     project
         .run(&format!("plan {config}.toml --dry-run --steps 1 --data synthetic --memory 2G"))
         .exits(0);

@@ -108,6 +108,7 @@ fn each_rank_fits_its_own_budget_and_all_agree_with_one_process() {
         ("cyclegan-small", ""),
         ("lofgan-small", ""),
         ("hisd-small", ""),
+        ("stylegan2-small", "--set augment.p=0.5 --set model.classes=10"),
         ("ddpm-small", "--set sample.timesteps=2"),
     ] {
         let project = preset(name);

@@ -18,6 +18,7 @@ fn each_small_preset_trains_previews_and_resumes() {
         ("cyclegan-small", "cycle_B", 6),
         ("hisd-small", "g_sty", 8),
         ("ddpm-small", "loss", 1),
+        ("stylegan2-small", "g_adv", 1),
     ] {
         let project = preset(name);
         let train = "run.toml --set train.sample_count=1 --set train.batch_size=2";

@@ -61,13 +61,7 @@ fn assert_same_picture(actual: &Path, expected: &Path) {
 
 pub fn copy_run(stored: &Path) -> Project {
     let project = Project::new(&fs::read_to_string(stored.join("run/config.toml")).unwrap());
-    for entry in walkdir::WalkDir::new(stored.join("run")) {
-        let path = entry.unwrap().into_path();
-        if path.is_file() {
-            let name = path.strip_prefix(stored).unwrap().to_str().unwrap();
-            project.write(name, fs::read(&path).unwrap());
-        }
-    }
+    project.copy_in(&stored.join("run"), "run");
     project
 }
 

@@ -34,6 +34,7 @@ fn each_small_preset_goes_through_train_sample_eval_report_and_export() {
         ("cyclegan-small", "12 pictures", "G_A G_B D_A D_B"),
         ("hisd-small", "12 pictures", "gen gen_ema dis"),
         ("ddpm-small", "3 pictures", "unet unet_ema"),
+        ("stylegan2-small", "3 pictures", "gen gen_ema dis"),
     ] {
         let project = trained(preset(name));
         project.run("sample runs/run --count 3").exits(0).says(pictures);

@@ -81,6 +81,16 @@ impl Project {
         fs::write(self.path(name), contents).unwrap();
     }
 
+    /// Copies a folder's files into the folder `name`.
+    pub fn copy_in(&self, folder: &std::path::Path, name: &str) {
+        for path in walkdir::WalkDir::new(folder).into_iter().map(|own| own.unwrap().into_path()) {
+            if path.is_file() {
+                let inside = path.strip_prefix(folder).unwrap().to_str().unwrap();
+                self.write(&format!("{name}/{inside}"), fs::read(&path).unwrap());
+            }
+        }
+    }
+
     pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.path(name)).unwrap()
     }
@@ -96,7 +106,9 @@ impl Project {
             .current_dir(self.0.path())
             .env("RAYON_NUM_THREADS", "2")
             .env("XDG_CACHE_HOME", self.path("cache"))
-            .env_remove("TORCH_HOME")
+            .envs(
+                ["TORCH_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE"].map(|name| (name, "")),
+            )
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
         command

@@ -66,11 +66,20 @@ fn command_for(count: usize) -> Result<Command> {
 }
 
 /// Runs the ranks once. The report is that of the rank whose end caused the others'.
-pub fn run(count: usize, worker_exit: Option<&WorkerExit>, watch: &mut Watch) -> Result<Report> {
+pub fn run(
+    count: usize,
+    flags: &[String],
+    worker_exit: Option<&WorkerExit>,
+    watch: &mut Watch,
+) -> Result<Report> {
     let prepare = os::prepare_launcher()
         .ok_or_else(|| bad_input!("several ranks need Linux; leave out --ranks"))?;
     let mut command = command_for(count)?;
-    command.args(["-n", &count.to_string()]).arg(os::program()?).args(std::env::args_os().skip(1));
+    command
+        .args(["-n", &count.to_string()])
+        .arg(os::program()?)
+        .args(flags)
+        .args(std::env::args_os().skip(1));
     command.env(SUPERVISED, serde_json::to_string(&worker_exit)?);
     prepare(command.stdin(Stdio::null()).stdout(Stdio::piped()));
     let name = command.get_program().display().to_string();

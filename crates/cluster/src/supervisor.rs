@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use gantrain_host::os::{self, End, Finished, Stopper, Watch};
+use gantrain_host::os::{self, End, Finished, Watch};
 use gantrain_host::size::Size;
 use gantrain_ranks::{Launch, STALLED};
 use serde::{Deserialize, Serialize};
@@ -73,11 +73,6 @@ pub enum Ending {
     OutOfCpuTime(u64, bool),
 }
 
-pub struct SupervisorOutcome {
-    pub ending: Ending,
-    pub stopped_by: Option<Stopper>,
-}
-
 /// `None` unless this process is a worker. A worker is also set to die with its supervisor.
 pub fn worker_args() -> Option<WorkerArgs> {
     let worker_args: WorkerArgs = serde_json::from_str(&std::env::var(WORKER).ok()?).ok()?;
@@ -96,31 +91,21 @@ pub fn hand_over(worker_args: &WorkerArgs, code: u8) -> u8 {
 }
 
 /// Runs this program again as a worker.
-fn run_worker(worker_args: &WorkerArgs, watch: &mut Watch) -> Result<Report> {
+fn run_worker(worker_args: &WorkerArgs, flags: &[String], watch: &mut Watch) -> Result<Report> {
     let mut command = Command::new(os::program()?);
-    command.args(std::env::args_os().skip(1)).env(WORKER, serde_json::to_string(worker_args)?);
+    command
+        .args(flags)
+        .args(std::env::args_os().skip(1))
+        .env(WORKER, serde_json::to_string(worker_args)?);
     launcher::set_defaults(&mut command, if worker_args.is_rank { &FOR_RANKS } else { &[] });
     let Finished { end, peak_resident, exhausted_cpu_seconds } =
         watch.run(&mut command).context("cannot run the worker")?;
     Ok(Report { end: Some(end), peak_resident, exhausted_cpu_seconds, rank: None })
 }
 
-/// Runs workers, or so many ranks, until they exit. `newest_step` tells whether restarts make
-/// progress.
-pub fn supervise(
-    run: &Path,
-    ranks: usize,
-    newest_step: &dyn Fn() -> u64,
-    say: &dyn Fn(&str),
-) -> Result<SupervisorOutcome> {
-    let mut watch = Watch::new()?;
-    let ending = keep_alive(run, ranks, newest_step, say, &mut watch)?;
-    Ok(SupervisorOutcome { ending, stopped_by: watch.stopped_by() })
-}
-
 pub fn launch_once(ranks: usize) -> Result<Ending> {
     let mut watch = Watch::new()?;
-    let report = launcher::run(ranks, None, &mut watch)?;
+    let report = launcher::run(ranks, &[], None, &mut watch)?;
     Ok(report.ending(&watch, false).unwrap_or_else(|kind| report.as_failure(kind)))
 }
 
@@ -135,7 +120,7 @@ pub fn monitor(launch: &Launch) -> Result<Result<Ending, u8>> {
         reports: supervised.is_some(),
     };
     let mut watch = Watch::new()?;
-    let report = run_worker(&worker_args, &mut watch)?;
+    let report = run_worker(&worker_args, &[], &mut watch)?;
     let report = Report { rank: Some((launch.index, os::host_name())), ..report };
     Ok(match report.end {
         _ if !worker_args.reports => {
@@ -192,9 +177,12 @@ impl Report {
     }
 }
 
-fn keep_alive(
+/// Runs workers, or so many ranks, until they exit. They get `flags` before this process's arguments.
+/// `newest_step` tells whether restarts make progress.
+pub fn supervise(
     run: &Path,
     ranks: usize,
+    flags: &[String],
     newest_step: &dyn Fn() -> u64,
     say: &dyn Fn(&str),
     watch: &mut Watch,
@@ -207,11 +195,12 @@ fn keep_alive(
     loop {
         let stale = WorkerStatus::read(run);
         let report = if ranks > 1 {
-            launcher::run(ranks, worker_exit.as_ref(), watch)?
+            launcher::run(ranks, flags, worker_exit.as_ref(), watch)?
         } else {
             let (supervisor, worker_exit) = (std::process::id(), worker_exit.take());
             run_worker(
                 &WorkerArgs { supervisor, worker_exit, is_rank: false, reports: false },
+                flags,
                 watch,
             )?
         };

@@ -115,11 +115,11 @@ impl Document {
         let mut merged = Table::try_from(defaults)?;
         for (key, value) in given.into_iter().filter(|(key, _)| only.is_none_or(|only| only == key))
         {
-            // People write a count of steps as 1e5.
+            // People write a count of steps as 1e5. A key without a default may be a count too.
             let whole = value.as_float().filter(|number| {
                 number.fract() == 0.0
                     && number.abs() < 1e15
-                    && merged.get(&key).is_some_and(Value::is_integer)
+                    && merged.get(&key).is_none_or(Value::is_integer)
             });
             merged.insert(key, whole.map_or(value, |number| Value::Integer(number as i64)));
         }

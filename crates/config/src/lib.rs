@@ -17,8 +17,9 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 pub use cluster::Cluster;
+pub use data::validate as validate_data;
 pub use document::Document;
-pub use eval::{Eval, MOST_IMAGES, Metric};
+pub use eval::{Eval, Features, MOST_IMAGES, Metric, Protocol, SsimWindow, is_hub_name};
 pub use overrides::Override;
 pub use per_resolution::PerResolution;
 pub use sweep::Sweep;
@@ -58,6 +59,8 @@ pub struct Train {
     pub checkpoint_every: u64,
     pub checkpoint_minutes: f64,
     pub keep_checkpoints: usize,
+    /// Steps between the checkpoints that are kept for good, where 0 is never.
+    pub keep_every: u64,
     /// Files of weights to start from, instead of random ones.
     pub initial_weights: Vec<PathBuf>,
 }
@@ -74,6 +77,7 @@ impl Default for Train {
             checkpoint_every: 5000,
             checkpoint_minutes: 30.0,
             keep_checkpoints: 5,
+            keep_every: 0,
             initial_weights: Vec::new(),
         }
     }
@@ -193,6 +197,7 @@ impl Config {
             "checkpoint_every",
             "checkpoint_minutes",
             "keep_checkpoints",
+            "keep_every",
         ];
         ["data.path", "data.layout", "data.sides", "data.preview_bands"].contains(&key)
             || ["sample.", "cluster.", "eval."].iter().any(|table| key.starts_with(table))

@@ -22,7 +22,7 @@ impl FromStr for Sweep {
             text.split_once('=').ok_or("write KEY=A,B,C, such as train.seed=1,2,3")?;
         if key.trim().starts_with("cluster.") {
             return Err(
-                "the jobs of an array share their resources, so submit each of these by itself"
+                "the runs of a sweep share their resources, so submit each of these by itself"
                     .to_owned(),
             );
         }
@@ -63,7 +63,11 @@ impl Sweep {
     /// Every combination, with a name that no other has. Without sweeps there is one, with no name.
     pub fn combine(sweeps: &[Self], most: usize) -> Result<Vec<(String, Vec<Override>)>> {
         if sweeps.iter().fold(1usize, |count, sweep| count.saturating_mul(sweep.0.len())) > most {
-            return Err(bad_input!("--sweep makes more than {most} runs; submit them in parts"));
+            return Err(bad_input!("--sweep makes more than {most} runs; make them in parts"));
+        }
+        let mut keys = BTreeSet::new();
+        if let Some(key) = sweeps.iter().map(|own| &own.0[0].1.key).find(|&key| !keys.insert(key)) {
+            return Err(bad_input!("--sweep names `{key}` twice; list all of its values in one"));
         }
         let mut runs = vec![(String::new(), Vec::new())];
         for Self(choices) in sweeps {

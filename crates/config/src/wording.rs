@@ -36,6 +36,8 @@ const OTHER_NAMES: &[(&str, &str)] = &[
     ("lr_policy", "policy"),
     ("max_iter", "steps"),
     ("num_classes", "classes"),
+    ("cond", "classes"),
+    ("batch_gpu", "memory"),
     ("w_gp", "penalty_weight"),
     ("n_sample_train", "shots"),
 ];

@@ -1,6 +1,5 @@
 //! Finds pairs, domains or classes in the data at `data.path`.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,16 +10,17 @@ use gantrain_host::error::bad_input;
 use gantrain_image::decode::has_decodable_extension;
 
 use super::archive;
+use super::classes::{Classes, by_first_axis, by_label, by_subfolder, subset, with_gaps};
 use super::collection::Collection;
 use super::dataset::{Dataset, Group};
 use super::folder::Folder;
 use super::idx::{self, Idx};
+use super::labels;
 use super::listing::Listing;
 use super::lists::{self, ListSchedule, TagLists};
 use super::npy::{self, Npy};
 use super::outline::Outlines;
 use super::pairs::{self, Pairing, Sides, TwoSided};
-use super::source::{Selection, Source};
 use crate::{DataOptions, DataPath, Ranges};
 
 const SYNTHETIC_IMAGES: usize = 1 << 20;
@@ -51,8 +51,8 @@ pub enum DatasetKind {
 }
 
 impl DatasetKind {
-    /// One image with its class: a subfolder, an IDX file's label or the first axis of an array.
-    /// Only the first `classes` classes are used, and an epoch shows each of their images once.
+    /// One image with its class: a subfolder, a label in `dataset.json` or an IDX file, or the first
+    /// axis of an array. Only the first `classes` classes are used, and an epoch shows each of their images once.
     #[track_caller]
     pub fn labeled(classes: usize) -> Self {
         assert!(classes > 0, "`DatasetKind::labeled` needs at least one class");
@@ -69,9 +69,6 @@ impl DatasetKind {
         Self::Unpaired { swapped: false, most: None }
     }
 }
-
-/// Classes by name, each a range of one source.
-type Classes = (Arc<dyn Source>, Vec<(String, Range<usize>)>);
 
 enum Found<'p> {
     Synthetic,
@@ -90,7 +87,7 @@ impl Dataset {
         let found = find(path, options, host)?;
         let (mut pairing, mut warnings) = (None, Vec::new());
         let (training, held_out) = match dataset_kind {
-            DatasetKind::Single => (vec![found.single(host)?], Vec::new()),
+            DatasetKind::Single => (subset(vec![found.single(host)?], options.subset), Vec::new()),
             DatasetKind::Paired { swapped, most } | DatasetKind::Unpaired { swapped, most } => {
                 let paired = matches!(dataset_kind, DatasetKind::Paired { .. });
                 let (mut training, held_out);
@@ -102,8 +99,16 @@ impl Dataset {
                 });
                 (training, held_out)
             }
-            DatasetKind::Labeled { classes } => (found.classes(classes, 1, host)?.0, Vec::new()),
-            DatasetKind::Classes { training, shots } => found.classes(training, shots, host)?,
+            DatasetKind::Labeled { classes } => {
+                let (training, unused) = found.classes(classes, None, host)?;
+                if !unused.is_empty() {
+                    warnings.push(format!("WARNING: the data has {} classes and the model {classes}, so the others are left out", classes + unused.len()));
+                }
+                (subset(training, options.subset), Vec::new())
+            }
+            DatasetKind::Classes { training, shots } => {
+                found.classes(training, Some(shots), host)?
+            }
             DatasetKind::Lists(ref tags) => (found.lists(tags, host)?, Vec::new()),
         };
         let sources = training.iter().flat_map(|group| group.collection.sources());
@@ -143,6 +148,40 @@ impl Dataset {
         listing.files.retain(|_| kept.next() == Some(true));
         let training = vec![whole(Collection::Single(Arc::new(Folder::from(listing))))];
         Some(Self::of(DatasetKind::Single, training, options))
+    }
+}
+
+/// What a model has to know of its data.
+pub struct Overview {
+    /// The first image's height and width.
+    pub size: [usize; 2],
+    pub channels: usize,
+    pub classes: usize,
+}
+
+impl Overview {
+    /// Classes are counted only if `is_labeled`.
+    pub fn of(path: &Path, is_labeled: bool, host: &dyn HostMemory) -> Result<Self> {
+        let (data, options) = (DataPath::Path(path.to_owned()), DataOptions::default());
+        let found = find(&data, &options, host)?;
+        let (source, classes) = match is_labeled {
+            true => found.all_classes(true, host)?.1,
+            false => (found.single(host)?.collection.sources()[0].clone(), Vec::new()),
+        };
+        if is_labeled && classes.is_empty() {
+            return Err(bad_input!(
+                "{} has no labels; give it a dataset.json, or a folder for each class",
+                path.display()
+            ));
+        }
+        let mut overview = None;
+        source.look(0, host, &mut |image| {
+            let channels = if image.colours > 0 { image.colours } else { image.bands };
+            let size = [image.height, image.width].map(|side| side as usize);
+            overview = Some(Self { size, channels, classes: classes.len() })
+        })?;
+        overview
+            .ok_or_else(|| bad_input!("{} cannot be decoded; mend or remove it", source.name(0)))
     }
 }
 
@@ -236,13 +275,34 @@ impl Found<'_> {
         Ok((training, Vec::new(), None))
     }
 
+    /// Every class, and the data's path. With `is_labeled`, the labels in a `dataset.json` count.
+    fn all_classes(self, is_labeled: bool, host: &dyn HostMemory) -> Result<(PathBuf, Classes)> {
+        Ok(match self {
+            Self::Synthetic => unreachable!("synthetic data has as many classes as the model"),
+            Self::Idx(idx) => (idx.path().to_owned(), by_label(&idx.labels()?, Arc::new(idx))),
+            Self::Npy(npy) => (npy.path().to_owned(), by_first_axis(npy)?),
+            Self::Folder(root, options) => {
+                let folder = Folder::scan(root, options.as_released, host)?;
+                let labels =
+                    (is_labeled && !options.as_released).then(|| labels::read(&folder, host));
+                let classes = match labels.transpose()?.flatten() {
+                    Some(labels) => with_gaps(by_label(&labels, Arc::new(folder))),
+                    None => by_subfolder(folder),
+                };
+                (root.to_owned(), classes)
+            }
+        })
+    }
+
+    /// Without `shots`, a sample is one labeled image, and a class may have none.
     fn classes(
         self,
         training: usize,
-        shots: usize,
+        shots: Option<usize>,
         host: &dyn HostMemory,
     ) -> Result<(Vec<Group>, Vec<Group>)> {
-        let (path, (source, mut classes)): (PathBuf, Classes) = match self {
+        let (is_labeled, shots) = (shots.is_none(), shots.unwrap_or(1));
+        let (path, (source, mut classes)) = match self {
             Self::Synthetic => {
                 let size = SYNTHETIC_PER_CLASS.max(shots);
                 return Ok((
@@ -252,21 +312,24 @@ impl Found<'_> {
                     Vec::new(),
                 ));
             }
-            Self::Idx(idx) => (idx.path().to_owned(), by_label(&idx.labels()?, Arc::new(idx))),
-            Self::Npy(npy) => (npy.path().to_owned(), by_first_axis(npy)?),
-            Self::Folder(root, options) => {
-                (root.to_owned(), by_subfolder(Folder::scan(root, options.as_released, host)?))
-            }
+            found => found.all_classes(is_labeled, host)?,
         };
         let path = path.display();
         if classes.len() < training {
             return Err(bad_input!(
-                "{path} has {} classes, and the model has {training}. Lower `model.classes`, or give data with a folder for each class",
-                classes.len()
+                "{path} has {} classes, and the model has {training}. Lower `model.classes`, or give data with a folder for each class{}",
+                classes.len(),
+                if is_labeled { " or more labels" } else { "" }
             ));
         }
         let mut unseen = classes.split_off(training);
-        if let Some((name, members)) = classes.iter().find(|(_, members)| members.len() < shots) {
+        if classes.iter().all(|(_, members)| members.is_empty()) {
+            return Err(bad_input!(
+                "{path} has no image in its first {training} classes; raise `model.classes`"
+            ));
+        }
+        if let Some((name, members)) = classes.iter().find(|own| own.1.len() < shots && !is_labeled)
+        {
             return Err(bad_input!(
                 "the class {name} in {path} has {} of the {shots} images that an episode takes. Add some, remove the class, or lower `data.shots`",
                 members.len()
@@ -284,19 +347,14 @@ impl Found<'_> {
 
     fn lists(self, tags: &[TagLists], host: &dyn HostMemory) -> Result<Vec<Group>> {
         let names = tags.iter().flat_map(|tag| &tag.lists);
-        let (path, (source, classes)): (PathBuf, Classes) = match self {
+        let (path, (source, classes)) = match self {
             Self::Folder(root, _) if root.is_dir() => return lists::read_all(root, tags, host),
-            Self::Folder(archive, options) => (
-                archive.to_owned(),
-                by_subfolder(Folder::scan(archive, options.as_released, host)?),
-            ),
             Self::Synthetic => {
                 return Ok((0..names.count())
                     .map(|list| synthetic(1, list * SYNTHETIC_PAIRS..(list + 1) * SYNTHETIC_PAIRS))
                     .collect());
             }
-            Self::Idx(idx) => (idx.path().to_owned(), by_label(&idx.labels()?, Arc::new(idx))),
-            Self::Npy(npy) => (npy.path().to_owned(), by_first_axis(npy)?),
+            found => found.all_classes(false, host)?,
         };
         let group = |name: &String| match classes.iter().find(|(class, _)| class == name) {
             Some((_, members)) => {
@@ -318,27 +376,4 @@ fn whole(collection: Collection) -> Group {
 
 fn synthetic(parts: usize, members: Range<usize>) -> Group {
     Group::new(Collection::Synthetic(parts), members)
-}
-
-fn by_subfolder(folder: Folder) -> Classes {
-    let classes = folder.subfolders();
-    (Arc::new(folder), classes)
-}
-
-fn by_first_axis(npy: Npy) -> Result<Classes> {
-    let classes = npy.classes()?;
-    Ok((Arc::new(npy), classes))
-}
-
-fn by_label(labels: &[u8], source: Arc<dyn Source>) -> Classes {
-    let mut members = BTreeMap::<u8, Vec<u32>>::new();
-    labels
-        .iter()
-        .zip(0..)
-        .for_each(|(&label, index)| members.entry(label).or_default().push(index));
-    let class_range = |end: &mut usize, (label, members): (&u8, &Vec<u32>)| {
-        Some((label.to_string(), std::mem::replace(end, *end + members.len())..*end))
-    };
-    let classes = members.iter().scan(0, class_range).collect();
-    (Arc::new(Selection { source, indices: members.into_values().flatten().collect() }), classes)
 }

@@ -112,6 +112,23 @@ impl ChwImage {
         starts.map(|start| self.read(start..start + width, host)).collect()
     }
 
+    /// One band at another size, with values from about −1 to 1.
+    pub fn resized_plane(
+        &self,
+        band: usize,
+        size: [usize; 2],
+        host: &dyn HostMemory,
+    ) -> Result<Vec<f32>> {
+        let area = self.dims[1] * self.dims[2];
+        let values = self.read(band * area..(band + 1) * area, host)?;
+        let reserve = |bytes| Ok(host.reserve_on_host(bytes)?);
+        gantrain_image::resize_bicubic(
+            &|index| values.at(index) as f32,
+            [self.size(), size],
+            &reserve,
+        )
+    }
+
     /// The number of values.
     pub fn elements(&self) -> usize {
         self.dims.iter().product()

@@ -197,6 +197,14 @@ impl Dataset {
         self.pairing.as_ref().map(Pairing::to_string)
     }
 
+    /// The number of classes that train, and their sizes.
+    pub fn classes(&self) -> Option<String> {
+        let sizes =
+            self.training.iter().map(|group| group.members.len()).filter(|_| self.has_classes());
+        let (least, most) = (sizes.clone().min()?, sizes.max()?);
+        Some(format!("{}, of {least} to {most} images", self.training.len()))
+    }
+
     /// What a person should know of how the data is read.
     pub fn describe(&self) -> Vec<String> {
         let pairing = self.pairing().into_iter().map(|pairing| format!("sides: {pairing}"));
@@ -232,10 +240,7 @@ impl Dataset {
         match self.dataset_kind {
             DatasetKind::Single | DatasetKind::Paired { .. } => (0, vec![item_at(0, item, key)]),
             DatasetKind::Labeled { .. } => {
-                let (mut class, mut place) = (0, item);
-                while let Some(rest) = place.checked_sub(groups[class].members.len()) {
-                    (class, place) = (class + 1, rest);
-                }
+                let (class, place) = self.class_of(item);
                 (class, vec![item_at(class, place, key)])
             }
             DatasetKind::Unpaired { .. } => {
@@ -283,6 +288,15 @@ impl Dataset {
                 )
             }
         }
+    }
+
+    /// The group of an item out of all, and its place there.
+    pub(super) fn class_of(&self, item: usize) -> (usize, usize) {
+        let (mut class, mut place) = (0, item);
+        while let Some(rest) = place.checked_sub(self.training[class].members.len()) {
+            (class, place) = (class + 1, rest);
+        }
+        (class, place)
     }
 
     fn has_classes(&self) -> bool {

@@ -69,6 +69,17 @@ impl Folder {
         }
     }
 
+    /// Opens a file that is no image, in this folder or else at the top of its archive. Also returns the
+    /// folder that it is in, and its length.
+    pub fn find_beside(&self, name: &str) -> Result<Option<(PathBuf, u64, impl io::Read)>> {
+        for folder in self.inner.ancestors() {
+            if let Some((len, file)) = self.listing.open_other(&folder.join(name))? {
+                return Ok(Some((self.listing.root.join(folder), len, file)));
+            }
+        }
+        Ok(None)
+    }
+
     /// The folder at a relative path, if it has images.
     pub fn within(&self, path: &Path) -> Option<Self> {
         let inner = self.inner.join(path);

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use gantrain_host::random::RngKey;
 use gantrain_host::{DeviceError, HostMemory, PixelBuffer, PixelFile, PixelValues, Rank};
 use gantrain_image::Part;
 
@@ -103,6 +104,11 @@ impl ImageBatch {
     pub fn condition(&self, sample: usize, index: usize) -> f64 {
         let Sample { label, member, .. } = self.samples[sample];
         self.dataset.condition(label, member, index)
+    }
+
+    /// The class of a random image of the data set.
+    pub fn random_label(&self, key: RngKey) -> usize {
+        self.dataset.class_of(key.below(self.dataset.epoch_len(false) as u64) as usize).0
     }
 
     pub fn label(&self, sample: usize) -> usize {

@@ -145,6 +145,25 @@ impl Listing {
         Ok(file.take(len + 1))
     }
 
+    /// Opens a file that is not listed, if it is there, and gives its length.
+    pub fn open_other(&self, name: &Path) -> Result<Option<(u64, Box<dyn Read + '_>)>> {
+        let path = self.root.join(name);
+        let unreadable = |error| bad_input!("cannot read {}: {error}", path.display());
+        let Some((archive, _)) = &self.archive else {
+            let Some(found) = path.metadata().ok().filter(fs::Metadata::is_file) else {
+                return Ok(None);
+            };
+            return Ok(Some((found.len(), Box::new(File::open(&path).map_err(unreadable)?))));
+        };
+        let mut found = None;
+        archive.for_each(|own, member, len| {
+            found = found.or((own == name).then_some((member, len)));
+            Ok(())
+        })?;
+        let Some((member, len)) = found else { return Ok(None) };
+        Ok(Some((len, Box::new(archive.open(member).map_err(unreadable)?))))
+    }
+
     /// Reads a whole file. An error without an OS error code means that the file itself is damaged.
     pub fn contents(&self, index: usize) -> io::Result<Vec<u8>> {
         let len = self.files[index].len;

@@ -275,7 +275,7 @@ impl Loader {
         Ok(())
     }
 
-    fn read_here(
+    pub(super) fn read_here(
         &mut self,
         mut item: Item,
         cache: Option<&Cache>,

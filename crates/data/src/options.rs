@@ -1,5 +1,7 @@
 //! The config's keys that say how to read the data.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -18,9 +20,15 @@ pub struct DataOptions {
     /// The channels that the model takes from each part of a sample, or zeros if there is no model.
     #[serde(skip)]
     pub channels: [usize; 2],
+    /// The most single or labeled images to use.
+    #[serde(skip)]
+    pub subset: Option<usize>,
     /// Finds files and pairs as the first release did, so that its runs go on with the same data.
     #[serde(skip)]
     pub as_released: bool,
+    /// The pairs or domains that take the place of the held-out ones.
+    #[serde(skip)]
+    pub split: Option<Split>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,4 +37,22 @@ pub enum Layout {
     SideBySide,
     Folders,
     Suffixes,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Split {
+    Train,
+    Val,
+    Test,
+}
+
+impl Split {
+    pub const ALL: [Self; 3] = [Self::Train, Self::Val, Self::Test];
+}
+
+impl fmt::Display for Split {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(f)
+    }
 }

@@ -12,7 +12,7 @@ use gantrain_host::error::bad_input;
 use super::folder::Folder;
 use super::phases::{Phase, SEPARATORS, folders_of, phase_of, split_phase};
 use super::source::{Selection, Source};
-use super::{DataOptions, Layout};
+use super::{DataOptions, Layout, Split};
 
 /// Names whose order is beyond doubt. With `images` and `labels`, either may be the input.
 const USUAL_SIDES: [[&str; 2]; 14] = [
@@ -129,9 +129,17 @@ fn find_sides(
     warnings: &mut Vec<String>,
     host: &dyn HostMemory,
 ) -> Result<TwoSided> {
-    let first_of = |wanted: [Phase; 2]| wanted.into_iter().find(|phase| phases.contains(phase));
+    let first_of = |wanted: &[Phase]| wanted.iter().copied().find(|phase| phases.contains(phase));
     let files_in = |phase| Vec::from_iter((0..).zip(phases).filter(|own| Some(*own.1) == phase));
-    let [training, held_out] = [[Phase::Train, Phase::Unnamed], [Phase::Validation, Phase::Test]]
+    let held_out: &[Phase] = match options.split {
+        None => &[Phase::Validation, Phase::Test],
+        Some(Split::Train) => &[],
+        Some(Split::Val) => &[Phase::Validation],
+        Some(Split::Test) => &[Phase::Test],
+    };
+    let held_out_names =
+        Vec::from_iter(held_out.iter().map(|&own| if own == Phase::Test { "test" } else { "val" }));
+    let [training, held_out] = [&[Phase::Train, Phase::Unnamed], held_out]
         .map(|wanted| Vec::from_iter(files_in(first_of(wanted)).into_iter().map(|own| own.0)));
     let is_stated =
         options.sides.is_some() || options.layout.is_some_and(|own| own != Layout::Folders);
@@ -147,7 +155,7 @@ fn find_sides(
         let phases = ["train", ""].into_iter();
         for phase in phases.filter(|phase| options.as_released || !(phase.is_empty() && has_phases))
         {
-            if let Some(found) = in_usual_places(root, phase, paired, may_join)? {
+            if let Some(found) = in_usual_places(root, phase, &held_out_names, paired, may_join)? {
                 return Ok(found);
             }
         }
@@ -241,6 +249,7 @@ pub fn no_domains(path: &Path) -> anyhow::Error {
 fn in_usual_places(
     root: &Folder,
     training: &str,
+    held_out: &[&str],
     paired: bool,
     may_join: bool,
 ) -> Result<Option<TwoSided>> {
@@ -265,7 +274,7 @@ fn in_usual_places(
         select([&a, &b], [keyed(&a), keyed(&b)], true).map(Some)
     };
     let Some(sides) = sides_of(training, may_join)? else { return Ok(None) };
-    let held_out = ["val", "test"].into_iter().filter(|_| !training.is_empty());
+    let held_out = held_out.iter().filter(|_| !training.is_empty());
     let held_out =
         { held_out }.find_map(|phase| sides_of(phase, paired).transpose()).transpose()?;
     let pairing = match sides {

@@ -10,6 +10,7 @@ use rayon::prelude::*;
 
 use super::dataset::Item;
 use super::images::Sample;
+use super::source::Source;
 use super::{BatchRequest, Dataset, ImageBatch};
 
 pub(super) struct Reader {
@@ -18,14 +19,24 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    /// The file that a part of a sample was picked from.
-    pub fn name(&self, request: BatchRequest, place: usize, part: usize) -> String {
+    /// The source that a part of a sample was picked from, and its index there.
+    pub fn source_of(
+        &self,
+        request: BatchRequest,
+        place: usize,
+        part: usize,
+    ) -> Option<(&dyn Source, usize)> {
         let items = self.dataset.pick(request, self.key, place).1;
-        let mut names = items.iter().flat_map(|item| {
+        let mut found = items.iter().flat_map(|item| {
             let (collection, sources) = (&item.group.collection, item.group.collection.sources());
-            sources.iter().cycle().take(collection.parts()).map(|own| own.name(item.index))
+            sources.iter().cycle().take(collection.parts()).map(|own| (&**own, item.index))
         });
-        names.nth(part).unwrap_or_default()
+        found.nth(part)
+    }
+
+    pub fn name(&self, request: BatchRequest, place: usize, part: usize) -> String {
+        self.source_of(request, place, part)
+            .map_or_else(String::new, |(own, index)| own.name(index))
     }
 
     /// Reads the samples that fit in `allowance`. One that fails is left unread too: the training

@@ -6,7 +6,10 @@ use std::rc::Rc;
 use burn::tensor::Tensor;
 use gantrain_host::HostBudget;
 use gantrain_host::random::RngKey;
-use gantrain_kernels::{AdamRule, Affine, Axis, ConvShape, Resampling, UnaryOp};
+use gantrain_kernels::{
+    Activation, AdamRule, Affine, Axis, BiasAct, BiasActGradient, ConvShape, Fir, Resampling,
+    UnaryOp,
+};
 
 use super::tensor::ByteCounter;
 use super::{Dims, Finding, Half, Limit, Ranks, RawTensor, Result};
@@ -53,11 +56,16 @@ pub enum ConvPass {
 
 /// An operation, as far as its workspace depends on it.
 #[derive(Clone, Copy)]
-pub enum OpCost {
+pub enum OpCost<'c> {
     Nothing,
     Conv(ConvPass, ConvShape),
     /// A resampling of an input of these dimensions, or its adjoint.
     Resample(Resampling, Dims),
+    Filter(&'c Fir, Dims),
+    Warp {
+        input: Dims,
+        is_adjoint: bool,
+    },
     /// An operation that the CPU does in place, and a GPU in a copy of these dimensions.
     Copy(Dims),
 }
@@ -93,7 +101,7 @@ impl AdamTensors {
     }
 }
 
-/// A backend's arithmetic. Each method is documented on its namesake in `ops.rs`. One that takes a
+/// A backend's arithmetic. Each method is documented on its namesake in `Device`. One that takes a
 /// tensor by value may overwrite it, if it can [claim](RawTensor::claim) it.
 pub trait Kernels {
     fn upload(&self, host: RawTensor) -> RawTensor;
@@ -153,6 +161,23 @@ pub trait Kernels {
         upstream: &RawTensor,
         resampling: Resampling,
     ) -> RawTensor;
+    fn filter(&self, x: &RawTensor, fir: &Fir) -> RawTensor;
+    /// With `is_adjoint`, `x` is the output's gradient.
+    fn warp(&self, x: &RawTensor, matrices: &RawTensor, input: Dims, is_adjoint: bool)
+    -> RawTensor;
+    fn bias_act(
+        &self,
+        x: RawTensor,
+        parts: BiasAct<&RawTensor>,
+        activation: Activation,
+    ) -> RawTensor;
+    fn bias_act_gradient(
+        &self,
+        upstream: RawTensor,
+        saved: BiasActGradient<&RawTensor>,
+        activation: Activation,
+    ) -> (RawTensor, [Option<RawTensor>; 3]);
+    fn transpose(&self, x: &RawTensor) -> RawTensor;
     fn matmul(
         &self,
         left: MatmulArg<&RawTensor>,
@@ -177,10 +202,6 @@ pub trait Kernels {
     /// Multiplying makes a dense tensor of burn's view.
     fn expand(&self, x: &RawTensor, dims: Dims) -> RawTensor {
         self.wrap(self.to_burn(x).expand(dims) * 1.0)
-    }
-
-    fn transpose(&self, x: &RawTensor) -> RawTensor {
-        self.wrap(self.to_burn(x).swap_dims(2, 3) * 1.0)
     }
 }
 

@@ -6,12 +6,13 @@ use std::rc::Rc;
 use burn::backend::Flex;
 use burn::tensor::Tensor;
 use gantrain_host::{HostBudget, meter, pixel_value};
-use gantrain_kernels::{AdamRule, Buffer, ConvShape, Cpu as Slices, half};
+use gantrain_kernels::{AdamRule, Buffer, ConvShape, Cpu as Slices, half, warp_output};
 
-use crate::backend::{AdamTensors, Backend, Centered, ConvPass, Kernels, OpCost};
+use crate::backend::{AdamTensors, Backend, Centered, ConvPass, Draw, Kernels, OpCost};
 use crate::tensor::{Element, with_element};
 use crate::{
-    Affine, Axis, Dims, Half, Limit, MatmulArg, Precision, RawTensor, Resampling, UnaryOp,
+    Activation, Affine, Axis, BiasAct, BiasActGradient, Dims, Fir, Half, Limit, MatmulArg,
+    Precision, RawTensor, Resampling, UnaryOp,
 };
 
 pub struct Cpu {
@@ -54,6 +55,8 @@ impl Backend for Cpu {
                 ConvPass::WeightGradient => Slices::conv_weight_gradient_workspace(shape),
             },
             OpCost::Resample(resampling, input) => Slices::resample_workspace(resampling, input),
+            OpCost::Filter(fir, input) => Slices::filter_workspace(fir, input),
+            OpCost::Warp { input, is_adjoint } => Slices::warp_workspace(input, is_adjoint),
             OpCost::Nothing | OpCost::Copy(_) => 0,
         };
         self.precision.bytes([elements, 1, 1, 1]) as u64
@@ -109,6 +112,12 @@ impl Kernels for Cpu {
 
     fn to_burn(&self, x: &RawTensor) -> Tensor<4> {
         x.host_to_burn()
+    }
+
+    fn draw(&self, dims: Dims, first_sample: usize, draw: Draw) -> Option<RawTensor> {
+        let element = |sample, index| draw.element(first_sample + sample, index);
+        let sizes = [dims[0], dims[1..].iter().product()];
+        Some(tensor!(self, dims, T => Slices::<T>::from_fn(sizes, &element)))
     }
 
     fn pixels(&self, dims: Dims, samples: &[&[u8]], _: Option<&RawTensor>) -> RawTensor {
@@ -253,6 +262,58 @@ impl Kernels for Cpu {
         resampling: Resampling,
     ) -> RawTensor {
         tensor!(self, input, T => Slices::<T>::resample_gradient(upstream.slice(), input, resampling))
+    }
+
+    fn filter(&self, x: &RawTensor, fir: &Fir) -> RawTensor {
+        tensor!(self, fir.output(x.dims()), T => Slices::<T>::filter(x.slice(), x.dims(), fir))
+    }
+
+    fn warp(
+        &self,
+        x: &RawTensor,
+        matrices: &RawTensor,
+        input: Dims,
+        is_adjoint: bool,
+    ) -> RawTensor {
+        let dims = if is_adjoint { input } else { warp_output(input) };
+        tensor!(self, dims, T => Slices::<T>::warp(x.slice(), matrices.slice(), input, is_adjoint))
+    }
+
+    fn bias_act(
+        &self,
+        x: RawTensor,
+        parts: BiasAct<&RawTensor>,
+        activation: Activation,
+    ) -> RawTensor {
+        let sizes = [x.dims()[1], pixels(&x)];
+        with_element!(self.precision, T => rewritten(x, |x| {
+            Slices::<T>::bias_act(x, sizes, parts.map(|part| part.slice()), activation)
+        }))
+    }
+
+    fn bias_act_gradient(
+        &self,
+        upstream: RawTensor,
+        saved: BiasActGradient<&RawTensor>,
+        activation: Activation,
+    ) -> (RawTensor, [Option<RawTensor>; 3]) {
+        let [samples, channels, ..] = upstream.dims();
+        let (sizes, planes) = ([channels, pixels(&upstream)], [samples, channels, 1, 1]);
+        let mut sums = Default::default();
+        with_element!(self.precision, T => {
+            let saved = saved.map(|part| part.slice());
+            let gradient = rewritten(upstream, |upstream| {
+                let (copy, found) = Slices::<T>::bias_act_gradient(upstream, sizes, saved, activation);
+                sums = found.map(|own| (!own.is_empty()).then(|| RawTensor::from_vec(own, planes)));
+                copy
+            });
+            (gradient, sums)
+        })
+    }
+
+    fn transpose(&self, x: &RawTensor) -> RawTensor {
+        let dims @ [samples, channels, height, width] = x.dims();
+        tensor!(self, [samples, channels, width, height], T => Slices::<T>::transpose(x.slice(), dims))
     }
 
     fn matmul(

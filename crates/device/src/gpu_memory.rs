@@ -59,7 +59,7 @@ pub fn workspace(cost: OpCost, of_conv: &dyn Fn(ConvPass, ConvShape) -> u64) -> 
             of_conv(pass, plain).saturating_add(padded + term)
         }
         OpCost::Copy(dims) => footprint(dims),
-        OpCost::Resample(..) | OpCost::Nothing => 0,
+        OpCost::Resample(..) | OpCost::Filter(..) | OpCost::Warp { .. } | OpCost::Nothing => 0,
     }
 }
 

@@ -8,6 +8,7 @@ mod choice;
 mod collectives;
 mod cpu;
 mod custom_op;
+mod filters;
 mod finding;
 #[cfg(feature = "gpu")]
 pub mod gpu;
@@ -39,6 +40,7 @@ pub use burn::tensor as burn_tensor;
 pub use choice::{DeviceChoice, DeviceRequest};
 pub use collectives::Received;
 pub use custom_op::CustomOp;
+pub use filters::with_rounded_limit;
 pub use finding::Finding;
 use gantrain_host::scratch::Scratch;
 pub use gantrain_host::{
@@ -46,7 +48,8 @@ pub use gantrain_host::{
 };
 use gantrain_host::{HostBudget, HostMemory};
 pub use gantrain_kernels::{
-    AdamRule, AdamStep, Affine, Axis, ConvConfig, ConvShape, Dims, Function, Resampling, UnaryOp,
+    Activation, AdamRule, AdamStep, Affine, Axis, BiasAct, BiasActGradient, ConvConfig, ConvShape,
+    Dims, Fir, Function, Resampling, UnaryOp,
 };
 pub use gantrain_ranks::{Ranks, Traffic};
 pub use gpu_memory::GPU_CONTEXT;

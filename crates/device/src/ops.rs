@@ -66,7 +66,7 @@ impl Device {
         })
     }
 
-    fn conv_cost(&self, pass: ConvPass, shape: ConvShape) -> Result<OpCost> {
+    fn conv_cost(&self, pass: ConvPass, shape: ConvShape) -> Result<OpCost<'static>> {
         #[cfg(any(test, feature = "testing"))]
         self.on_conv.iter().for_each(|hook| hook(pass, shape));
         if !self.is_dry_run() {
@@ -343,7 +343,7 @@ impl Device {
         Some(())
     }
 
-    fn run(
+    pub(super) fn run(
         &self,
         dims: Dims,
         cost: OpCost,
@@ -353,7 +353,7 @@ impl Device {
     }
 
     /// An elementwise [`Self::overwrite`].
-    fn rewrite(
+    pub(super) fn rewrite(
         &self,
         x: RawTensor,
         compute: impl FnOnce(&dyn Kernels, RawTensor) -> RawTensor,

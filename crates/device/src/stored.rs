@@ -169,6 +169,18 @@ impl SavedTensor {
         device.fetch_one(&self.load(device)?)
     }
 
+    /// The value of a tensor of one element. A GPU is waited for only the first time.
+    pub fn item(&self, device: &Device) -> Result<f64> {
+        let tensor = self.on_device().filter(|_| !device.is_dry_run());
+        let known = tensor.as_ref().map(|tensor| &tensor.contents.item);
+        let value = match known.and_then(Cell::get) {
+            Some(value) => value,
+            None => self.fetch(device)?.sum(),
+        };
+        known.inspect(|known| known.set(Some(value)));
+        Ok(value)
+    }
+
     pub fn offload(&self, device: &Device) -> Result<()> {
         let Some(tensor) = self.on_device().filter(|_| self.is_worth_offloading()) else {
             return Ok(());

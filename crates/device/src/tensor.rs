@@ -51,6 +51,8 @@ pub(super) struct Contents {
     pub packed: OnceCell<Rc<Offloaded>>,
     /// A format that holds every element exactly.
     pub rounded_to: Cell<Option<Half>>,
+    /// The value of a tensor of one element, once the host has read it.
+    pub item: Cell<Option<f64>>,
 }
 
 enum Storage {
@@ -120,6 +122,7 @@ impl RawTensor {
             offloaded: OnceCell::new(),
             packed: OnceCell::new(),
             rounded_to: Cell::new(None),
+            item: Cell::new(None),
         };
         Self { dims, contents: Rc::new(contents) }
     }
@@ -141,6 +144,7 @@ impl RawTensor {
     pub(super) fn claim(&mut self) -> bool {
         Rc::get_mut(&mut self.contents)
             .map(|contents| {
+                contents.item.take();
                 (contents.offloaded.take(), contents.packed.take(), contents.rounded_to.take())
             })
             .is_some()

@@ -1,9 +1,11 @@
 //! One try at an update, or at sampling. It reads the state and changes nothing.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::time::{Duration, Instant};
 
 use gantrain_device::{Device, HostTensor, Precision, RawTensor, Result, SavedTensor};
+use gantrain_graph::Update;
 use gantrain_host::HostMemory;
 use gantrain_host::random::RngKey;
 
@@ -15,10 +17,16 @@ use crate::{LossScale, Offload, Pass, Plans, State, StateEntry, commit};
 /// Which weights an attempt sees, and which it differentiates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RunMode {
-    /// Gradients go to the weights whose names start with `network`.
-    Training { network: &'static str },
+    /// Gradients go to the weights whose names start with `network`. Several updates may train one.
+    Training { network: &'static str, update: &'static str },
     /// Takes no gradients, and uses EMA weights where there are any.
     Sampling,
+}
+
+impl From<&Update> for RunMode {
+    fn from(update: &Update) -> Self {
+        Self::Training { network: update.network, update: update.name }
+    }
 }
 
 /// A tensor's name and id, and a sample.
@@ -102,6 +110,8 @@ pub struct Attempt<'a> {
     plans: &'a Plans,
     run_mode: RunMode,
     batch_size: usize,
+    /// Weights without a gradient get zeros.
+    steps_all: bool,
     pub(crate) selection: Selection,
     pub(crate) reuses_results: bool,
     latest_pass: Option<&'static str>,
@@ -124,6 +134,7 @@ impl<'a> Attempt<'a> {
             plans,
             run_mode,
             batch_size,
+            steps_all: false,
             selection: Selection::default(),
             reuses_results: false,
             latest_pass: None,
@@ -155,8 +166,10 @@ impl<'a> Attempt<'a> {
         self
     }
 
-    pub(crate) fn scale_losses_of(&mut self, update: &str) {
-        let scale = self.state.loss_scales.get(update).copied().unwrap_or_default();
+    pub(crate) fn begin(&mut self, update: &Update) {
+        self.batch_size = (self.batch_size / update.batch_shrink).max(1);
+        self.steps_all = update.steps_all;
+        let scale = self.state.loss_scales.get(update.name).copied().unwrap_or_default();
         let is_scaled = self.device.precision() == Precision::Fp16;
         self.outcome.produced.loss_scale = is_scaled.then_some(scale);
     }
@@ -186,7 +199,7 @@ impl<'a> Attempt<'a> {
         }
         let for_bucket = pass.tape.produced.buckets.as_ref().map_or(0, Buckets::room_to_finish);
         drop(pass);
-        if let RunMode::Training { network } = run_mode {
+        if let RunMode::Training { network, .. } = run_mode {
             // An attempt has not fitted unless its commit will.
             let largest = state.largest_weight(device, network);
             device.reserve_on_device(commit::room_for(device, largest, offload).max(for_bucket))?;
@@ -206,10 +219,21 @@ impl<'a> Attempt<'a> {
     /// Checks that the work really succeeded, in one wait. The norm depends on every gradient, so
     /// reading it verifies them all.
     pub fn finish(self) -> Result<Outcome> {
-        let Self { device, state, batch_size, mut outcome, started, .. } = self;
+        let Self { device, state, batch_size, run_mode, steps_all, mut outcome, started, .. } =
+            self;
         outcome.produced.uploaded.clear();
         if let Some(buckets) = outcome.produced.buckets.take() {
             buckets.finish(device, &mut outcome.gradients)?;
+        }
+        // An update whose penalty was dropped has nothing to step for.
+        if let (RunMode::Training { network, .. }, true) =
+            (run_mode, steps_all && !outcome.gradients.is_empty())
+        {
+            for (name, moments) in state.moments.iter().filter(|own| own.0.starts_with(network)) {
+                if let Entry::Vacant(entry) = outcome.gradients.entry(name.as_str().into()) {
+                    entry.insert(device.full(moments.second.dims(), 0.0)?.into());
+                }
+            }
         }
         let unscale = outcome.produced.loss_factor().recip();
         let squares = unscale_and_sum_squares(device, &mut outcome.gradients, unscale)?;

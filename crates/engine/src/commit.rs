@@ -84,11 +84,12 @@ impl Commit {
         let stepped_elsewhere = elsewhere.map(|(name, _)| name).collect();
         let adam_steps = gradients.into_iter().map(|(name, gradient)| Change::Step(name, gradient));
         let averages = update.ema.into_iter().filter(|average| average.decay < 1.0).flat_map(
-            |Ema { network, decay }| {
+            |Ema { network, decay, copies_buffers }| {
                 let names = state.weights.keys().filter(move |name| name.starts_with(network));
                 names.filter(|name| state.ema_weight(name).owner().is_none()).map(move |name| {
                     // An average of unit vectors is shorter than 1, which would shrink σ.
-                    let is_copied = SINGULAR_VECTORS.iter().any(|end| name.ends_with(end));
+                    let is_copied = SINGULAR_VECTORS.iter().any(|end| name.ends_with(end))
+                        || (copies_buffers && !state.moments.contains_key(name));
                     Change::Ema(name.clone(), if is_copied { 0.0 } else { decay })
                 })
             },
@@ -99,12 +100,17 @@ impl Commit {
         let buffers = staged
             .filter(|(name, _)| is_sound || name.starts_with(STASH_PREFIX))
             .map(|(name, value)| Change::Replace(name, value));
+        // An EMA that copies buffers gets this update's values of them.
+        let changes = match update.ema.is_some_and(|ema| ema.copies_buffers) {
+            true => adam_steps.chain(buffers).chain(averages).collect(),
+            false => adam_steps.chain(averages).chain(buffers).collect(),
+        };
         Self {
             update,
             gradient_scale: update
                 .clip
                 .map_or(1.0, |most| (most / (outcome.gradient_norm + CLIP_EPSILON)).min(1.0)),
-            changes: adam_steps.chain(averages).chain(buffers).collect(),
+            changes,
             stepped_elsewhere,
             broadcasts,
             loss_scale: lowered.or(outcome.produced.loss_scale.map(LossScale::after_clean_update)),

@@ -158,6 +158,10 @@ impl State {
         name.starts_with(EMA_PREFIX) || name.starts_with(POOL_PREFIX)
     }
 
+    pub fn is_stash(name: &str) -> bool {
+        name.starts_with(STASH_PREFIX)
+    }
+
     /// Whether an entry is a picture that should not pass through the device's memory whole.
     pub fn is_large_picture(name: &str, dims: Dims, device: &Device) -> bool {
         (name.starts_with(POOL_PREFIX) || name.starts_with(STASH_PREFIX))

@@ -4,12 +4,15 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use bytemuck::Pod;
 use gantrain_device::{Device, Ranks};
 use gantrain_host::HostMemory;
+use gantrain_host::files::write_atomically;
 use nalgebra::{DMatrix, Scalar};
+use npyz::WriterBuilder;
 
 const ADVICE: &str =
     "cannot keep the evaluation's working file; set `fit.scratch_dir` to a folder with more room";
@@ -74,5 +77,20 @@ impl<T: Pod + Scalar> DiskBuffer<T> {
         let rows = self.rows;
         let count = self.rows.div_ceil(most);
         (0..count).map(move |block| block * rows / count..(block + 1) * rows / count)
+    }
+}
+
+impl DiskBuffer<f32> {
+    /// Writes a `.npy` file.
+    pub fn save(&self, path: &Path) -> Result<()> {
+        write_atomically(path, |file| {
+            let shape = [self.rows as u64, self.width as u64];
+            let options = npyz::WriteOptions::new().default_dtype().shape(&shape);
+            let mut writer = options.writer(file).begin_nd()?;
+            for rows in self.blocks(64) {
+                writer.extend(self.read(rows)?.iter().copied())?;
+            }
+            Ok(writer.finish()?)
+        })
     }
 }

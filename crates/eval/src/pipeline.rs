@@ -1,6 +1,5 @@
 //! The sampling pipeline: generates images in batches, under the executor.
 
-use gantrain_host::HostMemory;
 use std::cell::RefCell;
 
 use anyhow::Result;
@@ -8,6 +7,8 @@ use gantrain_data::{ChwImage, ImageBuilder};
 use gantrain_device::{self as device, Device};
 use gantrain_engine::{Attempt, GRAPH_BYTES, RunMode, State};
 use gantrain_fit::{AuxTask, Executor, Listener, Task};
+use gantrain_graph::Tensor;
+use gantrain_host::{HostMemory, meter};
 use gantrain_recipe::{GeneratorInfo, Inputs, SampleOptions, SampleRequest, Seed, Stage};
 
 const LARGEST_BATCH: usize = 64;
@@ -83,7 +84,7 @@ impl Pipeline<'_> {
             );
             let pass = self.pass;
             let on_progress = |share: f64| on_progress(first as f64 + share * seeds.len() as f64);
-            self.run(seeds.len(), &|attempt| {
+            self.runner().run(seeds.len(), &|attempt| {
                 let mut outputs = outputs.borrow_mut();
                 outputs.iter_mut().for_each(|output| output.pixels.clear());
                 let (each, mut done) = (dims.iter().product::<usize>(), 0);
@@ -102,6 +103,67 @@ impl Pipeline<'_> {
         Ok(())
     }
 
+    pub fn runner(&mut self) -> Runner<'_> {
+        let Self { state, step, memory_only, stage, .. } = *self;
+        let (executor, listener) = (&mut *self.executor, &mut *self.listener);
+        Runner { executor, listener, stage: stage.name(), state, step, memory_only }
+    }
+
+    /// See [`Runner::retry`].
+    pub fn retry<T>(
+        &mut self,
+        what: &'static str,
+        work: impl FnMut(&Device) -> Result<T>,
+    ) -> Result<T> {
+        self.runner().retry(what, work)
+    }
+}
+
+/// The part of a pipeline that needs no generator.
+pub struct Runner<'r> {
+    pub executor: &'r mut Executor,
+    pub listener: &'r mut dyn Listener,
+    /// The plans are recorded under this name.
+    pub stage: String,
+    pub state: &'r State,
+    pub step: u64,
+    pub memory_only: bool,
+}
+
+impl Runner<'_> {
+    /// Computes the tensors that `describe` gives, and returns each one's values for all samples.
+    pub fn infer(
+        &mut self,
+        pass: &'static str,
+        samples: usize,
+        describe: &dyn Fn() -> Vec<Tensor>,
+    ) -> Result<Vec<Vec<f32>>> {
+        let (outputs, values) = self.retry("holding the pictures' features", |device| {
+            device.reserve_on_host(GRAPH_BYTES)?;
+            let outputs = describe();
+            let lens = outputs.iter().map(|own| samples * own.shape().iter().product::<usize>());
+            device.reserve_on_host(lens.clone().map(|len| meter::footprint(4 * len)).sum())?;
+            let values = RefCell::new(Vec::from_iter(lens.map(Vec::with_capacity)));
+            Ok((outputs, values))
+        })?;
+        self.run(samples, &|attempt| {
+            let mut values = values.borrow_mut();
+            values.iter_mut().for_each(Vec::clear);
+            attempt.infer(
+                pass,
+                &outputs,
+                &mut |output, value| values[output].push(value as f32),
+                &drop,
+            )
+        })?;
+        // A dry run gives no values.
+        let mut values = values.into_inner();
+        for (values, output) in values.iter_mut().zip(&outputs) {
+            values.resize(samples * output.shape().iter().product::<usize>(), 0.0);
+        }
+        Ok(values)
+    }
+
     /// Runs `work` on a batch of `samples`, changing plans until it fits.
     pub fn run(
         &mut self,
@@ -110,7 +172,7 @@ impl Pipeline<'_> {
     ) -> Result<()> {
         let task = Task {
             step: self.step,
-            stage: &self.stage.name(),
+            stage: &self.stage,
             run_mode: RunMode::Sampling,
             batch_size: samples,
             samples,
@@ -131,7 +193,7 @@ impl Pipeline<'_> {
         let aux_task = AuxTask {
             name: "pictures",
             what,
-            stage: &self.stage.name(),
+            stage: &self.stage,
             step: self.step,
             must_finish: false,
         };

@@ -3,8 +3,8 @@ use gantrain_host::random::RngKey;
 use nalgebra::DMatrix;
 
 use super::disk_buffer::DiskBuffer;
-use super::pyramid::Plane;
-use super::{distances, swd};
+use super::metrics::pyramid::Plane;
+use super::metrics::{distances, neighbours, swd};
 
 fn disk_buffer<T: bytemuck::Pod + nalgebra::Scalar>(set: &DMatrix<T>) -> DiskBuffer<T> {
     let mut disk_buffer = DiskBuffer::new(set.nrows(), &Device::for_tests(Precision::F32)).unwrap();
@@ -123,4 +123,33 @@ fn a_flat_plane_of_any_size_has_no_detail() {
             "{size:?}"
         );
     }
+}
+
+#[test]
+fn precision_and_recall_in_blocks_equal_a_search_of_every_pair() {
+    let sets = [features(0, 6, 700), features(0, 6, 1300).columns(700, 600) * 1.5];
+    let distance =
+        |a: usize, i: usize, b: usize, j: usize| (sets[a].column(i) - sets[b].column(j)).norm();
+    let radii = [0, 1].map(|set| {
+        Vec::from_iter((0..sets[set].ncols()).map(|i| {
+            let mut all = Vec::from_iter((0..sets[set].ncols()).map(|j| distance(set, i, set, j)));
+            *all.select_nth_unstable_by(3, f32::total_cmp).1
+        }))
+    });
+    let expected = [0, 1].map(|set| {
+        let is_covered = |&i: &usize| {
+            radii[1 - set]
+                .iter()
+                .enumerate()
+                .any(|(j, &radius)| distance(set, i, 1 - set, j) <= radius)
+        };
+        (0..sets[set].ncols()).filter(is_covered).count() as f64 / sets[set].ncols() as f64
+    });
+    let device = Device::for_tests(Precision::F32);
+    let found =
+        neighbours::coverage(sets.each_ref().map(disk_buffer).each_ref(), 3, &device).unwrap();
+    assert!(
+        found == expected && found[1] < 0.9 && found[0] > 0.9,
+        "{found:?} against {expected:?}"
+    );
 }

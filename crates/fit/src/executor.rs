@@ -4,11 +4,11 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::{EVAL, INCEPTION, SAMPLE};
+use crate::{DINOV2, EVAL, INCEPTION, LPIPS, SAMPLE};
 use anyhow::Result;
 use gantrain_config::{Fit, Remedy};
 use gantrain_device::{self as device, Device, DeviceError};
-use gantrain_engine::{Attempt, Offload, Outcome, Plan, Plans, RunMode, State};
+use gantrain_engine::{Attempt, Offload, Outcome, PENALTY, Plan, Plans, RunMode, State};
 use gantrain_host::HostMemory;
 use gantrain_host::random::RngKey;
 
@@ -280,7 +280,7 @@ impl Executor {
         let mut plans = self.record.plans(task.stage);
         plans.retain(|pass, _| {
             task.run_mode == RunMode::Sampling
-                || ![SAMPLE, EVAL, INCEPTION].contains(&pass.as_str())
+                || ![SAMPLE, EVAL, INCEPTION, DINOV2, LPIPS].contains(&pass.as_str())
         });
         plans
     }
@@ -371,7 +371,7 @@ impl Executor {
             need
         };
         consult(&Search {
-            pass,
+            has_penalty: pass.ends_with(PENALTY) && !self.record.penalty_dropped(task.stage),
             batch_size: task.batch_size,
             rank: self.device.rank(),
             accepts_batch: task.accepts_batch,

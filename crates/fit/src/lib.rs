@@ -25,3 +25,5 @@ pub const SAMPLE: &str = "sample";
 /// The passes of an evaluation, which make images and then measure them.
 pub const EVAL: &str = "eval";
 pub const INCEPTION: &str = "inception";
+pub const DINOV2: &str = "eval-dinov2";
+pub const LPIPS: &str = "eval-lpips";

@@ -11,7 +11,8 @@ const LARGEST_OTHER_TILE: u64 = 64 * MIB;
 
 impl Executor {
     /// The plans of the task's own passes: those in force, and the most different ones that fit.
-    pub fn other_plans(&self, task: &Task) -> [Plans; 2] {
+    /// The task computes so many `samples`.
+    pub fn other_plans(&self, task: &Task, samples: usize) -> [Plans; 2] {
         let in_force = self.plans(task);
         let limit = self.device.limit().bytes;
         let fitted: Plans = self
@@ -21,7 +22,7 @@ impl Executor {
             .collect();
         let mut others = fitted.clone();
         let allowed = self.policy.exact_remedies();
-        let splits = Vec::from_iter((1..task.samples).filter(|_| allowed.contains(&Remedy::Split)));
+        let splits = Vec::from_iter((1..samples).filter(|_| allowed.contains(&Remedy::Split)));
         for (pass, &own) in &fitted {
             let fits = |plan: Plan| {
                 let mut plans =
@@ -38,8 +39,8 @@ impl Executor {
                 [None, largest, splits.first().copied()].map(|chunk| Plan { chunk, ..whole })
             };
             let mut candidates = Vec::from_iter(unsplit_plans(&allowed).flat_map(extremes));
-            candidates.retain(|&plan| distance(own, plan, task.samples) > (false, 0, 0, 0));
-            candidates.sort_by_key(|&plan| std::cmp::Reverse(distance(own, plan, task.samples)));
+            candidates.retain(|&plan| distance(own, plan, samples) > (false, 0, 0, 0));
+            candidates.sort_by_key(|&plan| std::cmp::Reverse(distance(own, plan, samples)));
             let untiled = candidates.into_iter().find(|&plan| fits(plan));
             // A tile counts only if something is larger.
             let tiles = |plan: &Plan| {

@@ -86,7 +86,7 @@ pub struct PassRecord {
 pub struct Deviation {
     pub step: u64,
     pub stage: String,
-    /// `None` if the data has changed.
+    /// `None` if the data has changed, or if a branch has inherited the deviation.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub remedy: Option<Remedy>,
     pub change: String,
@@ -174,6 +174,10 @@ impl FitFile {
         Ok(record)
     }
 
+    pub fn deviating(self, deviations: &[Deviation]) -> Self {
+        Self { deviations: deviations.to_vec(), ..self }
+    }
+
     pub fn to_toml(&self) -> Result<String> {
         let mut complete =
             Self { format: FORMAT, exact: self.deviations.is_empty(), ..self.clone() };
@@ -189,14 +193,18 @@ impl FitFile {
         Ok(format!("{HEADING}{}", toml::to_string(&complete)?))
     }
 
+    /// The same plans for other work, where they are due to be tried and reconsidered.
+    pub fn untried(mut self) -> Self {
+        for pass in &mut self.passes {
+            (pass.peak_bytes, pass.chosen_for_bytes) = (0, pass.chosen_for_bytes.map(|_| 0));
+        }
+        Self { other_ranks: Vec::new(), ..self }
+    }
+
     /// The record as one rank of so many takes it up: with its own plans, or else with rank 0's.
     pub fn for_rank(mut self, rank: Rank) -> Self {
         if self.ranks.unwrap_or(1) != rank.count {
-            // Each rank's share changes, so its plans are due to be reconsidered.
-            for pass in &mut self.passes {
-                (pass.peak_bytes, pass.chosen_for_bytes) = (0, pass.chosen_for_bytes.map(|_| 0));
-            }
-            (self.other_ranks, self.sharded) = (Vec::new(), self.sharded && rank.count > 1);
+            self = Self { sharded: self.sharded && rank.count > 1, ..self.untried() };
         }
         if rank.is_leader() {
             return self;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use gantrain_config::Remedy;
 use gantrain_device::{AutotuneRetries, DeviceError, Limit, LimitSource};
-use gantrain_engine::{Offload, PENALTY, Plan, RunMode, State};
+use gantrain_engine::{Offload, Plan, RunMode, State};
 use gantrain_host::HostMemory;
 use gantrain_host::size::Size;
 
@@ -331,7 +331,7 @@ impl Executor {
                 return Ok(Next::SmallerBatch);
             }
             Change::DropPenalty => {
-                self.deviate(Deviation::dropped_penalty(step, stage), PENALTY, cause, listener)?
+                self.deviate(Deviation::dropped_penalty(step, stage), pass, cause, listener)?
             }
         }
         Ok(Next::Retry)

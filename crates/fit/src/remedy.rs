@@ -1,7 +1,7 @@
 //! Chooses what to change after a pass ran out of memory.
 
 use gantrain_config::Remedy;
-use gantrain_engine::{Offload, PENALTY, Plan};
+use gantrain_engine::{Offload, Plan};
 use gantrain_host::Rank;
 use gantrain_host::size::{GIB, KIB, MIB};
 
@@ -32,7 +32,8 @@ pub struct Need {
 
 /// The pass that failed, and a way to learn its peak under other plans.
 pub struct Search<'a> {
-    pub pass: &'a str,
+    /// The pass is a penalty's, which has not been dropped yet. Such a pass may have other work.
+    pub has_penalty: bool,
     pub batch_size: usize,
     pub rank: Rank,
     /// `None` if the batch may not shrink.
@@ -55,7 +56,7 @@ impl Search<'_> {
                 | Remedy::Offload
                 | Remedy::Tile => self.best_plan(allowed, self.batch_size).map(Change::Replan),
                 Remedy::ShrinkBatch => self.largest_batch(allowed),
-                Remedy::DropPenalty => (self.pass == PENALTY).then_some(Change::DropPenalty),
+                Remedy::DropPenalty => self.has_penalty.then_some(Change::DropPenalty),
             }
         })
     }
@@ -217,7 +218,7 @@ mod tests {
                 - 10 * u64::from(plan.offload >= Offload::State)
         };
         Search {
-            pass,
+            has_penalty: pass == "penalty",
             batch_size: 14,
             rank: Rank::ALONE,
             accepts_batch: Some(&|size| size % 2 == 0),
@@ -241,7 +242,7 @@ mod tests {
         };
         let choose = |ceiling| {
             Search {
-                pass: "",
+                has_penalty: false,
                 batch_size: 100_000,
                 rank: Rank::ALONE,
                 accepts_batch: None,
@@ -282,7 +283,7 @@ mod tests {
             };
             let (rank, ceiling) = (Rank::ALONE, mebibytes * MIB);
             let search = Search {
-                pass: "",
+                has_penalty: false,
                 batch_size: 1,
                 rank,
                 accepts_batch: None,

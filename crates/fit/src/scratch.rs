@@ -1,7 +1,7 @@
 //! Checks that the scratch disk can hold what a plan offloads, before anything is written to it.
 
 use gantrain_device::{Device, DeviceError};
-use gantrain_engine::{GRAPH_BYTES, Plans};
+use gantrain_engine::{GRAPH_BYTES, Offload, Plans};
 use gantrain_host::HostMemory;
 use gantrain_host::size::Size;
 
@@ -80,7 +80,11 @@ impl Executor {
         if self.checked.contains(&case) {
             return Ok(());
         }
-        self.device.reserve_on_host(GRAPH_BYTES)?;
+        if self.device.reserve_on_host(GRAPH_BYTES).is_err() {
+            // Until it is offloaded, the state may leave no room even for a dry run.
+            task.state.set_offloaded(&self.device, Offload::highest(plans))?;
+            self.device.reserve_on_host(GRAPH_BYTES)?;
+        }
         let bytes = self.dry_run(task, plans, task.batch_size).offloaded_peak;
         self.most_offloaded = self.most_offloaded.max(bytes);
         if !self.device.is_dry_run() {
@@ -102,4 +106,33 @@ fn a_disk_that_is_too_small_is_named_with_what_is_needed() {
     let needed = Size((GIB << 30) / 8 * 9);
     let start = format!("the plan has to offload {needed} to {}", device.offload_target().unwrap());
     assert!(message.starts_with(&start) && message.contains("`fit.scratch_dir`"), "{message}");
+}
+
+#[test]
+fn a_state_that_fills_the_budget_is_offloaded_before_its_plan_is_checked() {
+    use gantrain_engine::{Plan, RunMode, State, StateEntry};
+
+    let device = Device::for_tests(gantrain_device::Precision::F32);
+    let tensor = device.full([1, 1, 1, 1000], 1.0).unwrap().into();
+    let weights = [("pool.A.0".to_owned(), StateEntry { shape: vec![1000], tensor })].into();
+    let state = std::rc::Rc::new(State { weights, ..State::default() });
+    let (watched, limit) = (state.clone(), device.limit());
+    let device = device.on_reserve(move |needed| match watched.offloaded.get() {
+        Offload::Nothing if needed > 0 => Err(DeviceError::OutOfMemory { needed, limit }),
+        _ => Ok(()),
+    });
+    let task = Task {
+        step: 1,
+        stage: "",
+        run_mode: RunMode::Sampling,
+        batch_size: 1,
+        samples: 1,
+        memory_only: false,
+        accepts_batch: None,
+        state: &state,
+        work: &|_| Ok(()),
+    };
+    let plans = [("pass".to_owned(), Plan { offload: Offload::State, ..Plan::default() })].into();
+    let mut executor = Executor::fitting(&device, &Default::default());
+    assert_eq!(executor.check_offloading(&task, &plans), Ok(()));
 }

@@ -46,10 +46,14 @@ impl DoesNotFit {
         }
     }
 
-    pub fn forget_training(&mut self) {
-        self.figure = None;
-        self.advice =
-            self.remedy.take().into_iter().chain([format!("{}.", self.more_memory)]).collect();
+    /// Takes the advice about training out of an error, if it is one of these.
+    pub fn without_training(mut error: anyhow::Error) -> anyhow::Error {
+        if let Some(own) = error.downcast_mut::<Self>() {
+            own.figure = None;
+            own.advice =
+                own.remedy.take().into_iter().chain([format!("{}.", own.more_memory)]).collect();
+        }
+        error
     }
 
     /// The error for memory that no plan can reduce. It reads "`what` needs at least ...".

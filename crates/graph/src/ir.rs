@@ -7,7 +7,9 @@ use std::rc::Rc;
 use foldhash::HashSet;
 use gantrain_host::random::RngKey;
 use gantrain_host::{DeviceError, HostMemory, PixelValues};
-pub use gantrain_kernels::{Axis, ConvConfig, Dims, Function, Resampling, UnaryOp};
+pub use gantrain_kernels::{
+    Activation, Axis, ConvConfig, Dims, Fir, Function, Resampling, UnaryOp,
+};
 
 use crate::{Param, Tensor};
 
@@ -30,7 +32,23 @@ pub enum Input {
     /// Standard normal values.
     Normal(RngKey),
     Pixels(Box<dyn Pixels>),
+    Lookup(Box<Lookup>),
 }
+
+/// Each sample gets one row of a table. An exported model takes the rows' numbers under `name`.
+pub struct Lookup {
+    pub name: &'static str,
+    pub rows: usize,
+    /// Takes a sample's place in the whole batch.
+    pub row: Box<dyn Fn(usize) -> usize>,
+    /// Takes a row, and an index within it.
+    pub element: ElementFn,
+}
+
+/// What [`Op::AdaIn`] adds to the deviation.
+pub const ADAIN_EPSILON: f64 = 1e-5;
+/// Keeps the gradient of a flat channel finite.
+pub const ADAIN_LEAST_VARIANCE: f64 = 1e-24;
 
 /// Gives the next state from the iteration's number and the state before it.
 pub type LoopBody = Box<dyn Fn(usize, &Tensor) -> Tensor>;
@@ -50,6 +68,12 @@ pub enum Op {
         is_transposed: bool,
     },
     LeakyRelu(f64),
+    /// Activates `x · scale + noise · strength + bias`, from `[x, noise?, strength?, scale?, bias?]`.
+    BiasAct {
+        activation: Activation,
+        has_noise: bool,
+        has_scale: bool,
+    },
     Unary(UnaryOp),
     Scale(f64),
     Shift(f64),
@@ -72,6 +96,9 @@ pub enum Op {
     Upsample2x,
     AvgPool2x,
     Resample(Resampling),
+    Filter(Box<Fir>),
+    /// Takes `[x, matrices]`, and samples `x` through them at twice its rate.
+    Warp,
     Matmul {
         transposed: [bool; 2],
     },
@@ -90,6 +117,7 @@ pub enum Op {
     PixelNorm {
         epsilon: f64,
     },
+    /// Each feature map's sum of squares.
     SquaredNorm,
     /// Takes `[logits, targets]`.
     CrossEntropy,

@@ -18,8 +18,9 @@ mod tests;
 
 pub use param::{Init, Param};
 pub use spec::{Adam, Ema, EpsilonPlacement, ModelSpec, PENALTY, Update};
-pub use step::{Loss, Step, StepGraph, UpdateGraph, trace_step};
+pub use step::{Buffers, Loss, Step, StepGraph, UpdateGraph, trace_step};
 pub use tensor::Tensor;
+pub use trace::for_any_size;
 
 /// The names of an [`nn::ImagePool`]'s buffers start with this.
 pub const POOL_PREFIX: &str = "pool.";

@@ -50,6 +50,11 @@ impl Tensor {
         self.map(Op::Unary(UnaryOp::Abs))
     }
 
+    /// −1, 0 or 1. It has no gradient.
+    pub fn sign(&self) -> Self {
+        self.detach().map(Op::Unary(UnaryOp::Function(Function::Sign)))
+    }
+
     /// `x²`.
     pub fn square(&self) -> Self {
         self.map(Op::Unary(UnaryOp::Square))

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use crate::ir::{Axis, Dims, Op, Resampling};
+use gantrain_kernels::{warp_filter, warp_output};
+
+use crate::ir::{Axis, Dims, Fir, Op, Resampling};
 use crate::{Tensor, trace};
 
 impl Tensor {
@@ -125,6 +127,50 @@ impl Tensor {
         self.resample(Resampling { size, stride: 1, taps: 1, margin: 0 })
     }
 
+    /// On both axes: puts `up − 1` zeros after each pixel, pads with so many zeros before and after,
+    /// correlates with up to 12 taps, and keeps every `down`th pixel. A negative padding crops.
+    #[track_caller]
+    pub fn upfirdn2d(
+        &self,
+        taps: &[f64],
+        up: usize,
+        down: usize,
+        [before, after]: [isize; 2],
+    ) -> Self {
+        let ([_, height, width], len) = (self.shape(), taps.len());
+        assert!(
+            (1..=Fir::MOST_TAPS).contains(&len) && up > 0 && down > 0,
+            "`upfirdn2d` takes 1 to {} taps, and rates of at least 1",
+            Fir::MOST_TAPS
+        );
+        let room = |side: usize| (side * up).checked_add_signed(before + after - len as isize);
+        let [Some(rows), Some(columns)] = [height, width].map(room) else {
+            panic!("`upfirdn2d` has {len} taps, which are too many for {self:?}")
+        };
+        let taps = std::array::from_fn(|at| taps.get(at).copied().unwrap_or(0.0));
+        let size = [rows, columns].map(|room| room / down + 1);
+        let fir = Fir { taps, len, up, down, padding: [before; 2], size };
+        self.map_to(Op::Filter(fir.into()), fir.output(self.0.dims))
+    }
+
+    /// `affine_grid` and `grid_sample` with reflection padding, antialiased as in StyleGAN2-ADA: the
+    /// image is read at twice its rate, between two wavelet filters.
+    ///
+    /// Each sample has a `[1, 2, 3]` matrix, which gets no gradient. It takes `(x, y, 1)` in the
+    /// result to a place in the input, in pixels right of and below the centre.
+    #[track_caller]
+    pub fn warp_affine(&self, matrices: &Self) -> Self {
+        let fits = matrices.0.dims == [self.0.dims[0], 1, 2, 3]
+            && !matrices.0.is_shared
+            && !self.0.is_shared;
+        assert!(
+            fits,
+            "`warp_affine` needs a [1, 2, 3] matrix for each sample of {self:?}, and got {matrices:?}"
+        );
+        let doubled = self.combine(Op::Warp, &[&matrices.detach()], warp_output(self.0.dims));
+        doubled.upfirdn2d(&warp_filter(), 1, 2, [-1; 2])
+    }
+
     fn resample(&self, resampling: Resampling) -> Self {
         self.map_to(Op::Resample(resampling), resampling.output(self.0.dims))
     }
@@ -136,7 +182,7 @@ impl Tensor {
         if dims == self.0.dims { self.clone() } else { self.map_to(Op::Reshape, dims) }
     }
 
-    fn batched_like(&self, other: &Self) -> Self {
+    pub(crate) fn batched_like(&self, other: &Self) -> Self {
         match self.0.dims {
             [1, channels, height, width] if self.0.is_shared && !other.0.is_shared => {
                 self.broadcast_to([other.0.dims[0], channels, height, width], false)

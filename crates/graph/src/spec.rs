@@ -25,7 +25,8 @@ pub struct ModelSpec {
 
 impl ModelSpec {
     /// Takes every weight that was made through `vb`. `updates` are in the order that a step makes
-    /// them, and each weight must belong to exactly one.
+    /// them. Each weight must belong to one, or to several that name the same network. Those share
+    /// their optimizer state.
     #[track_caller]
     pub fn new(vb: &VarBuilder, updates: &[Update]) -> Self {
         let params = vb.params();
@@ -47,15 +48,31 @@ impl ModelSpec {
             }
         }
         for param in params.iter().filter(|param| !param.is_buffer) {
-            let count = updates.iter().filter(|update| update.trains(param)).count();
-            assert!(count == 1, "{count} updates train `{}`, and exactly one must", param.name);
+            let own = Vec::from_iter(updates.iter().filter(|update| update.trains(param)));
+            let optimizer = |update: &Update| (update.network, update.adam.beta1 > 0.0);
+            assert!(
+                !own.is_empty() && own.iter().all(|other| optimizer(other) == optimizer(own[0])),
+                "{} updates train `{}`. One must, or several with the same network and kind of optimizer",
+                own.len(),
+                param.name
+            );
         }
+        assert!(
+            updates.is_empty() || updates.iter().any(|update| update.every == 1),
+            "some update must come in every step"
+        );
         Self { params, updates: updates.to_vec(), optimizer_resets: 0 }
     }
 
     /// The optimizers start afresh whenever this number differs from the previous stage's.
     pub fn optimizer_resets(self, count: u64) -> Self {
         Self { optimizer_resets: count, ..self }
+    }
+
+    /// The updates of the step that follows so many. The first step has them all.
+    #[doc(hidden)]
+    pub fn due_after(&self, steps_taken: u64) -> Vec<Update> {
+        self.updates.iter().copied().filter(|own| steps_taken.is_multiple_of(own.every)).collect()
     }
 
     /// The first parts of the weights' names.
@@ -70,8 +87,13 @@ impl ModelSpec {
 
     #[doc(hidden)]
     pub fn has_ema(&self, param: &Param) -> bool {
-        let mut emas = self.updates.iter().filter_map(|update| update.ema);
-        emas.any(|ema| param.name.starts_with(ema.network))
+        self.averages(&param.name)
+    }
+
+    /// Whether a weight of this name has an EMA.
+    #[doc(hidden)]
+    pub fn averages(&self, name: &str) -> bool {
+        self.updates.iter().filter_map(|update| update.ema).any(|ema| name.starts_with(ema.network))
     }
 }
 
@@ -91,19 +113,58 @@ pub struct Update {
     pub clip: Option<f64>,
     #[doc(hidden)]
     pub own_rate: Option<(&'static str, f64)>,
+    #[doc(hidden)]
+    pub every: u64,
+    #[doc(hidden)]
+    pub batch_shrink: usize,
+    #[doc(hidden)]
+    pub steps_all: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Ema {
     pub network: &'static str,
     pub decay: f64,
+    pub copies_buffers: bool,
 }
 
 impl Update {
     /// Trains the weights whose names start with `network`, such as `"gen."`. Logs and `fit.toml`
-    /// call the update `name`.
+    /// call the update `name`. Gradient penalties share one plan, unless the name ends in `penalty`.
     pub fn new(name: &'static str, network: &'static str, adam: Adam) -> Self {
-        Self { name, network, adam, ema: None, clip: None, own_rate: None }
+        Self {
+            name,
+            network,
+            adam,
+            ema: None,
+            clip: None,
+            own_rate: None,
+            every: 1,
+            batch_shrink: 1,
+            steps_all: false,
+        }
+    }
+
+    /// Makes the update only in the first step of every so many, as lazy regularization does. See
+    /// [`Step::makes`](crate::Step::makes).
+    #[track_caller]
+    pub fn every(self, steps: u64) -> Self {
+        assert!(steps > 0, "the update `{}` cannot come every 0 steps", self.name);
+        Self { every: steps, ..self }
+    }
+
+    /// Computes only the first `batch / divisor` samples, and at least one. Such an update may use
+    /// neither the batch's images, nor tensors that another update changes.
+    #[track_caller]
+    pub fn batch_shrink(self, divisor: usize) -> Self {
+        assert!(divisor > 0, "the update `{}` cannot divide its batch by 0", self.name);
+        Self { batch_shrink: divisor, ..self }
+    }
+
+    /// Gives a gradient of zeros to the weights that no loss depends on, as
+    /// `zero_grad(set_to_none=False)` does. Adam then steps them too.
+    pub fn zero_missing_grads(self) -> Self {
+        Self { steps_all: true, ..self }
     }
 
     /// Keeps an exponential moving average (EMA) of `network`, which moves after this update and
@@ -111,7 +172,17 @@ impl Update {
     #[track_caller]
     pub fn ema(self, network: &'static str, decay: impl Into<Option<f64>>) -> Self {
         assert!(self.ema.is_none(), "the update `{}` already has an EMA", self.name);
-        Self { ema: decay.into().map(|decay| Ema { network, decay }), ..self }
+        Self {
+            ema: decay.into().map(|decay| Ema { network, decay, copies_buffers: false }),
+            ..self
+        }
+    }
+
+    /// Like [`Self::ema`], but the network's buffers are copied instead of averaged.
+    #[track_caller]
+    pub fn ema_of_weights(self, network: &'static str, decay: f64) -> Self {
+        let ema = self.ema(network, decay).ema;
+        Self { ema: ema.map(|ema| Ema { copies_buffers: true, ..ema }), ..self }
     }
 
     /// Clips the gradient, as `clip_grad_norm_` does. A limit of 0 clips nothing.

@@ -1,7 +1,9 @@
 //! One training step, as a recipe describes it.
 
+use std::rc::Rc;
+
 use crate::ir::{Op, node};
-use crate::{Tensor, Update, trace};
+use crate::{Param, Tensor, Update, trace};
 
 /// Collects the losses of one training step, in the order of a PyTorch loop.
 ///
@@ -11,7 +13,15 @@ pub struct Step<'a> {
     spec: &'a [Update],
     updates: Vec<UpdateGraph>,
     losses: Vec<Loss>,
-    pub(crate) buffer_shape: &'a dyn Fn(&str) -> [usize; 3],
+    /// The buffers whose values the recipe has seen.
+    read: Vec<Rc<str>>,
+    pub(crate) buffers: &'a dyn Buffers,
+}
+
+/// What a step may know of the state while it is described.
+pub trait Buffers {
+    fn shape(&self, name: &str) -> [usize; 3];
+    fn number(&self, name: &str) -> f64;
 }
 
 /// One term of what an update minimizes.
@@ -54,6 +64,16 @@ impl Step<'_> {
         }
     }
 
+    /// Logs the mean of `value` beside the next update's losses.
+    pub fn log(&mut self, name: &'static str, value: &Tensor) {
+        self.minimize_weighted(name, 0.0, value.detach())
+    }
+
+    /// Whether this step makes the update of this name. See [`Update::every`].
+    pub fn makes(&self, update: &str) -> bool {
+        self.spec.iter().any(|own| own.name == update)
+    }
+
     /// Makes the update of this name, with the losses that were given since the last one. It
     /// stands for `zero_grad`, `backward` and `step`.
     #[track_caller]
@@ -75,10 +95,32 @@ impl Step<'_> {
     }
 
     /// With the next update, `buffer` keeps a share `decay` of itself and takes the rest from the
-    /// batch mean of `value`.
+    /// batch mean of `value`, or from `value` itself if that has no batch axis.
     #[track_caller]
     pub fn update_running_mean(&mut self, buffer: &Tensor, value: &Tensor, decay: f64) {
-        running_mean(buffer, &value.batch_mean(), decay, None);
+        let mean = if value.0.is_shared { value } else { &value.batch_mean() };
+        running_mean(buffer, mean, decay, None);
+    }
+
+    /// With the next update, `buffer` becomes `value`, which is made of buffers and batch means.
+    #[track_caller]
+    pub fn set_buffer(&mut self, buffer: &Tensor, value: &Tensor) {
+        assert!(value.0.is_shared, "`set_buffer` got {value:?}; take its `batch_mean` first");
+        running_mean(buffer, value, 0.0, None);
+    }
+
+    /// The value of a buffer of one number, for random draws that depend on it. Only the step's last
+    /// update may change such a buffer, and no shape may depend on it.
+    #[track_caller]
+    pub fn item(&mut self, buffer: &Tensor) -> f64 {
+        let param = buffer_of(buffer);
+        assert!(
+            buffer.0.elements() == 1,
+            "`item` needs one number, and `{}` is {buffer:?}",
+            param.name
+        );
+        self.read.push(param.name.clone());
+        self.buffers.number(&param.name)
     }
 
     fn names(&self) -> Vec<&'static str> {
@@ -101,24 +143,30 @@ fn split_sum(loss: &Tensor, factor: f64, terms: &mut Vec<(Tensor, f64)>) {
 }
 
 #[track_caller]
-pub(crate) fn running_mean(buffer: &Tensor, value: &Tensor, decay: f64, over: Option<usize>) {
-    let param = match &node(buffer).op {
+fn buffer_of(tensor: &Tensor) -> &Param {
+    match &node(tensor).op {
         Op::Param(param) if param.is_buffer => param,
-        _ => panic!("a running mean is kept in a tensor from `VarBuilder::buffer`"),
-    };
+        _ => panic!("a step keeps its own state in a tensor from `VarBuilder::buffer`"),
+    }
+}
+
+#[track_caller]
+pub(crate) fn running_mean(buffer: &Tensor, value: &Tensor, decay: f64, over: Option<usize>) {
+    let param = buffer_of(buffer);
     assert!(param.dims == value.0.dims, "`{}` is {buffer:?}, and not {value:?}", param.name);
     let effect =
         value.map(Op::RunningMean { buffer: param.clone().into(), decay, variance_over: over });
     trace::note(|step| step.effects.push(effect));
 }
 
-/// Lets `describe` write a step of these updates. `buffer_shape` gives a buffer's present shape.
+/// Lets `describe` write a step of these updates.
 pub fn trace_step(
     spec: &[Update],
-    buffer_shape: &dyn Fn(&str) -> [usize; 3],
+    buffers: &dyn Buffers,
     describe: &dyn Fn(&mut Step),
 ) -> StepGraph {
-    let mut step = Step { spec, updates: Vec::new(), losses: Vec::new(), buffer_shape };
+    let mut step =
+        Step { spec, updates: Vec::new(), losses: Vec::new(), read: Vec::new(), buffers };
     let first_id = trace::next_id();
     let recorded = trace::in_step(&mut || describe(&mut step));
     if let Some(missing) = spec.get(step.updates.len()) {
@@ -126,6 +174,17 @@ pub fn trace_step(
     }
     if let Some(loss) = step.losses.first() {
         panic!("the loss `{}` comes after the step's last `optimize`", loss.name);
+    }
+    // Each update describes the step again, and must find the same numbers.
+    let before_last = step.updates.iter().rev().nth(1).map_or(0, |update| update.last_id);
+    for effect in recorded.effects.iter().map(node).filter(|effect| effect.id < before_last) {
+        if let Op::RunningMean { buffer, .. } = &effect.op {
+            let name = &buffer.name;
+            assert!(
+                !step.read.contains(name),
+                "`item` reads `{name}`, so only the step's last update may change it"
+            );
+        }
     }
     StepGraph { first_id, updates: step.updates, effects: recorded.effects, named: recorded.named }
 }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use gantrain_host::random::RngKey;
 
-use crate::ir::{self, Dims, Input, Node, Op};
+use crate::ir::{self, Dims, Input, Lookup, Node, Op};
 use crate::nn::Module;
 use crate::trace;
 
@@ -43,10 +43,23 @@ impl Tensor {
         if let Some(label) = labels.iter().find(|&&label| label >= classes) {
             panic!("`one_hot` got the label {label}, and there are {classes} classes");
         }
-        Self::from_fn([classes, 1, 1], move |sample, class| match labels.get(sample) {
-            Some(&label) => f64::from(label == class),
+        let label = move |sample: usize| match labels.get(sample) {
+            Some(&label) => label,
             None => panic!("`one_hot` got {} labels, and the batch is larger", labels.len()),
-        })
+        };
+        Self::lookup("label", [classes; 2], label, |label, class| f64::from(label == class))
+    }
+
+    /// A vector for each sample, which is its `row` of a table of so many rows and columns.
+    #[doc(hidden)]
+    pub fn lookup(
+        name: &'static str,
+        [rows, columns]: [usize; 2],
+        row: impl Fn(usize) -> usize + 'static,
+        element: impl Fn(usize, usize) -> f64 + 'static,
+    ) -> Self {
+        let lookup = Lookup { name, rows, row: Box::new(row), element: Box::new(element) };
+        ir::input([columns, 1, 1], Input::Lookup(lookup.into()))
     }
 
     /// The channels, height and width.
@@ -69,8 +82,7 @@ impl Tensor {
     /// The gradient of the sum of this tensor with respect to `x`, as
     /// `torch.autograd.grad(self.sum(), x, create_graph=True)` gives it.
     ///
-    /// A loss that is made of it is a gradient penalty. `x` must not depend on the weights that
-    /// the penalty trains.
+    /// A loss that is made of it is a gradient penalty. If `x` comes from weights, it trains those too.
     #[track_caller]
     pub fn grad(&self, x: &Self) -> Self {
         assert!(!x.0.is_shared, "`grad` is taken with respect to a batch, and not to a weight");

@@ -6,7 +6,19 @@ use gantrain_host::random::RngKey;
 
 use crate::ir::node;
 use crate::nn::{self, VarBuilder, conv_transpose2d, conv2d};
-use crate::{Adam, Init, ModelSpec, Step, Tensor, Update, trace_step};
+use crate::{Adam, Buffers, Init, ModelSpec, Step, Tensor, Update, trace_step};
+
+struct Ones;
+
+impl Buffers for Ones {
+    fn shape(&self, _: &str) -> [usize; 3] {
+        [1; 3]
+    }
+
+    fn number(&self, _: &str) -> f64 {
+        1.0
+    }
+}
 
 fn images() -> Tensor {
     Tensor::randn([2, 4, 4], RngKey::new(0))
@@ -60,8 +72,7 @@ fn mistakes_of_naming_are_refused() {
     assert_refused("second learning rate", || update("g", "").lr_for("a", 0.1).lr_for("b", 0.1));
     assert_refused("reserved", || spec(&[update("sample", "gen.")]));
 
-    let trace =
-        |describe: &dyn Fn(&mut Step)| trace_step(&[update("g", "")], &|_| [1; 3], describe);
+    let trace = |describe: &dyn Fn(&mut Step)| trace_step(&[update("g", "")], &Ones, describe);
     assert_refused("never calls `optimize(\"g\")`", || trace(&|_| ()));
     assert_refused("has no loss", || trace(&|step| step.optimize("g")));
     assert_refused("`gg` out of turn", || trace(&|step| step.optimize("gg")));
@@ -74,6 +85,18 @@ fn mistakes_of_naming_are_refused() {
     });
     assert_refused("`VarBuilder::buffer`", || {
         trace(&|step| step.update_running_mean(&images(), &images(), 0.9))
+    });
+    assert_refused("every step", || spec(&[update("g", "gen.").every(2)]));
+    let buffer = vb.buffer(&[], "p", Init::Constant(0.0));
+    assert_refused("only the step's last update may change it", || {
+        trace_step(&[update("g", ""), update("h", "")], &Ones, &|step| {
+            let doubled = &buffer * step.item(&buffer);
+            step.set_buffer(&buffer, &doubled);
+            for name in ["g", "h"] {
+                step.minimize(name, images());
+                step.optimize(name);
+            }
+        })
     });
 }
 

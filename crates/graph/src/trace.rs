@@ -20,6 +20,7 @@ thread_local! {
     static LAST_ID: Cell<u64> = const { Cell::new(0) };
     static SCOPE: RefCell<Option<Rc<Scope>>> = const { RefCell::new(None) };
     static STEP: RefCell<Option<Recorded>> = const { RefCell::new(None) };
+    static IS_FOR_ANY_SIZE: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Runs when it is dropped, so that a panic in a recipe leaves the thread clean.
@@ -68,6 +69,17 @@ pub fn in_step(describe: &mut dyn FnMut()) -> Recorded {
     let _leave = Finally(|| STEP.set(None));
     describe();
     STEP.take().unwrap_or_default()
+}
+
+/// Inside `describe`, no layer chooses its operations by the size of its input.
+pub fn for_any_size<T>(describe: impl FnOnce() -> T) -> T {
+    IS_FOR_ANY_SIZE.set(true);
+    let _leave = Finally(|| IS_FOR_ANY_SIZE.set(false));
+    describe()
+}
+
+pub fn is_for_any_size() -> bool {
+    IS_FOR_ANY_SIZE.get()
 }
 
 pub fn is_training() -> bool {

@@ -152,6 +152,15 @@ pub fn real_path(path: &Path) -> io::Result<PathBuf> {
     dunce::canonicalize(path)
 }
 
+/// The absolute path with links followed, as far as it exists.
+pub fn resolved_path(path: &Path) -> PathBuf {
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    let real = path
+        .ancestors()
+        .find_map(|known| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?)));
+    real.map_or(path, |real| real.components().collect())
+}
+
 /// Renames, removes or opens a file, and waits for a program that has it open. On Windows that can
 /// stop each of them, and a virus scanner opens every new file.
 pub fn when_released<T>(mut change: impl FnMut() -> io::Result<T>) -> io::Result<T> {

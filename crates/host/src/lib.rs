@@ -10,6 +10,7 @@ pub mod meter;
 pub mod os;
 mod pixel_buffer;
 mod precision;
+pub mod protobuf;
 pub mod random;
 mod rank;
 pub mod scratch;

@@ -15,5 +15,5 @@ mod transform;
 pub use decoded::{Alpha, DecodedImage, MOST_BANDS, MOST_PIXELS, SampleType, Values};
 pub use pixels::{Part, Read, Remark, Visitor, Workspace};
 pub use range::{Survey, ValueRange, usual_range};
-pub use rendering::Rendering;
+pub use rendering::{Rendering, resize_bicubic};
 pub use transform::{Augmentation, Resize, ResizeTo, Shape};

@@ -9,7 +9,7 @@ use fast_image_resize::pixels::F32;
 
 use crate::jitter::jitter_floats;
 use crate::{
-    Augmentation, DecodedImage, Part, Read, Remark, Resize, SampleType, Shape, ValueRange,
+    Augmentation, DecodedImage, Part, Read, Remark, Resize, ResizeTo, SampleType, Shape, ValueRange,
 };
 
 /// The shape that a recipe asks for, with the range of the data that fills it.
@@ -90,21 +90,14 @@ impl Rendering {
         let ([height, width], stride) = (part.size, part.resized_size[1]);
         let planes = part.pixels.as_chunks_mut::<4>().0.chunks_exact_mut(height * width);
         for (channel, target) in planes.enumerate() {
-            let mut size = [image.height as usize, columns.len()];
+            let size = [image.height as usize, columns.len()];
             let mut plane = Vec::with_capacity(size[0] * size[1]);
             let which = [channel, shape.channels];
             let push = |value| plane.push(F32::new(value));
             if image.for_each_in_channel(which, columns.clone(), range, push) {
                 part.remark = part.remark.or(Some(Remark::Clipped));
             }
-            for (next, options) in shape.resize_steps(size, part.resized_size) {
-                let mut resized = vec![F32::new(0.0); next[0] * next[1]];
-                let source = TypedImageRef::new(size[1] as u32, size[0] as u32, &plane)?;
-                let mut target =
-                    TypedImage::from_pixels_slice(next[1] as u32, next[0] as u32, &mut resized)?;
-                Resizer::new().resize_typed(&source, &mut target, &options)?;
-                (plane, size) = (resized, next);
-            }
+            let plane = resize_floats(shape, plane, size, part.resized_size)?;
             for (index, value) in target.iter_mut().enumerate() {
                 let first = (top + index / width * block) * stride + left + index % width * block;
                 let rows = (0..block).flat_map(|row| &plane[first + row * stride..][..block]);
@@ -123,4 +116,36 @@ impl Rendering {
         );
         Ok(())
     }
+}
+
+fn resize_floats(
+    shape: Shape,
+    mut plane: Vec<F32>,
+    mut size: [usize; 2],
+    to: [usize; 2],
+) -> Result<Vec<F32>> {
+    for (next, options) in shape.resize_steps(size, to) {
+        let mut resized = vec![F32::new(0.0); next[0] * next[1]];
+        let source = TypedImageRef::new(size[1] as u32, size[0] as u32, &plane)?;
+        let mut target =
+            TypedImage::from_pixels_slice(next[1] as u32, next[0] as u32, &mut resized)?;
+        Resizer::new().resize_typed(&source, &mut target, &options)?;
+        (plane, size) = (resized, next);
+    }
+    Ok(plane)
+}
+
+/// Resizes one channel with an antialiased bicubic filter, and does not clip the overshoot. It
+/// first passes the bytes that it needs to `reserve`.
+pub fn resize_bicubic(
+    value: &dyn Fn(usize) -> f32,
+    [from, to]: [[usize; 2]; 2],
+    reserve: &dyn Fn(u64) -> Result<()>,
+) -> Result<Vec<f32>> {
+    let shape = Shape { channels: 1, size: to, resize: Resize::Whole(ResizeTo::Fixed(to)) };
+    reserve(
+        shape.workspace(from[1] as u32, from[0] as u32, true, false) + 4 * (to[0] * to[1]) as u64,
+    )?;
+    let plane = (0..from[0] * from[1]).map(|index| F32::new(value(index))).collect();
+    Ok(resize_floats(shape, plane, from, to)?.iter().map(|pixel| pixel.0).collect())
 }

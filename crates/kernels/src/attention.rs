@@ -1,10 +1,11 @@
-//! Matrix products and softmax, on each feature map of a tensor.
+//! Matrix products, transposes and softmax, on each feature map of a tensor.
 
 use super::Real;
+use super::copy::copy;
 use super::matmul::Packing;
 use super::matrix::{Matrix, SharedOutput, written_by};
 use super::pointwise::sum_pairs;
-use super::threads::{each_run, share, vectorised};
+use super::threads::{GRAIN, block, each_run, each_task, share, vectorised};
 use crate::{Axis, Dims};
 
 /// Columns whose running values are held on the stack together.
@@ -28,6 +29,22 @@ pub fn matmul<T: Real>(factors: [Matrices<T>; 2], output: Dims, scale: T) -> Vec
     };
     // SAFETY: each feature map is written whole, and not added to.
     unsafe { written_by(samples * channels * rows * columns, write) }
+}
+
+pub fn transpose<T: Real>(x: &[T], [samples, channels, rows, columns]: Dims) -> Vec<T> {
+    let band = GRAIN.div_ceil(rows).next_multiple_of(16).min(columns);
+    let bands = columns.div_ceil(band);
+    let write = |y: &SharedOutput<T>| {
+        each_task(samples * channels * bands, band * rows, |task| {
+            let (start, own) = (task / bands * rows * columns, block(task % bands, band, columns));
+            let from = Matrix::new(&x[start..], rows, columns, columns).part(0..rows, own.clone());
+            // SAFETY: each task has its own rows of one feature map of the result.
+            let to = unsafe { y.block(start + own.start * rows, own.len(), rows, rows) };
+            copy(from.transposed(), to, false)
+        })
+    };
+    // SAFETY: the bands cover every feature map.
+    unsafe { written_by(x.len(), write) }
 }
 
 pub fn softmax<T: Real>(x: &mut [T], dims: Dims, axis: Axis) {

@@ -7,8 +7,9 @@ use crate::planes::{self, Centered};
 use crate::pointwise::{self, map, map_with, sum_by, zip};
 use crate::winograd::with_convolution;
 use crate::{
-    AdamRule, Affine, Axis, Buffer, ConvShape, Dims, Matrices, Real, Resampling, UnaryOp, adam,
-    attention, resample, threads,
+    Activation, AdamRule, Affine, Axis, BiasAct, BiasActGradient, Buffer, ConvShape, Dims, Fir,
+    Matrices, Real, Resampling, UnaryOp, adam, attention, bias_act, filter, resample, threads,
+    warp,
 };
 
 /// The kernels for `f32` or `f64`. Workspaces are counted in elements.
@@ -30,6 +31,14 @@ impl Cpu<f32> {
     pub fn resample_workspace(resampling: Resampling, input: Dims) -> usize {
         resample::workspace(resampling, input)
     }
+
+    pub fn filter_workspace(fir: &Fir, input: Dims) -> usize {
+        filter::workspace(fir, input)
+    }
+
+    pub fn warp_workspace(input: Dims, is_adjoint: bool) -> usize {
+        warp::workspace(input, is_adjoint)
+    }
 }
 
 macro_rules! entry_points {
@@ -37,6 +46,11 @@ macro_rules! entry_points {
         impl Cpu<$T> {
             pub fn full(len: usize, value: f64) -> Vec<$T> {
                 threads::filled(len, $T::of(value))
+            }
+
+            /// `element` takes a sample and a place in it, and is as slow as a random draw.
+            pub fn from_fn([samples, len]: [usize; 2], element: &(dyn Fn(usize, usize) -> f64 + Sync)) -> Vec<$T> {
+                threads::collected(samples * len, 32, |at| $T::of(element(at / len, at % len)))
             }
 
             pub fn copy(x: Buffer<$T>) -> Option<Vec<$T>> {
@@ -126,6 +140,27 @@ macro_rules! entry_points {
 
             pub fn resample_gradient(upstream: &[$T], input: Dims, resampling: Resampling) -> Vec<$T> {
                 resample::gradient(upstream, input, resampling)
+            }
+
+            pub fn filter(x: &[$T], input: Dims, fir: &Fir) -> Vec<$T> {
+                filter::apply(x, input, fir)
+            }
+
+            pub fn warp(x: &[$T], matrices: &[$T], input: Dims, is_adjoint: bool) -> Vec<$T> {
+                if is_adjoint { warp::gradient(x, input, matrices) } else { warp::forward(x, input, matrices) }
+            }
+
+            /// `sizes` are the channels, and the pixels of each.
+            pub fn bias_act(x: Buffer<$T>, sizes: [usize; 2], parts: BiasAct<&[$T]>, activation: Activation) -> Option<Vec<$T>> {
+                bias_act::forward(x, sizes, parts, activation)
+            }
+
+            pub fn bias_act_gradient(upstream: Buffer<$T>, sizes: [usize; 2], saved: BiasActGradient<&[$T]>, activation: Activation) -> (Option<Vec<$T>>, [Vec<$T>; 3]) {
+                bias_act::backward(upstream, sizes, saved, activation)
+            }
+
+            pub fn transpose(x: &[$T], dims: Dims) -> Vec<$T> {
+                attention::transpose(x, dims)
             }
 
             pub fn matmul(factors: [Matrices<$T>; 2], output: Dims, scale: f64) -> Vec<$T> {

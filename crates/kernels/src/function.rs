@@ -14,6 +14,7 @@ pub enum Function {
     Log,
     Reciprocal,
     Clamp(f64, f64),
+    Sign,
 }
 
 fn normal_cdf(x: f64) -> f64 {
@@ -33,6 +34,7 @@ impl Function {
             Self::Clamp(min, _) if x < min => min,
             Self::Clamp(_, max) if x > max => max,
             Self::Clamp(..) => x,
+            Self::Sign => f64::from(x > 0.0) - f64::from(x < 0.0),
         }
     }
 
@@ -47,6 +49,7 @@ impl Function {
             Self::Log => x.recip(),
             Self::Reciprocal => -(x * x).recip(),
             Self::Clamp(min, max) => f64::from(!(x < min || x > max)),
+            Self::Sign => 0.0,
         }
     }
 }

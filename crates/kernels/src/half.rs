@@ -57,35 +57,45 @@ pub fn round(x: Buffer<f32>, half: Half) -> Option<Vec<f32>> {
     }
 }
 
-fn convert<A: Copy + Sync, B: Send>(from: &[A], to: &mut [B], each: impl Fn(A) -> B + Sync + Copy) {
-    each_run(to, [GRAIN; 2], |index, to| {
-        let from = &from[index * GRAIN..];
+/// A value for each `N` of `from`. Zeros fill the last group.
+fn convert<A: Copy + Default + Sync, const N: usize>(
+    from: &[A],
+    each: impl Fn([A; N]) -> f32 + Sync + Copy,
+) -> Vec<f32> {
+    let (groups, rest) = from.as_chunks::<N>();
+    let mut values = Vec::with_capacity(from.len().div_ceil(N));
+    each_run(&mut values.spare_capacity_mut()[..groups.len()], [GRAIN; 2], |index, to| {
+        let from = &groups[index * GRAIN..];
         vectorised(
             #[inline(always)]
-            move || to.iter_mut().zip(from).for_each(|(to, &from)| *to = each(from)),
+            move || {
+                for (to, &from) in to.iter_mut().zip(from) {
+                    to.write(each(from));
+                }
+            },
         )
-    })
+    });
+    // SAFETY: the runs cover one value for each group.
+    unsafe { values.set_len(groups.len()) };
+    let last = std::array::from_fn(|at| rest.get(at).copied().unwrap_or_default());
+    values.extend((!rest.is_empty()).then(|| each(last)));
+    values
 }
 
 /// Packs two values into each 32-bit word.
 pub fn pack(values: &[f32], half: Half) -> Vec<f32> {
-    let mut words = vec![0f32; values.len().div_ceil(2)];
-    let halves = bytemuck::cast_slice_mut(&mut words);
     match half {
-        Half::Bf16 => convert(values, halves, to_bf16),
-        Half::Fp16 => convert(values, halves, to_fp16),
+        Half::Bf16 => convert(values, |[a, b]| bytemuck::cast([to_bf16(a), to_bf16(b)])),
+        Half::Fp16 => convert(values, |[a, b]| bytemuck::cast([to_fp16(a), to_fp16(b)])),
     }
-    words
 }
 
 pub fn unpack(words: &[f32], len: usize, half: Half) -> Vec<f32> {
-    let mut values = vec![0f32; len];
-    let halves = bytemuck::cast_slice(words);
+    let halves = &bytemuck::cast_slice(words)[..len];
     match half {
-        Half::Bf16 => convert(halves, &mut values, from_bf16),
-        Half::Fp16 => convert(halves, &mut values, from_fp16),
+        Half::Bf16 => convert(halves, |[own]| from_bf16(own)),
+        Half::Fp16 => convert(halves, |[own]| from_fp16(own)),
     }
-    values
 }
 
 #[test]
@@ -105,6 +115,7 @@ fn rounding_agrees_with_the_half_crate_and_packing_loses_nothing() {
         let rounded = round(Buffer::Shared(&values), half).unwrap();
         assert_eq!(bits(&rounded), bits(&Vec::from_iter(values.iter().map(theirs))));
         assert_eq!(bits(&unpack(&pack(&rounded, half), rounded.len(), half)), bits(&rounded));
+        assert_eq!(bits(&unpack(&pack(&rounded[..3], half), 3, half)), bits(&rounded[..3]));
         assert!(round(Buffer::Shared(&[f32::from_bits(u32::MAX)]), half).unwrap()[0].is_nan());
     }
 }

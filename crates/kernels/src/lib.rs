@@ -4,10 +4,12 @@
 
 mod adam;
 mod attention;
+mod bias_act;
 mod columns;
 mod conv;
 mod copy;
 mod entry;
+mod filter;
 mod flipped;
 mod function;
 pub mod half;
@@ -19,10 +21,13 @@ mod resample;
 mod shapes;
 mod team;
 mod threads;
+mod warp;
 mod winograd;
 
 pub use attention::Matrices;
+pub use bias_act::{Activation, BiasAct, BiasActGradient};
 pub use entry::Cpu;
+pub use filter::Fir;
 pub use function::Function;
 use matmul::MicroKernels;
 pub use pointwise::Buffer;
@@ -30,6 +35,7 @@ pub use shapes::{
     AdamRule, AdamStep, Affine, Axis, ConvConfig, ConvShape, Dims, Resampling, UnaryOp, reflect,
 };
 pub use threads::start_threads;
+pub use warp::{warp_filter, warp_output};
 pub use winograd::tile_side;
 
 /// An element type that the kernels compute in.

@@ -8,7 +8,7 @@ use crate::{Dims, UnaryOp};
 /// Pixels whose norms are held on the stack together.
 const NORM_BLOCK: usize = 256;
 /// Independent partial sums, which the compiler turns into vectors.
-const LANES: usize = 32;
+pub const LANES: usize = 32;
 
 /// The input of a kernel that works in place if it may. Such a kernel returns a new vector only for
 /// a shared input.
@@ -21,24 +21,26 @@ pub enum Buffer<'a, T> {
 /// on the way, while the run is in cache.
 pub fn rewrite<T: Real>(x: Buffer<T>, change: impl Fn(usize, &mut [T]) + Sync) -> Option<Vec<T>> {
     // One copy of the threads' machinery then serves every kernel.
-    rewrite_runs(x, &change)
+    rewrite_in(x, GRAIN, &change)
 }
 
-fn rewrite_runs<T: Real>(
+/// [`rewrite`] in runs of this length.
+pub fn rewrite_in<T: Real>(
     x: Buffer<T>,
+    len: usize,
     change: &(dyn Fn(usize, &mut [T]) + Sync),
 ) -> Option<Vec<T>> {
     let source = match x {
         Buffer::Shared(source) => source,
         Buffer::Unique(values) => {
-            each_run(values, [GRAIN; 2], |index, run| change(index * GRAIN, run));
+            each_run(values, [len; 2], |index, run| change(index * len, run));
             return None;
         }
     };
     let mut y = Vec::with_capacity(source.len());
-    each_run(&mut y.spare_capacity_mut()[..source.len()], [GRAIN; 2], |index, run| {
-        let source = &source[index * GRAIN..][..run.len()];
-        change(index * GRAIN, run.write_copy_of_slice(source))
+    each_run(&mut y.spare_capacity_mut()[..source.len()], [len; 2], |index, run| {
+        let source = &source[index * len..][..run.len()];
+        change(index * len, run.write_copy_of_slice(source))
     });
     // SAFETY: the runs cover the first `source.len()` elements, and each was written whole.
     unsafe { y.set_len(source.len()) };

@@ -11,6 +11,7 @@ mod init;
 mod lofgan;
 mod pggan;
 mod pix2pix;
+mod stylegan2;
 #[cfg(test)]
 mod tests;
 mod translation;
@@ -29,4 +30,5 @@ pub fn registry() -> Registry {
         .with("cyclegan", cyclegan::CycleGan::read, 4)
         .with("hisd", hisd::Settings::read, 8)
         .with("ddpm", ddpm::Ddpm::read, 25)
+        .with("stylegan2", stylegan2::Settings::read, 64)
 }

@@ -44,6 +44,11 @@ impl Batch {
         (0..self.size()).map(|sample| self.images.label(sample)).collect()
     }
 
+    /// For each sample, the class of a random image of the data set, as a generator's input.
+    pub fn random_labels(&self, key: RngKey) -> Vec<usize> {
+        (0..self.size()).map(|sample| self.images.random_label(key.at(sample))).collect()
+    }
+
     /// The places of these samples among all that the run has been shown.
     pub fn positions(&self) -> Range<u64> {
         self.images.position()..self.images.position() + self.size() as u64

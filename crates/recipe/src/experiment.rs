@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use gantrain_config::{Config, Document, Override};
-use gantrain_data::{DataOptions, Dataset, DatasetKind, Loader};
+use gantrain_data::{DataOptions, Dataset, DatasetKind, Loader, Split};
 use gantrain_host::HostMemory;
 use gantrain_host::random::RngKey;
 
@@ -35,6 +35,16 @@ impl Registry {
 
 /// Gives the values of a small tensor in the initial weights, by the end of its name.
 pub type StoredNumbers<'s> = &'s dyn Fn(&str) -> Option<Vec<f64>>;
+
+/// The names and shapes of the initial weights.
+pub type StoredShapes<'s> = &'s [(&'s str, &'s [usize])];
+
+/// A fixed tensor that an export holds beside the weights.
+pub struct Constant {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub values: Vec<f64>,
+}
 
 /// A setting that the initial weights were trained with.
 #[derive(Clone)]
@@ -109,6 +119,12 @@ impl Experiment {
         Dataset::open(&self.config.data, &self.data_options(), self.recipe.dataset_kind(), host)
     }
 
+    pub fn has_split(&self, split: Split, host: &dyn HostMemory) -> bool {
+        let options = DataOptions { split: Some(split), ..self.data_options() };
+        let opened = Dataset::open(&self.config.data, &options, self.recipe.dataset_kind(), host);
+        opened.is_ok_and(|dataset| dataset.has_split(split))
+    }
+
     /// The ways in which earlier releases found this config's data.
     pub fn earlier_datasets<'h>(
         &'h self,
@@ -126,7 +142,11 @@ impl Experiment {
     fn data_options(&self) -> DataOptions {
         let request = self.recipe.stage(SchedulePoint::after(0, 1)).request();
         let channels = [0, 1].map(|part| request.shape_of(part).channels);
-        DataOptions { channels, ..self.config.data_options.clone() }
+        DataOptions {
+            channels,
+            subset: self.recipe.max_images(),
+            ..self.config.data_options.clone()
+        }
     }
 
     pub fn loader(&self, dataset: Dataset, host: &dyn HostMemory) -> Result<Loader> {

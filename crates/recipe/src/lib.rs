@@ -2,6 +2,7 @@
 
 mod batch;
 mod experiment;
+mod numpy;
 mod sampling;
 
 use anyhow::Result;
@@ -11,8 +12,10 @@ use gantrain_graph::{ModelSpec, Step, Tensor};
 use gantrain_host::random::RngKey;
 
 pub use batch::Batch;
-pub use experiment::{Experiment, Implied, Registry, StoredNumbers};
-pub use sampling::{GeneratorInfo, Inputs, SampleOptions, SampleRequest, Seed};
+pub use experiment::{Constant, Experiment, Implied, Registry, StoredNumbers, StoredShapes};
+pub use sampling::{
+    GeneratorInfo, Inputs, SampleOptions, SampleRequest, Seed, StyleOptions, image_tensor,
+};
 
 /// Where a run stands in its schedule.
 #[derive(Clone, Copy, Debug)]
@@ -60,6 +63,11 @@ pub trait Recipe {
         DatasetKind::Single
     }
 
+    /// Trains on at most so many single or labeled images, which are the same random ones in every run.
+    fn max_images(&self) -> Option<usize> {
+        None
+    }
+
     /// The config key that sets the total, if raising it continues the same experiment.
     fn length_key(&self) -> Option<&'static str> {
         None
@@ -68,6 +76,11 @@ pub trait Recipe {
     /// The images seen when each stage begins, in order, for networks that grow.
     fn stage_starts(&self, _epoch: u64) -> Vec<u64> {
         vec![0]
+    }
+
+    #[doc(hidden)]
+    fn grows(&self) -> bool {
+        self.stage_starts(1).len() > 1
     }
 
     /// The schedule is read once in this many steps.
@@ -79,6 +92,18 @@ pub trait Recipe {
     /// The settings that a checkpoint's other tensors call for.
     #[doc(hidden)]
     fn implied_by(&self, _stored: StoredNumbers) -> Vec<Implied> {
+        Vec::new()
+    }
+
+    /// The `[model]` keys that fit a checkpoint's tensors, where trying each in turn would not find them.
+    #[doc(hidden)]
+    fn implied_by_shapes(&self, _stored: StoredShapes) -> Vec<Implied> {
+        Vec::new()
+    }
+
+    /// What the reference's state dict holds besides a network's weights, which have these names.
+    #[doc(hidden)]
+    fn exported_constants(&self, _weights: &[&str]) -> Vec<Constant> {
         Vec::new()
     }
 
@@ -149,7 +174,23 @@ pub trait Stage {
     /// Fails if the recipe does not offer these options.
     #[doc(hidden)]
     fn generator_for(&self, options: &SampleOptions) -> Result<GeneratorInfo> {
-        options.check(false, false).map(|()| self.generator())
+        let generator = self.generator();
+        options.check(false, false, &generator)?;
+        let of_class = options.style.class.map(|class| [vec![class], vec![class]]);
+        Ok(GeneratorInfo { labels: of_class.or(generator.labels), ..generator })
+    }
+
+    /// What an ONNX export computes, for one seed and at this height and width. Inputs that have a
+    /// name become the model's.
+    #[doc(hidden)]
+    fn exported(&self, request: &SampleRequest, _size: [usize; 2]) -> Tensor {
+        self.generate(request)
+    }
+
+    /// What else it takes to use that export, for its metadata.
+    #[doc(hidden)]
+    fn export_notes(&self) -> Vec<(&'static str, String)> {
+        Vec::new()
     }
 
     /// The request that loads images for the generator or to compare with: the previews', or else

@@ -1,7 +1,8 @@
 //! What sampling and evaluation ask of a recipe.
 
+use std::cell::RefCell;
 use std::f64::consts::FRAC_PI_2;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::rc::Rc;
 
 use anyhow::Result;
@@ -49,24 +50,60 @@ pub struct SampleOptions {
     pub attributes: Vec<(String, String)>,
     /// Each is the name of a tag, and an image that has the style to give it.
     pub references: Vec<(String, ChwImage)>,
+    pub style: StyleOptions,
+}
+
+/// The choices for a generator that has classes or styles.
+#[derive(Clone, Default)]
+pub struct StyleOptions {
+    pub class: Option<usize>,
+    pub truncation: Option<f64>,
+    /// The styles that an image's second seed has a share in. Empty means all.
+    pub mixed: Vec<RangeInclusive<u64>>,
+}
+
+impl StyleOptions {
+    fn check(&self, &GeneratorInfo { classes, styles, .. }: &GeneratorInfo) -> Result<()> {
+        let problem = match self.class {
+            Some(_) if classes == 0 => "this model has no classes; leave out --class".to_owned(),
+            Some(class) if class >= classes => format!("--class must be from 0 to {}", classes - 1),
+            _ if styles == 0 && (self.truncation.is_some() || !self.mixed.is_empty()) => {
+                "only StyleGAN2 has styles; leave out --truncation, --mix and --styles".to_owned()
+            }
+            _ if self.mixed.iter().any(|range| *range.end() >= styles as u64) => {
+                format!("--styles must be from 0, the coarsest, to {}", styles - 1)
+            }
+            _ => return Ok(()),
+        };
+        Err(bad_input!("{problem}"))
+    }
 }
 
 impl SampleOptions {
     /// The options in the words of the command line.
     pub fn describe(&self) -> String {
         let tags = self.attributes.iter().map(|(tag, attribute)| format!("{tag}={attribute}"));
-        Vec::from_iter(self.reversed.then(|| "reverse".to_owned()).into_iter().chain(tags))
-            .join(" ")
+        let flags = [
+            self.reversed.then(|| "reverse".to_owned()),
+            self.style.class.map(|class| format!("class={class}")),
+            self.style.truncation.map(|psi| format!("truncation={psi}")),
+        ];
+        Vec::from_iter(flags.into_iter().flatten().chain(tags)).join(" ")
     }
 
-    pub fn check(&self, may_reverse: bool, has_tags: bool) -> Result<()> {
+    pub fn check(
+        &self,
+        may_reverse: bool,
+        has_tags: bool,
+        generator: &GeneratorInfo,
+    ) -> Result<()> {
         if self.reversed && !may_reverse {
             return Err(bad_input!("only CycleGAN translates both ways; leave out --reverse"));
         }
         if !(has_tags || self.attributes.is_empty() && self.references.is_empty()) {
             return Err(bad_input!("only HiSD has tags; leave out --tag and --reference"));
         }
-        Ok(())
+        self.style.check(generator)
     }
 }
 
@@ -103,6 +140,10 @@ pub struct GeneratorInfo {
     /// The labels of the samples that serve as inputs, and as real images. `None` means all.
     #[doc(hidden)]
     pub labels: Option<[Vec<usize>; 2]>,
+    #[doc(hidden)]
+    pub classes: usize,
+    #[doc(hidden)]
+    pub styles: usize,
 }
 
 impl GeneratorInfo {
@@ -118,7 +159,22 @@ impl GeneratorInfo {
             input_parts: 0..0,
             real_part: 0,
             labels: None,
+            classes: 0,
+            styles: 0,
         }
+    }
+
+    /// Offers `--class`, for a generator that reads [`SampleRequest::labels`].
+    #[must_use]
+    pub fn with_classes(self, classes: usize) -> Self {
+        Self { classes, ..self }
+    }
+
+    /// Offers `--truncation`, `--mix` and `--styles`, for a generator of so many styles that reads
+    /// [`SampleRequest::truncation`] and [`SampleRequest::second_seeds`].
+    #[must_use]
+    pub fn with_styles(self, styles: usize) -> Self {
+        Self { styles, ..self }
     }
 
     /// A generator that translates part `from` of a pair, 0 or 1, to the other. `channels` are those
@@ -150,11 +206,16 @@ impl Pixels for Repeated {
     }
 }
 
+pub fn image_tensor(image: &ChwImage) -> Tensor {
+    ir::input(image.dims, Input::Pixels(Box::new(Repeated(image.clone()))))
+}
+
 /// A batch of images to make, one for each seed.
 #[derive(Clone)]
 pub struct SampleRequest {
     seeds: Rc<[Seed]>,
     inputs: Vec<Tensor>,
+    style: StyleOptions,
     #[doc(hidden)]
     pub reversed: bool,
     #[doc(hidden)]
@@ -167,21 +228,32 @@ impl SampleRequest {
     /// The options have passed [`Stage::generator_for`](super::Stage::generator_for).
     #[doc(hidden)]
     pub fn new(seeds: &[Seed], inputs: &[ChwImage], options: &SampleOptions) -> Self {
-        let tensor = |image: &ChwImage| {
-            ir::input(image.dims, Input::Pixels(Box::new(Repeated(image.clone()))))
-        };
-        let references = options.references.iter().map(|(tag, image)| (tag.clone(), tensor(image)));
+        Self::of_tensors(seeds.into(), inputs.iter().map(image_tensor).collect()).with(options)
+    }
+
+    #[doc(hidden)]
+    pub fn of_tensors(seeds: Rc<[Seed]>, inputs: Vec<Tensor>) -> Self {
         Self {
-            seeds: seeds.into(),
-            inputs: inputs.iter().map(tensor).collect(),
-            reversed: options.reversed,
-            attributes: options.attributes.clone(),
-            references: references.collect(),
+            seeds,
+            inputs,
+            style: StyleOptions::default(),
+            reversed: false,
+            attributes: Vec::new(),
+            references: Vec::new(),
         }
     }
 
-    pub(crate) fn of_tensors(seeds: Rc<[Seed]>, inputs: Vec<Tensor>) -> Self {
-        Self { seeds, inputs, reversed: false, attributes: Vec::new(), references: Vec::new() }
+    #[doc(hidden)]
+    pub fn with(self, options: &SampleOptions) -> Self {
+        let SampleOptions { reversed, attributes, references, style } = options;
+        let references = references.iter().map(|(tag, image)| (tag.clone(), image_tensor(image)));
+        Self {
+            style: style.clone(),
+            reversed: *reversed,
+            attributes: attributes.clone(),
+            references: references.collect(),
+            ..self
+        }
     }
 
     /// The seed of each image, as `gantrain sample --seeds` takes them.
@@ -194,6 +266,46 @@ impl SampleRequest {
     pub fn noise(&self, shape: [usize; 3], stream: usize) -> Tensor {
         let seeds = self.seeds.clone();
         Tensor::from_fn(shape, move |sample, index| seeds[sample].normal(stream, index))
+    }
+
+    /// `numpy.random.RandomState(seed).randn(len)` for each image, so that a seed gives the picture
+    /// that StyleGAN's code makes of it. To interpolate, use [`Self::second_seeds`].
+    pub fn numpy_randn(&self, len: usize) -> Tensor {
+        let (seeds, drawn) = (self.seeds.clone(), RefCell::new((usize::MAX, Vec::new())));
+        Tensor::from_fn([len, 1, 1], move |sample, index| {
+            if drawn.borrow().0 != sample {
+                drawn.replace((sample, crate::numpy::randn(seeds[sample].numbers[0], len)));
+            }
+            drawn.borrow().1[index]
+        })
+    }
+
+    /// Each image's class: that of `--class`, or else its seed modulo the number of classes.
+    pub fn labels(&self, classes: usize) -> Vec<usize> {
+        let of_seed = |seed: &Seed| (seed.numbers[0] % classes.max(1) as u64) as usize;
+        self.seeds.iter().map(|seed| self.style.class.unwrap_or(of_seed(seed))).collect()
+    }
+
+    /// The ψ of `--truncation`.
+    pub fn truncation(&self) -> Option<f64> {
+        self.style.truncation
+    }
+
+    /// When sampling interpolates or mixes styles: the request for each image's second seed, and that
+    /// seed's share in each style, as `[styles, 1, 1]`.
+    pub fn second_seeds(&self, styles: usize) -> Option<(Self, Tensor)> {
+        let (seeds, mixed) = (self.seeds.clone(), self.style.mixed.clone());
+        seeds.iter().any(|seed| seed.share != 0.0).then(|| {
+            let other = Self {
+                seeds: seeds.iter().map(|seed| Seed::new(seed.numbers[1])).collect(),
+                ..self.clone()
+            };
+            let is_mixed =
+                move |style: u64| mixed.is_empty() || mixed.iter().any(|own| own.contains(&style));
+            let share =
+                move |sample: usize, style| seeds[sample].share * f64::from(is_mixed(style as u64));
+            (other, Tensor::from_fn([styles, 1, 1], share))
+        })
     }
 
     /// The images to start from, if the generator takes any.

@@ -51,6 +51,7 @@ fn check_stages(experiment: &Experiment, device: &Device) -> Result<()> {
             device,
             stage,
             step: 1,
+            steps_taken: 0,
             key,
         };
         let mut state = State::default();
@@ -62,7 +63,7 @@ fn check_stages(experiment: &Experiment, device: &Device) -> Result<()> {
         for update in &updates {
             let work = Work {
                 state: &state,
-                run_mode: RunMode::Training { network: update.network },
+                run_mode: RunMode::from(update),
                 pass: update.name,
                 samples: batch.size(),
                 compute: &|attempt, _| {
@@ -209,6 +210,7 @@ fn check_resume(open: &dyn Fn() -> Result<Experiment>, device: &Device) -> Resul
             last_step: Some(RESUMED_STEPS),
             fit_file: None,
             allows_changed_data: false,
+            branch: None,
             worker_exit: None,
         };
         let experiment = open()?;

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use anyhow::{Result, ensure};
 use gantrain_device::{Device, meter};
@@ -16,6 +17,8 @@ use pytorch_reader::{DType, PytorchReader};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
+use crate::snapshot::{OtherKind, Snapshot};
+
 /// The list of tensors, without their values. Parsing takes many times its size.
 const LARGEST_HEADER: u64 = 4 * MIB;
 const MOST_NUMBERS: usize = 100_000;
@@ -27,6 +30,8 @@ pub struct WeightFile {
     pub path: PathBuf,
     pub tensors: BTreeMap<String, Entry>,
     pub metadata: HashMap<String, String>,
+    /// What a snapshot's layers say of themselves.
+    attributes: BTreeMap<String, f64>,
 }
 
 pub struct Entry {
@@ -37,7 +42,7 @@ pub struct Entry {
 }
 
 #[derive(Clone, Copy)]
-enum Kind {
+pub(crate) enum Kind {
     F16,
     Bf16,
     F32,
@@ -48,7 +53,7 @@ enum Kind {
 pub struct Values(Kind, Vec<u8>);
 
 impl Kind {
-    fn bytes(self) -> usize {
+    pub fn bytes(self) -> usize {
         match self {
             Self::F16 | Self::Bf16 => 2,
             Self::F32 => 4,
@@ -78,13 +83,15 @@ impl WeightFile {
         files::open(path)
             .and_then(|file| file.take(9).read_to_end(&mut start))
             .map_err(|error| bad_input!("cannot read the weights {name}: {error}"))?;
-        let opened = match start.split_first_chunk() {
+        let opened = match start.split_first_chunk::<8>() {
             Some((&header_len, b"{")) => Self::safetensors(path, u64::from_le_bytes(header_len)),
             None => Err(anyhow::anyhow!("it is empty, or a pipe")),
+            Some(([0x80, 3..=5, ..], _)) => Self::snapshot(path),
             _ => Self::pytorch(path),
         };
-        opened.map_err(|error| {
-            bad_input!("{name} is not a whole PyTorch or safetensors file of weights ({error}). Fetch it again, or save the model's `state_dict()`")
+        opened.map_err(|error| match error.downcast::<OtherKind>() {
+            Ok(kind) => bad_input!("{name} is {kind}"),
+            Err(error) => bad_input!("{name} is not a whole PyTorch or safetensors file of weights ({error}). Fetch it again, or save the model's `state_dict()`"),
         })
     }
 
@@ -114,7 +121,7 @@ impl WeightFile {
         }
     }
 
-    /// The values of a small vector whose name ends in `ending`. An export of an EMA has its step
+    /// The values of a small tensor whose name ends in `ending`. An export of an EMA has its step
     /// in the metadata.
     pub fn numbers(&self, ending: &str) -> Option<Vec<f64>> {
         if ending == "ema.step"
@@ -122,17 +129,35 @@ impl WeightFile {
         {
             return Some(vec![self.metadata.get("step")?.parse().ok()?]);
         }
-        let (_, entry) = self.tensors.iter().find(|(name, _)| {
+        let matches = |name: &str| {
             name.strip_suffix(ending).is_some_and(|start| start.is_empty() || start.ends_with('.'))
-        })?;
-        let len = match entry.shape[..] {
-            [] => 1,
-            [len @ 1..=MOST_NUMBERS] => len,
-            _ => return None,
         };
+        if let Some((_, &number)) = self.attributes.iter().find(|own| matches(own.0)) {
+            return Some(vec![number]);
+        }
+        let (_, entry) = self.tensors.iter().find(|own| matches(own.0))?;
+        let len = entry.shape.iter().try_fold(1usize, |len, &dim| len.checked_mul(dim));
+        let len = len.filter(|len| (1..=MOST_NUMBERS).contains(len))?;
         let values = Values(entry.kind?, (entry.read)().ok()?);
         (values.1.len() == len * values.0.bytes())
             .then(|| (0..len).map(|own| values.at(own)).collect())
+    }
+
+    fn snapshot(path: &Path) -> Result<Self> {
+        let file = Rc::new(File::open(path)?);
+        let Some(Snapshot { tensors, attributes }) = Snapshot::read(&*file)? else {
+            return Self::pytorch(path);
+        };
+        let tensors = tensors.into_iter().map(|(name, tensor)| {
+            let (file, shape, kind) = (file.clone(), tensor.shape.clone(), Some(tensor.kind));
+            (name, Entry { shape, kind, read: Box::new(move || tensor.read(&*file)) })
+        });
+        Ok(Self {
+            path: path.to_owned(),
+            tensors: tensors.collect(),
+            metadata: HashMap::new(),
+            attributes,
+        })
     }
 
     fn pytorch(path: &Path) -> Result<Self> {
@@ -172,7 +197,12 @@ impl WeightFile {
                 },
             )
         });
-        Ok(Self { path: path.to_owned(), tensors: tensors.collect(), metadata: HashMap::new() })
+        Ok(Self {
+            path: path.to_owned(),
+            tensors: tensors.collect(),
+            metadata: HashMap::new(),
+            attributes: BTreeMap::new(),
+        })
     }
 
     fn safetensors(path: &Path, header_len: u64) -> Result<Self> {
@@ -186,7 +216,7 @@ impl WeightFile {
         let header: Metadata =
             serde_json::from_reader(io::BufReader::new((&file).take(header_len)))?;
         let file_len = file.metadata()?.len();
-        let file = std::rc::Rc::new(file);
+        let file = Rc::new(file);
         ensure!(
             (header.data_len() as u64).checked_add(8 + header_len) == Some(file_len),
             "its length is not what its header says"
@@ -213,6 +243,7 @@ impl WeightFile {
             path: path.to_owned(),
             tensors: tensors.collect(),
             metadata: header.metadata().clone().unwrap_or_default(),
+            attributes: BTreeMap::new(),
         })
     }
 }

@@ -58,6 +58,9 @@ impl InitialWeights {
     pub(super) fn changes_that_fit(&mut self, experiment: &Experiment) -> Vec<Implied> {
         let mut changes: Vec<Implied> = Vec::new();
         let mut misfits = self.misfits_for(experiment);
+        if let Some(found) = (misfits > 0).then(|| self.changes_by_shapes(experiment)).flatten() {
+            return found;
+        }
         // A change that makes a network unrecognisable has not made it fit.
         let claimed = self.claimed();
         let candidates = self.candidates(experiment);
@@ -78,6 +81,39 @@ impl InitialWeights {
             }
         }
         if misfits == 0 { changes } else { Vec::new() }
+    }
+
+    fn of_shapes(&self, experiment: &Experiment) -> Vec<Implied> {
+        // Networks in files of their own have the same names, so each file gets a prefix.
+        let tensors = Vec::from_iter(self.files.iter().enumerate().flat_map(|(at, file)| {
+            file.tensors.iter().map(move |(name, entry)| (format!("{at}.{name}"), &entry.shape[..]))
+        }));
+        let shapes = Vec::from_iter(tensors.iter().map(|(name, shape)| (name.as_str(), *shape)));
+        experiment.recipe.implied_by_shapes(&shapes)
+    }
+
+    /// The experiment with the recipe's own reading of the shapes.
+    pub(super) fn nearest(&self, experiment: &Experiment) -> Option<Experiment> {
+        with(experiment, Some(self.of_shapes(experiment)).filter(|own| !own.is_empty())?.iter())
+    }
+
+    /// As much of that reading as all tensors need in order to fit.
+    fn changes_by_shapes(&mut self, experiment: &Experiment) -> Option<Vec<Implied>> {
+        let mut changes = self.of_shapes(experiment);
+        let mut fit = |changes: &[Implied], without: &str| {
+            let changed = with(experiment, changes.iter().filter(|own| own.key != without));
+            changed.is_some_and(|own| self.misfits_for(&own) == 0)
+        };
+        if changes.is_empty() || !fit(&changes, "") {
+            self.misfits_for(experiment);
+            return None;
+        }
+        for Implied { key, .. } in changes.clone() {
+            if fit(&changes, &key) {
+                changes.retain(|own| own.key != key);
+            }
+        }
+        Some(changes)
     }
 
     fn candidates(&self, experiment: &Experiment) -> Vec<Implied> {

@@ -15,9 +15,10 @@ use super::WeightFile;
 pub const EMA_KEY: &str = "averaged";
 /// How many prefixes of a file are tried for each network.
 const MOST_PREFIXES: usize = 64;
-/// Keys that may go unused: PyTorch's batch counter, and the statistics that its instance norm once
-/// kept.
-const UNUSED: [&str; 3] = [".num_batches_tracked", ".running_mean", ".running_var"];
+/// Keys that may go unused: PyTorch's batch counter, the statistics that its instance norm once
+/// kept, and StyleGAN's fixed filter.
+const UNUSED: [&str; 4] =
+    [".num_batches_tracked", ".running_mean", ".running_var", ".resample_filter"];
 
 /// Where one network's weights are.
 #[derive(Clone)]
@@ -44,6 +45,10 @@ impl InitialWeights {
             return Err(error);
         }
         let changes = weights.changes_that_fit(experiment);
+        // What still does not fit the nearest settings says more.
+        let nearest = weights.nearest(experiment).filter(|_| changes.is_empty());
+        let error =
+            nearest.and_then(|own| Self::unplaced(&own).ok()?.place_all().err()).unwrap_or(error);
         let changes =
             Vec::from_iter(changes.iter().map(|own| format!("`{} = {}`", own.key, own.value)));
         Err(match changes.is_empty() {
@@ -56,9 +61,9 @@ impl InitialWeights {
 
     pub(super) fn unplaced(Experiment { config, recipe, .. }: &Experiment) -> Result<Self> {
         let paths = &config.train.initial_weights;
-        if !paths.is_empty() && recipe.stage_starts(1).len() > 1 {
+        if !paths.is_empty() && recipe.grows() {
             return Err(bad_input!(
-                "a network that grows starts from random weights; remove `train.initial_weights`"
+                "a network that grows starts from random weights; remove `train.initial_weights`, or branch from a run with --from"
             ));
         }
         let files = paths.iter().map(|path| WeightFile::open(path)).collect::<Result<_>>()?;
@@ -193,7 +198,7 @@ impl InitialWeights {
     /// A file holds networks under their own names, or under whatever prefixes wrappers such as DDP,
     /// `torch.compile` and Lightning have added. With `is_strict`, most names must match.
     fn contents(&self, file: usize, is_strict: bool) -> Vec<((String, bool), Place)> {
-        let WeightFile { path, tensors, metadata } = &self.files[file];
+        let WeightFile { path, tensors, metadata, .. } = &self.files[file];
         let networks = self.spec.networks();
         let matches = |network: &str, prefix: &str| {
             self.keys(network)

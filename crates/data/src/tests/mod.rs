@@ -1,6 +1,7 @@
 mod arrangements;
 mod arrays;
 mod deep;
+mod labels;
 mod layouts;
 mod mangled;
 mod memory;

@@ -4,7 +4,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, TAU};
 use std::rc::Rc;
 
 use super::buffers::Buffer;
-use crate::{Function, Half, UnaryOp};
+use crate::{Activation, Dims, Function, Half, UnaryOp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Op {
@@ -46,6 +46,9 @@ pub enum Node {
     Load(Rc<Buffer>),
     Window(Window, Rc<Buffer>),
     Repeat(Repeat, Expr),
+    /// One feature map for each sample, which its channels share. A sample has `times` elements, and
+    /// a map `len`.
+    Maps(Repeat, Rc<Buffer>),
     Apply(Op, Vec<Expr>),
 }
 
@@ -128,6 +131,11 @@ impl Expr {
                 cost.buffers += 1;
                 cost.has_sums |= window.terms > 1;
             }
+            // Counted as large, so that it is computed at once: a `Repeat` could not index it.
+            Node::Maps(..) => {
+                cost.buffers += 1;
+                cost.reads_large = true;
+            }
             Node::Repeat(_, inner) => inner.add_cost(cost, seen),
             Node::Apply(_, operands) => operands.iter().for_each(|own| own.add_cost(cost, seen)),
         }
@@ -140,6 +148,11 @@ impl Expr {
 
     pub fn repeated(self, repeat: Repeat) -> Self {
         if self.constant().is_some() { self } else { Self(Rc::new(Node::Repeat(repeat, self))) }
+    }
+
+    pub fn maps(maps: Rc<Buffer>, [_, channels, height, width]: Dims) -> Self {
+        let len = height * width;
+        Self(Rc::new(Node::Maps(Repeat { times: channels * len, len }, maps)))
     }
 
     pub fn scaled(self, factor: f64) -> Self {
@@ -207,7 +220,27 @@ impl Expr {
                 Function::Clamp(min, max) => {
                     x.if_greater(max, max, Self::from(min).if_greater(x.clone(), min, x.clone()))
                 }
+                Function::Sign => x.slope(UnaryOp::Abs),
             },
+        }
+    }
+
+    pub fn activate(self, Activation { slope, gain, limit }: Activation) -> Self {
+        let y = self.clone() * self.if_greater(0.0, gain, gain * slope);
+        if limit.is_finite() {
+            y.unary(UnaryOp::Function(Function::Clamp(-limit, limit)))
+        } else {
+            y
+        }
+    }
+
+    /// The derivative of [`Self::activate`], in terms of its output.
+    pub fn activation_slope(self, Activation { slope, gain, limit }: Activation) -> Self {
+        let inside = self.if_greater(0.0, gain, gain * slope);
+        if limit.is_finite() {
+            Self::from(limit).if_greater(self.map(Op::Abs), inside, 0.0)
+        } else {
+            inside
         }
     }
 
@@ -242,6 +275,7 @@ impl Expr {
                 Function::Clamp(min, max) => {
                     x.if_greater(max, 0.0, Self::from(min).if_greater(x.clone(), 0.0, 1.0))
                 }
+                Function::Sign => 0.0.into(),
             },
         }
     }

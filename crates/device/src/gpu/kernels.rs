@@ -6,29 +6,25 @@ use burn::backend::Cube;
 use burn::tensor::{Bytes, DType, Tensor};
 use burn_cubecl::tensor::CubeTensor;
 use gantrain_host::size::MIB;
-use gantrain_kernels::{AdamRule, ConvShape};
+use gantrain_kernels::{AdamRule, ConvShape, warp_output};
 
 use super::buffers::Buffer;
 use super::cube::copy::{self, Columns};
 use super::cube::fused::{self, Reduction};
-use super::cube::lines::{self, Kind};
-use super::cube::{half, matmul, random, resample};
-use super::expr::{Expr, Op, Repeat, Window};
+use super::cube::lines::Kind;
+use super::cube::{filter, half, matmul, random, warp};
+use super::expr::{Expr, Op, Window};
 use super::memory::{Gpu, cube_device};
-use super::program::Job;
+use super::operands::{ENOUGH_BLOCKS, value};
 use crate::backend::{AdamTensors, Centered, ConvPass, Kernels};
 use crate::gpu_memory::SMALL;
-use crate::{Affine, Axis, Dims, Draw, Half, MatmulArg, RawTensor, Resampling, UnaryOp};
+use crate::{
+    Activation, Affine, Axis, BiasAct, BiasActGradient, Dims, Draw, Fir, Half, MatmulArg,
+    RawTensor, Resampling, UnaryOp,
+};
 
 /// cubecl waits for the GPU after an upload of over 10 MiB.
 const LARGEST_UPLOAD: usize = 8 * MIB as usize;
-/// A sum of more terms than this is shared among blocks, until there are about this many blocks.
-const TERMS_PER_BLOCK: usize = 1 << 16;
-const ENOUGH_BLOCKS: usize = 1024;
-
-fn value(x: &RawTensor) -> Expr {
-    x.gpu().borrow().clone()
-}
 
 fn dense_strides([_, channels, height, width]: Dims) -> Dims {
     [channels * height * width, height * width, width, 1]
@@ -36,76 +32,6 @@ fn dense_strides([_, channels, height, width]: Dims) -> Dims {
 
 fn pool2x([.., height, width]: Dims) -> Resampling {
     Resampling { size: [height / 2, width / 2], stride: 2, taps: 2, margin: 0 }
-}
-
-impl Gpu {
-    /// A sum is computed first, since it would otherwise be taken again for every element.
-    fn repeated(&self, x: &RawTensor, times: usize) -> Expr {
-        if value(x).cost().has_sums {
-            self.queue.buffer(x);
-        }
-        value(x).repeated(Repeat { times, len: x.elements() })
-    }
-
-    /// A scalar for each feature map of a tensor of `dims`.
-    fn per_plane(&self, part: &RawTensor, dims: Dims) -> Expr {
-        match part.elements() == dims.iter().product::<usize>() {
-            true => value(part),
-            false => self.repeated(part, dims[2] * dims[3]),
-        }
-    }
-
-    fn centered(&self, (x, center): Centered) -> Expr {
-        let center = center.map(|center| self.per_plane(center, x.dims()));
-        center.into_iter().fold(value(x), |x, center| x - center)
-    }
-
-    /// The sum of the rows of a small matrix, left for its readers to take.
-    fn sum_of_rows(&self, matrix: &RawTensor, dims: Dims) -> RawTensor {
-        let row = dims.iter().product();
-        let window = Window { row, first: 0, columns: row, terms: matrix.elements() / row };
-        self.queue.define(dims, Expr::window(window, self.queue.buffer(matrix)))
-    }
-
-    fn reduce(&self, terms: &[(Expr, usize)], reduction: Reduction, dims: Dims) -> RawTensor {
-        let job = |(term, len): &(Expr, usize)| Job::new(std::slice::from_ref(term), *len, vec![]);
-        let jobs = Vec::from_iter(terms.iter().map(job));
-        let sums = reduction.sums;
-        let count = jobs.iter().map(|job| job.len).sum::<usize>() / sums;
-        let parts = count.div_ceil(TERMS_PER_BLOCK).min(ENOUGH_BLOCKS.div_ceil(sums));
-        let partial = self.queue.produce([parts, sums, 1, 1], |client, output| {
-            fused::sum(client, &jobs, reduction, output)
-        });
-        if parts == 1 {
-            return partial.reshape(dims);
-        }
-        self.sum_of_rows(&partial, dims)
-    }
-
-    fn total(&self, terms: &[(Expr, usize)]) -> RawTensor {
-        let run = terms.iter().map(|(_, len)| *len).max().unwrap_or(1);
-        self.reduce(terms, Reduction { sums: 1, run, factor: 1.0 }, [1; 4])
-    }
-
-    fn along_lines(&self, kind: (Kind, f64), inputs: &[&RawTensor], axis: Axis) -> RawTensor {
-        let dims = inputs[0].dims();
-        let buffers = self.queue.buffers(inputs);
-        let buffers = Vec::from_iter(buffers.iter().map(|buffer| &**buffer));
-        self.queue.produce(dims, |client, output| {
-            lines::normalise(client, kind, &buffers, (dims, axis), output)
-        })
-    }
-
-    fn resampled(&self, x: &RawTensor, of: (Dims, Resampling), how: (f64, bool)) -> RawTensor {
-        let x = self.queue.buffer(x);
-        let dims = if how.1 { of.0 } else { of.1.output(of.0) };
-        self.queue.produce(dims, |client, output| resample::resample(client, &x, of, how, output))
-    }
-
-    fn gathered(&self, input: &Buffer, dims: Dims, strides: Dims) -> RawTensor {
-        self.queue
-            .produce(dims, |client, output| copy::gather(client, input, dims, strides, output))
-    }
 }
 
 impl Kernels for Gpu {
@@ -238,14 +164,8 @@ impl Kernels for Gpu {
     }
 
     fn spatial_sums(&self, a: Centered, b: Option<Centered>, factor: f64) -> RawTensor {
-        let [samples, channels, height, width] = a.0.dims();
         let terms = b.into_iter().fold(self.centered(a), |a, b| a * self.centered(b));
-        let (sums, dims) = (samples * channels, [samples, channels, 1, 1]);
-        if height * width == 1 {
-            return self.queue.define(dims, terms.scaled(factor));
-        }
-        let reduction = Reduction { sums, run: height * width, factor: factor as f32 };
-        self.reduce(&[(terms, a.0.elements())], reduction, dims)
+        self.plane_sums(terms, a.0.dims(), factor)
     }
 
     fn affine(&self, x: RawTensor, affine: Affine<&RawTensor>) -> RawTensor {
@@ -300,6 +220,66 @@ impl Kernels for Gpu {
         resampling: Resampling,
     ) -> RawTensor {
         self.resampled(upstream, (input, resampling), (resampling.factor(), true))
+    }
+
+    fn filter(&self, x: &RawTensor, fir: &Fir) -> RawTensor {
+        let (input, x) = (x.dims(), self.queue.buffer(x));
+        self.queue.produce(fir.output(input), |client, y| filter::filter(client, &x, input, fir, y))
+    }
+
+    fn warp(
+        &self,
+        x: &RawTensor,
+        matrices: &RawTensor,
+        input: Dims,
+        is_adjoint: bool,
+    ) -> RawTensor {
+        let buffers = self.queue.buffers(&[x, matrices]);
+        self.queue.produce(if is_adjoint { input } else { warp_output(input) }, |client, output| {
+            warp::warp(client, [&buffers[0], &buffers[1]], input, is_adjoint, output)
+        })
+    }
+
+    fn bias_act(
+        &self,
+        x: RawTensor,
+        parts: BiasAct<&RawTensor>,
+        activation: Activation,
+    ) -> RawTensor {
+        let dims = x.dims();
+        // As buffers, these leave the kernel room for what made `x`.
+        let waiting = [parts.noise, parts.scale].into_iter().flatten();
+        let waiting = Vec::from_iter(waiting.filter(|part| value(part).buffer().is_none()));
+        if !waiting.is_empty() {
+            self.queue.buffers(&waiting);
+        }
+        let [scale, strength, bias] =
+            [parts.scale, parts.strength, parts.bias].map(|part| Some(self.per_plane(part?, dims)));
+        let noise = parts
+            .noise
+            .and_then(|noise| Some(Expr::maps(value(noise).buffer()?.clone(), dims) * strength?));
+        self.queue.rewrite(x, |x| {
+            let x = scale.into_iter().fold(x, |x, scale| x * scale);
+            noise.into_iter().chain(bias).fold(x, Expr::plus).activate(activation)
+        })
+    }
+
+    fn bias_act_gradient(
+        &self,
+        upstream: RawTensor,
+        saved: BiasActGradient<&RawTensor>,
+        activation: Activation,
+    ) -> (RawTensor, [Option<RawTensor>; 3]) {
+        let dims = upstream.dims();
+        let noise = saved.noise.map(|noise| Expr::maps(self.queue.buffer(noise), dims));
+        let scale = saved.scale.map(|scale| self.per_plane(scale, dims));
+        let slope = value(saved.output).activation_slope(activation);
+        let sum =
+            |factor: Expr| self.plane_sums(value(&upstream) * slope.clone() * factor, dims, 1.0);
+        let sums =
+            [saved.has_bias.then(|| 1.0.into()), saved.x.map(value), noise].map(|own| own.map(sum));
+        let slope = scale.into_iter().fold(slope, |slope, scale| slope * scale);
+        (self.queue.rewrite(upstream, |upstream| upstream * slope), sums)
     }
 
     fn matmul(

@@ -23,6 +23,7 @@ mod kernels;
 mod memory;
 #[cfg(feature = "cuda")]
 mod nccl;
+mod operands;
 mod program;
 #[cfg(feature = "cuda")]
 mod python;

@@ -15,6 +15,8 @@ pub enum Step {
     Load(usize),
     /// A buffer, and how it is repeated.
     LoadRepeated(usize, usize),
+    /// A whole buffer of maps, and their sizes.
+    LoadMaps(usize, usize),
     /// A buffer, its window, and how that is repeated.
     Window(usize, usize, Option<usize>),
     Apply(Op, [usize; 4]),
@@ -58,7 +60,11 @@ impl Job {
         let mut seen = Seen::new();
         job.program.results = values.iter().map(|value| job.add(value, None, &mut seen)).collect();
         let is_wide = len.is_multiple_of(WIDTH)
-            && !job.program.steps.iter().any(|step| matches!(step, Step::Window(.., None)))
+            && job.program.steps.iter().all(|step| match *step {
+                Step::Window(.., repeat) => repeat.is_some(),
+                Step::LoadMaps(_, sizes) => job.repeats[sizes].len.is_multiple_of(WIDTH),
+                _ => true,
+            })
             && job.repeats.iter().all(|own| own.len == 1 || own.times.is_multiple_of(WIDTH));
         job.program.width = if is_wide { WIDTH } else { 1 };
         job
@@ -91,6 +97,10 @@ impl Job {
             (Node::Load(buffer), Some(repeat)) => Step::LoadRepeated(
                 place_of(&mut self.repeated, buffer.clone(), Rc::ptr_eq),
                 place_of(&mut self.repeats, repeat, Repeat::eq),
+            ),
+            (Node::Maps(sizes, buffer), _) => Step::LoadMaps(
+                place_of(&mut self.whole, buffer.clone(), Rc::ptr_eq),
+                place_of(&mut self.repeats, *sizes, Repeat::eq),
             ),
             (Node::Window(window, buffer), _) => {
                 self.windows.push(*window);

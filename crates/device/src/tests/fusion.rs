@@ -97,7 +97,7 @@ fn long_sums_and_lines_match_the_cpus_in_f64() {
 #[test]
 #[ignore = "needs the stand-in driver"]
 fn the_stand_in_compiles_every_kernel() {
-    use crate::{Draw, Function, Half, SavedTensor};
+    use crate::{Draw, Fir, Function, Half, SavedTensor};
 
     let gpu = Device::gpu_for_tests().unwrap();
     assert_eq!(gpu.error_against_f64().unwrap(), 1.0);
@@ -109,6 +109,10 @@ fn the_stand_in_compiles_every_kernel() {
     let mask = gpu.draw(x.dims(), 0, Draw::AtLeast(RngKey::new(0), 0.5)).unwrap();
     x = gpu.transpose(&gpu.cat(Axis::Channels, &[(&x, 0..1), (&mask, 0..1)]).unwrap()).unwrap();
     x = gpu.pixel_norm_gradient(&x, &gpu.unary(x.clone(), UnaryOp::Tanh).unwrap(), 1.0).unwrap();
+    let fir = Fir { taps: [0.25; 12], len: 4, up: 2, down: 1, padding: [2; 2], size: [240, 320] };
+    x = gpu.filter(&gpu.filter(&x, &fir).unwrap(), &fir.adjoint(x.dims())).unwrap();
+    let matrices = gpu.tensor_from_fn([1, 1, 2, 3], |_, at| f64::from(at % 4 == 0)).unwrap();
+    x = gpu.warp_gradient(x.dims(), &gpu.warp(&x, &matrices).unwrap(), &matrices).unwrap();
     for half in [Half::Bf16, Half::Fp16] {
         let saved = SavedTensor::from(gpu.round(x.clone(), Some(half)).unwrap());
         saved.pack(&gpu).unwrap();

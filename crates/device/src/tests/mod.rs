@@ -1,6 +1,7 @@
 //! Each operation against burn's own operation and gradient on the CPU, on seeded shapes.
 
 mod conv;
+mod filters;
 mod fusion;
 mod inputs;
 mod pointwise;

@@ -40,7 +40,7 @@ pub fn run(
     }
     let mean = whole.map_linear(|x| tape.batch_mean(x, own.dims))?;
     tape.tap(tensor, &mean.primal)?;
-    context.batch_means.borrow_mut().entry(own.id).or_insert_with(|| mean.primal.tensor.clone());
+    context.statistics.borrow_mut().entry(own.id).or_insert_with(|| mean.primal.tensor.clone());
     Ok(ChunkedTensor { chunks: vec![mean.save()], is_shared: true })
 }
 

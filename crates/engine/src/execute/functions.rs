@@ -44,6 +44,7 @@ fn slope(function: Function, x: Tensor<4>) -> Tensor<4> {
             let is_zero = x.clone().equal_elem(0.0);
             reciprocal(sqrt(x.mask_fill(is_zero.clone(), 1.0)) * 2.0).mask_fill(is_zero, 0.0)
         }
+        Function::Sign => constant(x).zeros_like(),
         Function::Clamp(min, max) => {
             let x = constant(x);
             x.ones_like()

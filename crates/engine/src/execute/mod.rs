@@ -34,8 +34,8 @@ const PROGRAM_BYTES_PER_TENSOR: u64 = KIB;
 struct Context<'c> {
     /// Constants from earlier groups and earlier updates.
     held: RefCell<HashMap<u64, ChunkedTensor>>,
-    /// The batch means that have been computed, which running statistics may need.
-    batch_means: RefCell<HashMap<u64, RawTensor>>,
+    /// The batch means that have been computed, and other values that buffers take.
+    statistics: RefCell<HashMap<u64, RawTensor>>,
     singular: RefCell<HashMap<u64, spectral::Singular>>,
     reused: RefCell<Option<reuse::Reused>>,
     /// Receives each further share of a sampling loop that is done.

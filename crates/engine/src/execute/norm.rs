@@ -1,13 +1,10 @@
-//! The parts of normalization layers, with their tangents.
+//! The parts of normalization and modulation layers, with their tangents.
 
-use gantrain_device::{Affine, Function, Result, UnaryOp};
+use gantrain_device::{Activation, Affine, BiasAct, Function, Result, UnaryOp};
+use gantrain_graph::ir::{ADAIN_EPSILON, ADAIN_LEAST_VARIANCE};
 
 use super::functions::sqrt;
 use crate::tape::{DualTensor, Tape, Variable};
-
-const ADAIN_EPSILON: f64 = 1e-5;
-/// Keeps the gradient of a flat channel finite.
-const LEAST_VARIANCE: f64 = 1e-24;
 
 pub fn variance(tape: &mut Tape, x: DualTensor, mean: &DualTensor) -> Result<DualTensor> {
     let centered = || (x.primal.clone(), &mean.primal);
@@ -71,7 +68,7 @@ pub fn adain(
         tape.affine(x, Affine::shift(offset))
     };
     let variance = tape.scale(variance, unbiased)?;
-    let variance = shifted(tape, variance, LEAST_VARIANCE)?;
+    let variance = shifted(tape, variance, ADAIN_LEAST_VARIANCE)?;
     let deviation = tape.unary(variance, UnaryOp::Function(Function::Sqrt))?;
     let divisor = shifted(tape, deviation, ADAIN_EPSILON)?;
     let inverse = tape.unary(divisor, UnaryOp::Function(Function::Reciprocal))?;
@@ -93,28 +90,50 @@ pub fn pixel_norm(tape: &mut Tape, x: DualTensor, epsilon: f64) -> Result<DualTe
     Ok(DualTensor { primal: tape.pixel_norm(x.primal, epsilon)?, tangent })
 }
 
-/// y = x·s + b, and so ẏ = ẋ·s + x·ṡ + ḃ.
 pub fn scale_shift(
     tape: &mut Tape,
-    x: DualTensor,
-    scale: Option<DualTensor>,
-    shift: Option<DualTensor>,
+    mut x: DualTensor,
+    mut scale: Option<DualTensor>,
+    mut shift: Option<DualTensor>,
 ) -> Result<DualTensor> {
-    let (scale, scale_moved) = scale.map(|scale| (scale.primal, scale.tangent)).unzip();
-    let (shift, shift_moved) = shift.map(|shift| (shift.primal, shift.tangent)).unzip();
-    let direct = match (x.tangent, scale.clone()) {
-        (Some(moved), Some(scale)) => Some(tape.affine(moved, Affine::scale(scale))?),
+    let tangent = take_tangent(tape, &mut x, &mut scale, &mut shift)?;
+    let [scale, shift] = [scale, shift].map(|part| Some(part?.primal));
+    Ok(DualTensor {
+        primal: tape.affine(x.primal, Affine { center: None, scale, shift })?,
+        tangent,
+    })
+}
+
+pub fn bias_act(
+    tape: &mut Tape,
+    mut x: DualTensor,
+    mut parts: BiasAct<DualTensor>,
+    activation: Activation,
+) -> Result<DualTensor> {
+    let tangent = take_tangent(tape, &mut x, &mut parts.scale, &mut parts.bias)?;
+    let primal = tape.bias_act(x.primal, parts.map(|part| part.primal.clone()), activation)?;
+    let carry = |tangent| tape.activation_slope(tangent, &primal, activation);
+    Ok(DualTensor { tangent: tangent.map(carry).transpose()?, primal })
+}
+
+/// y = x·s + b, and so ẏ = ẋ·s + x·ṡ + ḃ.
+fn take_tangent(
+    tape: &mut Tape,
+    x: &mut DualTensor,
+    scale: &mut Option<DualTensor>,
+    shift: &mut Option<DualTensor>,
+) -> Result<Option<Variable>> {
+    let direct = match (x.tangent.take(), &scale) {
+        (Some(moved), Some(scale)) => {
+            Some(tape.affine(moved, Affine::scale(scale.primal.clone()))?)
+        }
         (moved, _) => moved,
     };
-    let through_scale = scale_moved.flatten();
-    let through_scale = through_scale
-        .map(|moved| tape.affine(x.primal.clone(), Affine::scale(moved)))
-        .transpose()?;
-    let mut tangent = tape.add_present(direct, through_scale)?;
-    if let Some(moved) = shift_moved.flatten() {
-        let so_far = tangent.map_or_else(|| tape.full(x.primal.dims(), 0.0), Ok)?;
-        tangent = Some(tape.affine(so_far, Affine::shift(moved))?);
-    }
-    let primal = tape.affine(x.primal, Affine { center: None, scale, shift })?;
-    Ok(DualTensor { primal, tangent })
+    let [scale_moved, shift_moved] = [scale, shift].map(|part| part.as_mut()?.tangent.take());
+    let through_scale =
+        scale_moved.map(|moved| tape.affine(x.primal.clone(), Affine::scale(moved))).transpose()?;
+    let tangent = tape.add_present(direct, through_scale)?;
+    let Some(moved) = shift_moved else { return Ok(tangent) };
+    let so_far = tangent.map_or_else(|| tape.full(x.primal.dims(), 0.0), Ok)?;
+    tape.affine(so_far, Affine::shift(moved)).map(Some)
 }

@@ -6,11 +6,12 @@
 use std::ops::Range;
 
 use gantrain_device::burn_tensor::{Int, Tensor};
-use gantrain_device::{Affine, Axis, Dims, Draw, MatmulArg, Resampling, Result};
+use gantrain_device::{Affine, Axis, BiasAct, Dims, Draw, Fir, MatmulArg, Resampling, Result};
 use gantrain_graph::ir::{Node, Op, node};
 
 use super::functions::{self, constant};
 use super::{Context, norm, sampling, spectral};
+use crate::schedule::reach;
 use crate::tape::{DualTensor, Tape, Variable};
 
 /// With a `tile`, the inputs are some rows of the picture, and these are the rows that they give.
@@ -57,6 +58,16 @@ pub fn apply<'a>(
             let carry = |tangent| tape.leaky_relu_backward(tangent, &primal, slope);
             Ok(DualTensor { tangent: x.tangent.map(carry).transpose()?, primal })
         }
+        Op::BiasAct { activation, has_noise, has_scale } => {
+            let [noise, strength, scale] =
+                [has_noise, has_noise, has_scale].map(|has| has.then(&mut next));
+            norm::bias_act(
+                tape,
+                x,
+                BiasAct { scale, noise, strength, bias: inputs.next() },
+                activation,
+            )
+        }
         Op::Unary(op) => {
             let is_of_output = functions::slope_is_of_output(op);
             let input = (x.tangent.is_some() && !is_of_output).then(|| x.primal.clone());
@@ -95,6 +106,17 @@ pub fn apply<'a>(
         Op::AvgPool2x => x.map_linear(|x| tape.average_pool(x)),
         Op::Resample(whole) => {
             x.map_linear(|x| tape.resample(x, Resampling { size: [dims[2], dims[3]], ..whole }))
+        }
+        Op::Filter(ref whole) => {
+            let first = tile.map_or(0, |rows| reach(own, rows.clone()).reads.start);
+            let shift = (first * whole.up) as isize - (rows.start * whole.down) as isize;
+            let padding = [whole.padding[0] + shift, whole.padding[1]];
+            let fir = Fir { padding, size: [dims[2], dims[3]], ..**whole };
+            x.map_linear(|x| tape.filter(x, &fir))
+        }
+        Op::Warp => {
+            let matrices = next().primal;
+            x.map_linear(|x| tape.warp(x, &matrices))
         }
         Op::Softmax(axis) => {
             let primal = tape.softmax(x.primal, axis)?;

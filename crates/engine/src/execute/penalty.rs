@@ -2,7 +2,8 @@
 //!
 //! Let g = ∇ₓD and v = ∂penalty/∂g. With v held constant, the penalty's gradient for the weights
 //! equals that of v·g, which is D's directional derivative along v. So one sweep finds g, and a
-//! second carries v through D as a tangent and is differentiated like any other forward.
+//! second carries v through D as a tangent and is differentiated like any other forward. If the
+//! points come from trained weights too, a third takes their gradient back to those.
 
 use gantrain_device::{Result, SavedTensor};
 use gantrain_graph::Tensor;
@@ -20,6 +21,7 @@ struct Sweeps<'g> {
     points: Program,
     frozen: Program,
     with_tangent: Program,
+    trained_points: Option<Program>,
 }
 
 pub fn run<'a>(
@@ -46,13 +48,20 @@ pub fn run<'a>(
             points: pass.frozen(|pass| compile(pass, points, &[]))?,
             frozen: pass.frozen(|pass| compile(pass, scores, &[points]))?,
             with_tangent: compile(pass, scores, &[points])?,
+            trained_points: group
+                .trained_points
+                .contains(&node(points).id)
+                .then(|| compile(pass, points, &[]))
+                .transpose()?,
         });
     }
     let penalty = context.compile(&pass.tape, &roots, &tensors, group.size)?;
 
     let mut after_points = Vec::new();
     for [scores, points] in tensors.iter().map(|own| [0, 1].map(|at| &node(own).inputs[at])) {
-        let found = ancestors([scores], &|own| own.id == node(points).id || is_held(own));
+        let is_given =
+            |own: &Node| own.id == node(points).id && !group.trained_points.contains(&own.id);
+        let found = ancestors([scores], &|own| is_given(own) || is_held(own));
         after_points.extend(found.into_iter().map(|own| node(own).id));
     }
 
@@ -121,9 +130,24 @@ impl Sweeps<'_> {
         for (point, direction) in points.chunks.iter_mut().zip(directions.chunks) {
             point.tangent = Some(direction.primal);
         }
+        let mut slots = Vec::new();
+        if self.trained_points.is_some() {
+            points = as_leaves(pass, points);
+            slots.extend(points.chunks.iter().map(|chunk| chunk.primal.slot.clone()));
+        }
         let weight = tangent_scale(pass).recip();
         run_program(pass, context, &self.with_tangent, vec![points], &mut |tape, _, scores| {
             tape.seed(&scores.tangent.expect("the scores depend on the points"), weight)
+        })?;
+        let Some(program) = &self.trained_points else { return Ok(()) };
+        let mut slots = slots.into_iter().flatten();
+        run_program(pass, context, program, Vec::new(), &mut |tape, _, points| {
+            let gradient = slots.next().and_then(|slot| tape.take_saved_gradient(&slot));
+            points
+                .primal
+                .slot
+                .zip(gradient)
+                .map_or(Ok(()), |(slot, own)| tape.add_saved_gradient(&slot, own))
         })
     }
 }

@@ -1,8 +1,10 @@
 //! Computes one update of a training step.
 
-use gantrain_device::{Result, SavedTensor};
+use std::cell::Cell;
+
+use gantrain_device::{DeviceError, Result, SavedTensor};
 use gantrain_graph::ir::{Exchange, Op, node};
-use gantrain_graph::{PENALTY, Step, Tensor, Update, trace_step};
+use gantrain_graph::{Buffers, PENALTY, Step, Tensor, Update, trace_step};
 use gantrain_host::HostMemory;
 
 use super::reuse::Reused;
@@ -26,7 +28,8 @@ impl Attempt<'_> {
         let index = updates.iter().position(|update| update.name == name);
         let index = index.unwrap_or_else(|| panic!("the step has no update called `{name}`"));
         let selection = self.selection;
-        self.scale_losses_of(name);
+        self.begin(&updates[index]);
+        let penalty_pass = if name.ends_with(PENALTY) { name } else { PENALTY };
         let context = Context::default();
         let reuses_results = self.reuses_results && !self.device.is_on_gpu();
         if index == 0 {
@@ -34,11 +37,9 @@ impl Attempt<'_> {
         }
         let schedule = self.pass(name, |Pass { tape, .. }| {
             tape.device.reserve_on_host(GRAPH_BYTES)?;
-            let buffer_shape = |name: &str| {
-                <[usize; 3]>::try_from(&tape.state.entry(name).shape[..])
-                    .expect("it holds an image")
-            };
-            let graph = trace_step(updates, &buffer_shape, describe);
+            let buffers = StateBuffers { tape, failure: Cell::new(None) };
+            let graph = trace_step(updates, &buffers, describe);
+            buffers.failure.take().map_or(Ok(()), Err)?;
             let schedule = Schedule::new(&graph, updates, index, selection);
             for (tensor, name) in &schedule.stashed {
                 context.held.borrow_mut().insert(node(tensor).id, stashed(tape, tensor, name)?);
@@ -59,7 +60,7 @@ impl Attempt<'_> {
                 let in_groups = schedule.groups[index + 1..].iter().flat_map(|group| &group.convs);
                 reused.later = in_groups.chain(&schedule.later_convs).copied().collect();
             }
-            self.pass(if group.is_penalty { PENALTY } else { name }, |pass| {
+            self.pass(if group.is_penalty { penalty_pass } else { name }, |pass| {
                 match group.has_loss() {
                     true => run_group(pass, &context, index, group)?,
                     false => pass.frozen(|pass| run_group(pass, &context, index, group))?,
@@ -82,6 +83,23 @@ impl Attempt<'_> {
             let mut effects = schedule.running_means.iter();
             effects.try_for_each(|effect| update_running_mean(tape, &context, effect))
         })
+    }
+}
+
+struct StateBuffers<'t, 'a> {
+    tape: &'t Tape<'a>,
+    /// A recipe cannot handle a device's error, so it is kept for afterwards.
+    failure: Cell<Option<DeviceError>>,
+}
+
+impl Buffers for StateBuffers<'_, '_> {
+    fn shape(&self, name: &str) -> [usize; 3] {
+        <[usize; 3]>::try_from(&self.tape.state.entry(name).shape[..]).expect("it holds an image")
+    }
+
+    fn number(&self, name: &str) -> f64 {
+        let fetched = self.tape.state.weight(name).item(self.tape.device);
+        fetched.map_err(|error| self.failure.set(Some(error))).unwrap_or(0.0)
     }
 }
 
@@ -124,6 +142,11 @@ fn run_group<'a>(
                 }
                 continue;
             }
+            Purpose::Statistic => {
+                let value = result.chunks[0].primal.tensor.load(tape.device)?;
+                context.statistics.borrow_mut().entry(node(tensor).id).or_insert(value);
+                continue;
+            }
             Purpose::Loss { .. } | Purpose::Compute => continue,
         };
         context.held.borrow_mut().insert(node(held).id, result);
@@ -152,6 +175,7 @@ fn take_root(
         }
         _ if own.is_shared && !kept.is_empty() => {}
         Purpose::Compute => {}
+        Purpose::Statistic => kept.push(value.detached()),
         Purpose::Hold => {
             kept.push(value.detached());
             tape.shrink(&kept[kept.len() - 1])?;
@@ -224,9 +248,9 @@ fn update_running_mean(tape: &mut Tape, context: &Context, effect: &Tensor) -> R
     let Op::RunningMean { buffer, decay, variance_over } = &effect.op else {
         unreachable!("the schedule lists only running means here")
     };
-    let batch_means = context.batch_means.borrow();
+    let statistics = context.statistics.borrow();
     // A dropped penalty has not computed its statistics.
-    let Some(value) = batch_means.get(&node(&effect.inputs[0]).id) else { return Ok(()) };
+    let Some(value) = statistics.get(&node(&effect.inputs[0]).id) else { return Ok(()) };
     let correction = variance_over.map_or(1.0, |each| {
         let count = (each * tape.batch_size) as f64;
         count / (count - 1.0).max(1.0)

@@ -23,6 +23,8 @@ pub enum Purpose {
     Hold,
     /// The tensor goes into this image pool, whose output later groups need.
     Pool(Tensor),
+    /// The tensor has no batch axis, and a buffer takes its value.
+    Statistic,
     /// The tensor only has to be computed.
     Compute,
 }
@@ -37,6 +39,8 @@ impl Root {
 pub struct Group {
     pub roots: Vec<Root>,
     pub is_penalty: bool,
+    /// The ids of a penalty's points that depend on weights that the update trains.
+    pub trained_points: Vec<u64>,
     /// The number of tensors in the group.
     pub size: usize,
     pub spectral_norms: Vec<Tensor>,
@@ -63,16 +67,11 @@ pub struct Rules<'r> {
 pub fn form(roots: Vec<Root>, rules: &Rules) -> Vec<Group> {
     let mut groups = Vec::new();
     for tensor in ancestors(roots.iter().map(|root| &root.tensor), rules.is_stashed) {
-        match (&node(tensor).op, &node(tensor).inputs[..]) {
-            (Op::ImagePool(_), [images]) if !(rules.is_stashed)(node(tensor)) => {
-                let root = Root { tensor: images.clone(), purpose: Purpose::Pool(tensor.clone()) };
-                groups.push(Group { roots: vec![root], ..Group::default() });
-            }
-            (Op::Grad, [_, points]) => assert!(
-                !(rules.is_trained)(node(points)),
-                "a penalty's points depend on the weights that it trains; detach them before `grad`"
-            ),
-            _ => {}
+        if let (Op::ImagePool(_), [images]) = (&node(tensor).op, &node(tensor).inputs[..])
+            && !(rules.is_stashed)(node(tensor))
+        {
+            let root = Root { tensor: images.clone(), purpose: Purpose::Pool(tensor.clone()) };
+            groups.push(Group { roots: vec![root], ..Group::default() });
         }
     }
     groups.extend(merge(roots, rules));
@@ -141,6 +140,10 @@ fn connect(groups: &mut [Group], rules: &Rules) {
             }
             if matches!(node.op, Op::Conv { .. }) {
                 group.convs.push(node.id);
+            }
+            if let (Op::Grad, [_, points]) = (&node.op, &node.inputs[..]) {
+                let points = self::node(points);
+                group.trained_points.extend((rules.is_trained)(points).then_some(points.id));
             }
             let is_constant = !node.is_leaf && !(rules.is_differentiated)(node);
             if node.is_costly && is_constant && !group.is_penalty {

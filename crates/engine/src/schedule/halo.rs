@@ -13,7 +13,9 @@ pub fn tiled_inputs(own: &Node) -> Option<usize> {
         Op::Input(_) => 0,
         Op::Broadcast => usize::from(node(&own.inputs[0]).dims[2] == own.dims[2]),
         Op::WeightedSum(..) | Op::Mul | Op::Cat(Axis::Channels | Axis::Columns) => 2,
+        Op::BiasAct { has_noise, .. } => 1 + usize::from(has_noise),
         Op::Conv { .. }
+        | Op::Filter(_)
         | Op::LeakyRelu(_)
         | Op::Unary(_)
         | Op::Scale(_)
@@ -71,6 +73,13 @@ pub fn reach(own: &Node, wanted: Range<usize>) -> Reach {
         Op::Resample(own) => {
             let reads = window(&wanted, [own.taps, own.stride, own.margin], input(0)[2]);
             Reach { makes: reads.start / own.stride..wanted.end, reads }
+        }
+        Op::Filter(ref fir) => {
+            let first_from =
+                |position: usize| position.saturating_add_signed(-fir.padding[0]).div_ceil(fir.up);
+            let start = first_from(wanted.start * fir.down).min(input(0)[2] - 1);
+            let end = first_from((wanted.end - 1) * fir.down + fir.len);
+            Reach { reads: start..end.clamp(start + 1, input(0)[2]), makes: wanted }
         }
         Op::Upsample2x => {
             let reads = wanted.start / 2..wanted.end.div_ceil(2);

@@ -153,7 +153,7 @@ impl<'p> Partition<'p> {
                 let cuts = (last_conv + 1..=place).filter(is_free);
                 let mut cut = cuts.min_by_key(|&at| self.live[at]).unwrap_or(place);
                 // A ReLU saves its output, which the next layer has as its input anyway.
-                if matches!(self.op(cut), Some(Op::LeakyRelu(_)))
+                if matches!(self.op(cut), Some(Op::LeakyRelu(_) | Op::BiasAct { .. }))
                     && self.live[cut + 1] == self.live[cut]
                 {
                     cut += 1;
@@ -233,8 +233,15 @@ impl<'p> Partition<'p> {
         let mut recompute = Recompute::Never;
         for place in layer.clone().filter(|&place| self.instructions[place].needs_gradient) {
             let saved = match self.op(place) {
-                Some(Op::Dropout { .. }) => return Recompute::ByPlan,
-                Some(Op::LeakyRelu(_) | Op::Softmax(_) | Op::Unary(UnaryOp::Sigmoid)) => &[place],
+                Some(Op::Dropout { .. } | Op::BiasAct { has_scale: true, .. }) => {
+                    return Recompute::ByPlan;
+                }
+                Some(
+                    Op::LeakyRelu(_)
+                    | Op::BiasAct { .. }
+                    | Op::Softmax(_)
+                    | Op::Unary(UnaryOp::Sigmoid),
+                ) => &[place],
                 Some(op) if saves_inputs(op) => &self.instructions[place].inputs[..],
                 _ => continue,
             };
@@ -311,6 +318,7 @@ fn saves_inputs(op: &Op) -> bool {
             | Op::Upsample2x
             | Op::AvgPool2x
             | Op::Resample(_)
+            | Op::Filter(_)
             | Op::SpatialMean
     )
 }

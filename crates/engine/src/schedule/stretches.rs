@@ -213,5 +213,9 @@ impl Stretches<'_> {
 
 /// Whether the operation's backward needs none of its values, and its result is no larger.
 fn saves_nothing(op: &Op) -> bool {
-    matches!(op, Op::WeightedSum(..) | Op::Scale(_) | Op::Shift(_) | Op::AvgPool2x | Op::Narrow(..))
+    match op {
+        Op::Filter(fir) => fir.up <= fir.down,
+        Op::WeightedSum(..) | Op::Scale(_) | Op::Shift(_) | Op::AvgPool2x | Op::Narrow(..) => true,
+        _ => false,
+    }
 }

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use foldhash::{HashMap, HashSet};
-use gantrain_graph::ir::{Node, Op, ancestors, gradient_path, node};
+use gantrain_graph::ir::{Input, Node, Op, ancestors, gradient_path, node};
 use gantrain_graph::{Param, StepGraph, Tensor, Update};
 
 use super::groups::{self, Group, Purpose, Root};
@@ -206,15 +206,22 @@ fn needs<'g>(
         }
         let for_losses = computed(&roots);
         let is_own = |effect: &&Tensor| analysis.time(node(effect)) == update;
-        for effect in waiting.iter().copied().filter(is_own).map(source) {
-            let is_statistic = !node(effect).is_leaf;
-            if is_statistic && !for_losses.contains(&node(effect).id) {
-                roots.push(Root { tensor: effect.clone(), purpose: Purpose::Compute });
+        for value in
+            waiting.iter().copied().filter(is_own).filter(|own| is_running_mean(own)).map(source)
+        {
+            // A batch mean keeps its value wherever it is computed.
+            if !(matches!(node(value).op, Op::BatchMean) && for_losses.contains(&node(value).id)) {
+                roots.push(Root { tensor: value.clone(), purpose: Purpose::Statistic });
             }
         }
         let all = computed(&roots);
         let is_used = |effect: &Tensor| all.contains(&node(source(effect)).id);
-        let due = waiting.extract_if(.., |effect| is_own(effect) || is_used(effect));
+        let follows_forward = |effect: &Tensor| {
+            !is_running_mean(effect) || matches!(node(source(effect)).op, Op::BatchMean)
+        };
+        let due = waiting.extract_if(.., |effect| {
+            is_own(effect) || (is_used(effect) && follows_forward(effect))
+        });
         let effects = Vec::from_iter(due.map(|effect| (effect, !is_used(effect))));
 
         let mut stashed = Vec::new();
@@ -251,10 +258,24 @@ fn stash_name(own: &Node, stashes: &BTreeMap<String, Tensor>) -> String {
 
 /// The tensor that has to be computed for an effect to take place.
 fn source(effect: &Tensor) -> &Tensor {
-    match node(effect).op {
-        Op::RunningMean { .. } => &node(effect).inputs[0],
-        _ => effect,
-    }
+    if is_running_mean(effect) { &node(effect).inputs[0] } else { effect }
+}
+
+fn is_running_mean(effect: &Tensor) -> bool {
+    matches!(node(effect).op, Op::RunningMean { .. })
+}
+
+/// Ranks load their share of the whole batch, and stashes hold all of it.
+fn check_shrunken(update: &Update, roots: &[Root], has_stashed: bool) {
+    let tensors = ancestors(roots.iter().map(|root| &root.tensor), &|_| false);
+    let has_images = tensors.iter().any(|own| matches!(node(own).op, Op::Input(Input::Pixels(_))));
+    assert!(
+        !(has_images
+            || has_stashed
+            || roots.iter().any(|own| matches!(own.purpose, Purpose::Stash(_)))),
+        "the update `{}` shrinks its batch, so it can use no images, and share no tensors with others",
+        update.name
+    );
 }
 
 impl Schedule {
@@ -271,6 +292,10 @@ impl Schedule {
             updates[index].name,
             updates[index].network
         );
+
+        if updates[index].batch_shrink > 1 {
+            check_shrunken(&updates[index], &roots, !stashed.is_empty());
+        }
 
         roots.retain(|root| match facts(&root.tensor) {
             Facts { is_penalty: false, .. } => !selection.only_penalties,
@@ -295,7 +320,7 @@ impl Schedule {
         );
 
         let (iterations, running_means): (Vec<_>, Vec<_>) =
-            effects.into_iter().partition(|(effect, _)| node(effect).is_leaf);
+            effects.into_iter().partition(|(effect, _)| !is_running_mean(effect));
         let stores = HashSet::<u64>::from_iter(iterations.iter().map(|(own, _)| node(own).id));
         let unused =
             iterations.iter().filter(|(_, is_unused)| *is_unused && !selection.only_penalties);

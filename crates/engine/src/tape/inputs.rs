@@ -41,6 +41,9 @@ impl Tape<'_> {
             Input::Elements(element) => {
                 self.jittered(shape, place, &|sample, index| element(sample, place(index)))
             }
+            Input::Lookup(lookup) => self.jittered(shape, place, &|sample, index| {
+                (lookup.element)((lookup.row)(sample), place(index))
+            }),
             &Input::Normal(key) if self.produced.jitter.is_some() => {
                 self.jittered(shape, place, &|sample, index| {
                     Draw::Normal(key).element(sample, place(index))

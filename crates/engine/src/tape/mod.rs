@@ -8,6 +8,7 @@ mod buffers;
 mod cat;
 mod checkpoint;
 mod conv;
+mod filters;
 mod gradients;
 mod inputs;
 mod ops;
@@ -226,7 +227,7 @@ impl<'a> Tape<'a> {
 
     /// Whether the weight gets a gradient now.
     pub(crate) fn trains(&self, param: &Param) -> bool {
-        let RunMode::Training { network } = self.run_mode else { return false };
+        let RunMode::Training { network, .. } = self.run_mode else { return false };
         !self.mode.weights_frozen && !param.is_buffer && param.name.starts_with(network)
     }
 

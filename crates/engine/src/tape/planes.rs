@@ -99,7 +99,7 @@ impl Tape<'_> {
     }
 
     /// A part that the samples share gets the sum of their gradients.
-    fn add_plane_gradient(
+    pub(super) fn add_plane_gradient(
         &mut self,
         (slot, samples): (Slot, usize),
         gradient: RawTensor,

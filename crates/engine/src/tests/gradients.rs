@@ -1,7 +1,9 @@
 //! Gradients against finite differences, of plain losses and of penalties.
 
 use gantrain_graph::Init;
-use gantrain_graph::nn::{self, MinibatchStddev, batch_norm, conv_transpose2d, conv2d};
+use gantrain_graph::nn::{
+    self, BiasAct, MinibatchStddev, ModulatedConv2d, batch_norm, conv_transpose2d, conv2d,
+};
 
 use super::*;
 
@@ -41,7 +43,7 @@ fn assert_gradients_are_right(what: &str, model: &Model) {
 type Layer = fn(&Tensor, &Tensor) -> Tensor;
 
 /// Each layer gets the activations, and a weight with a number for each channel.
-const LAYERS: [(&str, Layer); 33] = [
+const LAYERS: [(&str, Layer); 40] = [
     ("leaky_relu", |x, _| x.leaky_relu(0.2)),
     ("tanh", |x, _| x.tanh()),
     ("sigmoid", |x, _| x.sigmoid()),
@@ -77,6 +79,18 @@ const LAYERS: [(&str, Layer); 33] = [
     ("crop_or_pad", |x, _| x.crop_or_pad([7, 3]).subsample(2).crop_or_pad([4, 4])),
     ("rows", |x, _| nn::instance_norm(&x.channels_to_batch(2)).batch_to_channels()),
     ("argmax", |x, _| x.matmul(&x.one_hot_argmax())),
+    ("blur", |x, _| x.upfirdn2d(&[0.1, 0.5, 0.3, -0.2], 1, 1, [2, 1])),
+    ("upfirdn2d", |x, _| {
+        x.upfirdn2d(&[0.4, 0.9, 0.3], 2, 1, [3, 1]).upfirdn2d(&[0.7, 0.2], 1, 2, [-1, 0])
+    }),
+    ("warp", |x, _| x.warp_affine(&noise(7, [1, 2, 3]))),
+    ("sign", |x, _| x * x.sign()),
+    ("bias_act", |x, weight| BiasAct::new(0.2, 1.4).clamp(0.7).forward(x, Some(&(weight - 1.0)))),
+    ("moving bias", |x, _| BiasAct::new(0.2, 1.4).forward(x, Some(&x.spatial_mean()))),
+    ("noise", |x, weight| {
+        let (scaled, strength) = (x * (x.spatial_mean() + 1.0), weight.narrow(1, 0..1));
+        BiasAct::new(0.2, 0.5).with_noise(&scaled, Some(weight), &noise(7, [1, 4, 4]), &strength)
+    }),
     ("block", |x, _| x.apply(&|x: &Tensor| x.tanh() + x)),
 ];
 
@@ -96,6 +110,34 @@ fn every_operation_has_the_right_first_and_second_derivatives() {
             step.optimize("net");
         };
         assert_gradients_are_right(name, &Model::new(&vb, &[update("net", "net.")], &step));
+    }
+}
+
+/// The path length penalty: its points come from weights, and its target from the whole batch.
+#[test]
+fn a_penalty_trains_the_weights_that_its_points_come_from() {
+    for is_coupled in [false, true] {
+        let vb = VarBuilder::new();
+        let mapping =
+            nn::linear(3, 2).equalized_lr(1.0).lr_multiplier(0.5).build(vb.pp("net.mapping"));
+        let start = vb.get(&[2, 2, 3], "net.start", Init::Normal(0.0, 1.0));
+        let up = ModulatedConv2d::new(2, 3, 3, &vb.pp("net.up")).upsample(&[1.0, 3.0, 3.0, 1.0]);
+        let last = ModulatedConv2d::new(3, 1, 1, &vb.pp("net.last")).demodulate(false);
+        let step = |step: &mut Step| {
+            let w = noise(1, [3, 1, 1]).apply(&mapping).tanh();
+            let x = w.apply(&|w: &Tensor| up.forward(&start, w).tanh());
+            let image = last.forward(&x, &Tensor::cat(&[&w, &w.mean()], 1));
+            let lengths = (image * noise(2, [1, 4, 6])).grad(&w).squared_norm().sqrt();
+            let target = if is_coupled { lengths.batch_mean() * 0.3 } else { w.mean() };
+            step.minimize("penalty", (lengths - target).square());
+            step.optimize("net");
+        };
+        let model = Model::new(
+            &vb,
+            &[update("net", "net.").batch_shrink(1 + usize::from(is_coupled))],
+            &step,
+        );
+        assert_gradients_are_right("path length", &model);
     }
 }
 

@@ -11,7 +11,7 @@ use gantrain_graph::nn::VarBuilder;
 use gantrain_graph::{Adam, ModelSpec, PENALTY, Step, Tensor, Update};
 use gantrain_host::random::RngKey;
 
-use crate::{Attempt, Commit, Offload, Outcome, Plan, Plans, RunMode, State};
+use crate::{Attempt, Commit, Offload, Outcome, Plan, Plans, State};
 
 const BATCH: usize = 4;
 
@@ -32,10 +32,9 @@ impl<'m> Model<'m> {
     }
 
     fn attempt(&self, state: &State, index: usize, plan: Plan) -> Outcome {
-        let Update { name, network, .. } = self.spec.updates[index];
-        let plans = Plans::from([name, PENALTY].map(|pass| (pass.to_owned(), plan)));
-        let mut attempt =
-            Attempt::new(&self.device, state, &plans, RunMode::Training { network }, BATCH);
+        let update @ Update { name, .. } = &self.spec.updates[index];
+        let plans = Plans::from([*name, PENALTY].map(|pass| (pass.to_owned(), plan)));
+        let mut attempt = Attempt::new(&self.device, state, &plans, update.into(), BATCH);
         attempt.train(&self.spec.updates, name, self.step).unwrap();
         attempt.finish().unwrap()
     }

@@ -16,7 +16,7 @@ fn draw_layer(key: RngKey, vb: VarBuilder) -> Layer {
         let [_, size @ ..] = x.shape();
         x.crop_or_pad(size.map(|side| side.clamp(least, 24)))
     };
-    match below("kind", 11) {
+    match below("kind", 13) {
         kind @ 0..4 => {
             let conv = match kind {
                 0 => conv2d(2, 2, kernel).padding(padding),
@@ -43,6 +43,21 @@ fn draw_layer(key: RngKey, vb: VarBuilder) -> Layer {
         9 => {
             let [first, second] = [0, 1].map(|at| conv2d(2, 2, 3).padding(1).build(vb.pp(at)));
             Box::new(move |x| x.apply(&|x: &Tensor| x.apply(&first).silu().apply(&second) + x))
+        }
+        10 => {
+            let taps = Vec::from_iter((0..kernel).map(|at| key.at(at).normal()));
+            let (up, padding) =
+                (1 + below("up", 3), [padding as isize - 1, below("after", 6) as isize]);
+            Box::new(move |x| at_least(x, kernel + 1).upfirdn2d(&taps, up, stride, padding))
+        }
+        11 => {
+            let conv = nn::ModulatedConv2d::new(2, 2, 3, &vb).upsample(&[1.0, 3.0, 3.0, 1.0]);
+            let strength = vb.get(&[], "strength", gantrain_graph::Init::Constant(0.5));
+            Box::new(move |x| {
+                let y = conv.forward(&at_least(x, 1), &(x.spatial_mean() + 1.0));
+                let noise = noise(6, [1, y.shape()[1], y.shape()[2]]);
+                nn::BiasAct::new(0.2, 1.4).clamp(2.0).with_noise(&y, None, &noise, &strength)
+            })
         }
         _ => {
             let conv = conv2d(4, 2, 3).reflection_padding(1).build(vb);

@@ -131,7 +131,7 @@ fn dropping_penalties_keeps_a_term_that_holds_an_ordinary_loss() {
         step.optimize("net");
     };
     let Model { device, spec, state, .. } = Model::new(&vb, &[update("net", "")], &step);
-    let (plans, mode) = (Plans::new(), RunMode::Training { network: "" });
+    let (plans, mode) = (Plans::new(), (&spec.updates[0]).into());
     let mut attempt = Attempt::new(&device, &state, &plans, mode, BATCH).dropping_penalty(true);
     attempt.train(&spec.updates, "net", &step).unwrap();
     assert_eq!(attempt.finish().unwrap().losses, [("mixed", 15.0)].into());
@@ -219,7 +219,7 @@ fn a_full_pool_swaps_half_of_the_images_whatever_the_batch_and_loses_none() {
         let plans = Plans::new();
         let mut shown = Vec::new();
         while seen.get() < 1200 {
-            let mode = RunMode::Training { network: "net." };
+            let mode = (&spec.updates[0]).into();
             let mut attempt =
                 Attempt::new(&device, &state, &plans, mode, batch_size as usize).observing(true);
             attempt.train(&spec.updates, "net", &step).unwrap();
@@ -241,4 +241,41 @@ fn a_full_pool_swaps_half_of_the_images_whatever_the_batch_and_loses_none() {
     let mut all = [&shown[5..], &held].concat();
     all.sort_unstable();
     assert_eq!(all, Vec::from_iter(0..1200));
+}
+
+#[test]
+fn updates_of_one_network_share_adam_and_a_step_keeps_its_own_state() {
+    let vb = VarBuilder::new();
+    let [used, unused] =
+        ["net.used", "net.unused"].map(|name| vb.get(&[], name, Init::Constant(1.0)));
+    let [total, count] =
+        ["net.total", "count"].map(|name| vb.buffer(&[], name, Init::Constant(0.0)));
+    let updates = [
+        update("main", "net.").ema_of_weights("net.", 0.5),
+        update("lazy", "net.").batch_shrink(2).zero_missing_grads(),
+    ];
+    let step = |step: &mut Step| {
+        let places = Tensor::from_fn([1; 3], |sample, _| sample as f64);
+        step.minimize("main", constant(1.0) * &used * &unused);
+        step.set_buffer(&total, &(&total + places.batch_mean()));
+        step.optimize("main");
+        let round = step.item(&count) + 1.0;
+        step.minimize("lazy", constant(round) * &used);
+        step.log("places", &places);
+        step.set_buffer(&count, &(&count + 1.0));
+        step.optimize("lazy");
+    };
+    for plan in plans() {
+        let mut model = Model::new(&vb, &updates, &step);
+        for round in [1.0, 2.0] {
+            model.commit(0, plan);
+            let expected = [("lazy", round * model.values("net.used")[0]), ("places", 0.5)];
+            assert_eq!(model.commit(1, plan), expected.into());
+            assert_eq!(
+                [model.values("ema.net.total"), model.values("count")],
+                [[1.5 * round], [round]]
+            );
+        }
+        assert!(model.state.moments.values().all(|moments| moments.steps == 4));
+    }
 }

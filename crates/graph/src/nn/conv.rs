@@ -19,6 +19,7 @@ pub struct Conv2dConfig {
     has_spectral_norm: bool,
     is_standardized: bool,
     equalized_gain: Option<f64>,
+    lr_multiplier: f64,
     stored_shape: Option<Vec<usize>>,
 }
 
@@ -42,6 +43,7 @@ pub fn conv2d(inputs: usize, outputs: usize, kernel: usize) -> Conv2dConfig {
         has_spectral_norm: false,
         is_standardized: false,
         equalized_gain: None,
+        lr_multiplier: 1.0,
         stored_shape: None,
     }
 }
@@ -98,6 +100,12 @@ impl Conv2dConfig {
         Self { equalized_gain: Some(gain), ..self }
     }
 
+    /// Scales the learning rate, as in StyleGAN's mapping: the weight and bias are multiplied by this
+    /// on use, and the weight starts divided by it. It needs [`Self::equalized_lr`].
+    pub fn lr_multiplier(self, lr_multiplier: f64) -> Self {
+        Self { lr_multiplier, ..self }
+    }
+
     /// The shape that checkpoints give the weight, if the reference holds it in another.
     #[doc(hidden)]
     pub fn stored_as(self, shape: &[usize]) -> Self {
@@ -135,8 +143,16 @@ impl Conv2dConfig {
         let fits = shape.iter().product::<usize>() == dims.iter().product();
         assert!(fits, "a weight of {dims:?} cannot be stored as {shape:?}");
 
+        let multiplier = self.lr_multiplier;
+        assert!(
+            multiplier == 1.0 || (multiplier > 0.0 && self.equalized_gain.is_some()),
+            "`lr_multiplier` must be positive, and needs `equalized_lr`"
+        );
         let (init, scale) = match self.equalized_gain {
-            Some(gain) => (Init::Normal(0.0, 1.0), gain / (self.fan_in() as f64).sqrt()),
+            Some(gain) => (
+                Init::Normal(0.0, multiplier.recip()),
+                gain * multiplier / (self.fan_in() as f64).sqrt(),
+            ),
             None => (vb.weight_init, 1.0),
         };
         let name = if self.has_spectral_norm { "weight_orig" } else { "weight" };
@@ -191,7 +207,8 @@ impl Conv2d {
     fn convolve(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, dims: Dims) -> Tensor {
         let is_transposed = self.options.form == Form::Transposed;
         let op = Op::Conv { config: self.options.config, scale: self.scale, is_transposed };
-        x.combine(op, &Vec::from_iter([weight].into_iter().chain(bias)), dims)
+        let bias = bias.map(|bias| bias * self.options.lr_multiplier);
+        x.combine(op, &Vec::from_iter([weight].into_iter().chain(&bias)), dims)
     }
 }
 
@@ -220,6 +237,7 @@ impl Module for Conv2d {
         if matches!(x.0.op, Op::Cat(Axis::Channels))
             && x.0.inputs.iter().all(|part| matches!(part.0.op, Op::LeakyRelu(_)))
             && x.0.elements() > self.weight.0.elements()
+            && !trace::is_for_any_size()
             && let [first, second] = x.bypass()
         {
             let split = first.shape()[0];

@@ -44,7 +44,7 @@ impl ImagePool {
         }));
         // Only an image that is alone in its batch can give way to one of another size.
         let [channels, height, width] = match &exchanges[..] {
-            [Exchange::Swap(name)] => (step.buffer_shape)(name),
+            [Exchange::Swap(name)] => step.buffers.shape(name),
             _ => images.shape(),
         };
         assert!(images.0.dims[0] == 1, "an image pool takes one image for each sample");

@@ -1,14 +1,18 @@
 //! Layers and losses, with PyTorch's names for their weights.
 
+mod bias_act;
 mod conv;
 mod image_pool;
 mod loss;
+mod modulated;
 mod norm;
 mod var_builder;
 
+pub use bias_act::BiasAct;
 pub use conv::{Conv2d, Conv2dConfig, conv_transpose2d, conv2d, linear};
 pub use image_pool::ImagePool;
 pub use loss::{GanLoss, cross_entropy, gradient_penalty, l1_loss, mse_loss, r1_penalty};
+pub use modulated::ModulatedConv2d;
 pub use norm::{BatchNorm, MinibatchStddev, adain, batch_norm, instance_norm, pixel_norm};
 pub use var_builder::VarBuilder;
 

@@ -17,6 +17,7 @@ pub struct VarBuilder {
     params: Rc<RefCell<BTreeMap<Rc<str>, Rc<Param>>>>,
     pub(super) weight_init: Init,
     pub(super) bias_init: Init,
+    is_frozen: bool,
 }
 
 impl Default for VarBuilder {
@@ -29,7 +30,13 @@ impl VarBuilder {
     /// A builder with no weights yet.
     pub fn new() -> Self {
         let params = Rc::default();
-        Self { prefix: String::new(), params, weight_init: Init::Default, bias_init: Init::Default }
+        Self {
+            prefix: String::new(),
+            params,
+            weight_init: Init::Default,
+            bias_init: Init::Default,
+            is_frozen: false,
+        }
     }
 
     /// Pushes a prefix: `vb.pp("gen").pp(0)` names its weights `gen.0.weight` and so on.
@@ -40,6 +47,12 @@ impl VarBuilder {
     /// Sets how the convolutions and linear layers that are made through it start.
     pub fn with_init(&self, weight: Init, bias: Init) -> Self {
         Self { weight_init: weight, bias_init: bias, ..self.clone() }
+    }
+
+    /// Sets whether the weights that are made through it stay as they are, as with
+    /// `requires_grad_(False)`.
+    pub fn frozen(&self, is_frozen: bool) -> Self {
+        Self { is_frozen, ..self.clone() }
     }
 
     /// A trainable weight. One of shape `[n]` has a number for each of `n` channels. Any other
@@ -73,6 +86,7 @@ impl VarBuilder {
             [rows, columns, taps] if dims[0] == 1 => [rows, columns, taps, 1],
             _ => dims,
         });
+        let is_buffer = is_buffer || self.is_frozen;
         let param = Param { name: name.clone(), shape: shape.to_vec(), dims, init, is_buffer };
         let earlier = self.params.borrow_mut().insert(name.clone(), param.clone().into());
         assert!(earlier.is_none(), "two weights are called `{name}`; give each layer its own `pp`");
@@ -94,7 +108,7 @@ impl VarBuilder {
 
 #[track_caller]
 fn dims_of(shape: &[usize]) -> Dims {
-    assert!((1..=4).contains(&shape.len()), "a weight has one to four dimensions");
+    assert!(shape.len() <= 4, "a weight has at most four dimensions");
     match *shape {
         [channels] => [1, channels, 1, 1],
         _ => {

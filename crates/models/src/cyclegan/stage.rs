@@ -120,7 +120,7 @@ impl Stage for Networks<'_> {
     }
 
     fn generator_for(&self, options: &SampleOptions) -> Result<GeneratorInfo> {
-        options.check(true, false)?;
+        options.check(true, false, &self.generator())?;
         let reverse = || GeneratorInfo::translating("G_B.", self.settings.channels(), 1);
         Ok(if options.reversed { reverse() } else { self.generator() })
     }

@@ -9,7 +9,7 @@ use gantrain_host::random::RngKey;
 use gantrain_recipe::{Batch, GeneratorInfo, SampleRequest, Stage};
 
 use super::process::{NoiseSchedule, ReverseStep};
-use super::settings::{Loss, Settings};
+use super::settings::{Loss, Objective, Settings};
 use super::unet::Unet;
 use super::{DENOISER, Ddpm};
 
@@ -27,7 +27,7 @@ pub struct Denoiser<'s> {
 impl<'s> Denoiser<'s> {
     pub fn new(Ddpm { settings, schedule }: &'s Ddpm, steps_taken: u64) -> Self {
         let vb = VarBuilder::new();
-        let unet = Unet::new(&settings.model, vb.pp("unet")).into();
+        let unet = Unet::new(&settings.model, settings.diffusion.timesteps, vb.pp("unet")).into();
         Self { settings, schedule, steps_taken, vb, unet }
     }
 
@@ -137,6 +137,25 @@ impl Stage for Denoiser<'_> {
         let shape = self.shape();
         let request = request.clone();
         self.denoise(move |timestep| request.noise(shape, timestep.map_or(0, |t| t + 1)))
+    }
+
+    fn exported(&self, request: &SampleRequest, [height, width]: [usize; 2]) -> Tensor {
+        let noisy = request.noise([self.settings.model.channels, height, width], 0).named("sample");
+        let last = self.settings.diffusion.timesteps - 1;
+        self.unet.predict(&noisy, move |_| last, (0.0, RngKey::new(0)))
+    }
+
+    /// The names are those of the schedulers in diffusers.
+    fn export_notes(&self) -> Vec<(&'static str, String)> {
+        let prediction = match self.settings.diffusion.objective {
+            Objective::Noise => "epsilon",
+            Objective::Image => "sample",
+            Objective::Velocity => "v_prediction",
+        };
+        vec![
+            ("prediction_type", prediction.to_owned()),
+            ("trained_betas", format!("{:?}", self.schedule.betas)),
+        ]
     }
 
     fn preview(&self, _: usize, _: Option<&Batch>, key: RngKey) -> Vec<Tensor> {

@@ -18,6 +18,7 @@ struct Level {
 
 pub struct Unet {
     width: usize,
+    timesteps: usize,
     time: [Conv2d; 2],
     first: Conv2d,
     down: Vec<Level>,
@@ -27,7 +28,7 @@ pub struct Unet {
 }
 
 impl Unet {
-    pub fn new(model: &Model, vb: VarBuilder) -> Self {
+    pub fn new(model: &Model, timesteps: usize, vb: VarBuilder) -> Self {
         let levels = model.multipliers.len();
         let widths = Vec::from_iter([1].iter().chain(&model.multipliers).map(|n| n * model.width));
         let time_width = 4 * model.width;
@@ -62,6 +63,7 @@ impl Unet {
         let deepest = [widths[levels]; 2];
         Self {
             width: model.width,
+            timesteps,
             time: [
                 linear(model.width, time_width).build(vb.pp("time_mlp.1")),
                 linear(time_width, time_width).build(vb.pp("time_mlp.3")),
@@ -89,11 +91,12 @@ impl Unet {
         dropout: Dropout,
     ) -> Tensor {
         let half = self.width / 2;
-        let waves = Tensor::from_fn([self.width, 1, 1], move |sample, index| {
-            let frequency = LONGEST_PERIOD.powf(-((index % half) as f64) / (half - 1) as f64);
-            let angle = timestep(sample) as f64 * frequency;
-            if index < half { angle.sin() } else { angle.cos() }
-        });
+        let waves =
+            Tensor::lookup("timestep", [self.timesteps, self.width], timestep, move |t, index| {
+                let frequency = LONGEST_PERIOD.powf(-((index % half) as f64) / (half - 1) as f64);
+                let angle = t as f64 * frequency;
+                if index < half { angle.sin() } else { angle.cos() }
+            });
         noisy.apply(&|noisy: &Tensor| self.forward(noisy, &waves, dropout))
     }
 

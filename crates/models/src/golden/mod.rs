@@ -16,6 +16,8 @@ pub use subject::Subject;
 use gantrain_device::{Device, Precision};
 use gantrain_engine::{Offload, PENALTY, Plan, Plans};
 
+use crate::stylegan2::{PATH_PENALTY, R1_PENALTY};
+
 const SAMPLE: &str = "sample";
 
 /// What a phase gave, under the case's own names and layouts.
@@ -58,9 +60,17 @@ impl Computed {
 }
 
 pub fn plans_of(plan_for: PlanFor) -> Plans {
-    [super::DISCRIMINATOR, PENALTY, super::GENERATOR, super::ddpm::DENOISER, SAMPLE]
-        .map(|pass| (pass.to_owned(), plan_for(pass)))
-        .into()
+    [
+        super::DISCRIMINATOR,
+        PENALTY,
+        super::GENERATOR,
+        super::ddpm::DENOISER,
+        PATH_PENALTY,
+        R1_PENALTY,
+        SAMPLE,
+    ]
+    .map(|pass| (pass.to_owned(), plan_for(pass)))
+    .into()
 }
 
 /// The plan for each pass.
@@ -111,7 +121,7 @@ macro_rules! recipes {
     };
 }
 
-recipes!(pggan, lofgan, pix2pix, cyclegan, hisd, ddpm);
+recipes!(pggan, lofgan, pix2pix, cyclegan, hisd, ddpm, stylegan2);
 
 fn subject(case: &Case) -> Result<Box<dyn Subject>> {
     match SUBJECTS.iter().find(|(name, _)| *name == case.model) {
@@ -241,7 +251,7 @@ fn check_case(text: &str) -> Result<()> {
         let tolerance = tolerance(&device);
         let mut unsplit = BTreeMap::new();
         for (penalty, others) in plans_for(&device, case.batch_size()?) {
-            let plan_for = |pass: &str| if pass == PENALTY { penalty } else { others };
+            let plan_for = |pass: &str| if pass.ends_with(PENALTY) { penalty } else { others };
             let context =
                 |part: &str| format!("{part} in {precision:?} with {others} (penalty: {penalty})");
             for phase in &case.phases {

@@ -18,6 +18,15 @@ pub trait Subject {
     /// `iteration` counts the steps of a trajectory.
     fn step(&self, step: &mut Step, iteration: u64);
 
+    fn update_of<'p>(&self, phase: &'p str) -> &'p str {
+        if phase == PENALTY { DISCRIMINATOR } else { phase }
+    }
+
+    /// Our name for a tensor of the case.
+    fn name_of<'t>(&self, tensor: &'t str) -> &'t str {
+        tensor
+    }
+
     /// The tensors to compute in a phase that trains nothing. The named ones are compared.
     fn sample(&self, _phase: &str) -> Result<Vec<Tensor>> {
         bail!("there is no such phase")
@@ -29,7 +38,7 @@ pub trait Subject {
         tensor: &TensorSpec,
         params: &'p [Rc<Param>],
     ) -> Result<(&'p Param, Vec<f64>)> {
-        let param = params.iter().find(|param| *param.name == tensor.name);
+        let param = params.iter().find(|param| &*param.name == self.name_of(&tensor.name));
         let param = param.with_context(|| format!("`{}` is not used", tensor.name))?;
         ensure!(tensor.shape == param.shape, "`{}` should be {:?}", tensor.name, param.shape);
         Ok((param, tensor.values()))
@@ -49,10 +58,9 @@ pub fn compute(
 ) -> Result<Computed> {
     let spec = subject.spec();
     let plans = plans_of(plan_for);
-    let name = if phase == PENALTY { DISCRIMINATOR } else { phase };
+    let name = subject.update_of(phase);
     let update = spec.updates.iter().find(|update| update.name == name);
-    let mode =
-        update.map_or(RunMode::Sampling, |update| RunMode::Training { network: update.network });
+    let mode = update.map_or(RunMode::Sampling, RunMode::from);
     let state = state(subject, case, &spec, device)?;
     state.set_offloaded(device, Offload::highest(&plans))?;
     let run = |observes: bool| {
@@ -95,7 +103,7 @@ pub fn trajectory(
     let iterate = |iteration| {
         let mut computed = Computed::default();
         for update in &spec.updates {
-            let mode = RunMode::Training { network: update.network };
+            let mode = RunMode::from(update);
             let mut attempt = Attempt::new(device, &state, &plans, mode, case.batch_size()?);
             attempt.train(&spec.updates, update.name, &|step| subject.step(step, iteration))?;
             let outcome = attempt.finish()?;
@@ -122,7 +130,8 @@ fn state(subject: &dyn Subject, case: &Case, spec: &ModelSpec, device: &Device) 
         state.weights.extend(spec.has_ema(param).then(|| (ema_name(&param.name), entry.clone())));
         state.weights.insert(param.name.to_string(), entry);
     }
-    let mut needed = spec.params.iter().filter(|param| !param.name.starts_with(POOL_PREFIX));
+    let is_own = |name: &str| name.starts_with(POOL_PREFIX) || name.starts_with("ada.");
+    let mut needed = spec.params.iter().filter(|param| !is_own(&param.name));
     if let Some(missing) = needed.find(|param| !state.weights.contains_key(&*param.name)) {
         bail!("the case has no tensor for `{}`", missing.name);
     }

@@ -8,13 +8,9 @@ use super::stage::Networks;
 
 impl Networks<'_> {
     pub fn check_edits(&self, options: &SampleOptions) -> anyhow::Result<GeneratorInfo> {
-        options.check(false, true)?;
-        let tags = &self.settings.data.tags;
+        options.check(false, true, &self.generator())?;
         let unknown = |asked: String| {
-            let names = self.lists().map(|(tag, attribute)| {
-                format!("{}={}", tags[tag].name, tags[tag].attributes[attribute].name)
-            });
-            bad_input!("this model has no {asked}. It has {}", Vec::from_iter(names).join(", "))
+            bad_input!("this model has no {asked}. It has {}", self.list_names().join(", "))
         };
         let find = |pair @ (tag, attribute): &(String, String)| {
             self.list_called(pair).ok_or_else(|| unknown(format!("{tag}={attribute}")))
@@ -60,15 +56,50 @@ impl Networks<'_> {
             self.tag_called(tag).map(|tag| (tag, generator.extract(image, tag)))
         });
 
-        let image = &request.inputs()[0];
+        self.between_coders(&request.inputs()[0], |encoded| {
+            let styles = invented.chain(extracted);
+            styles.fold(encoded, |x, (tag, style)| generator.translators[tag].translate(&x, &style))
+        })
+    }
+
+    /// The same as [`Self::edit`] with nothing chosen, but the attribute is an input. Every tag's
+    /// translator runs.
+    pub fn edit_by_index(&self, request: &SampleRequest) -> Tensor {
+        let (generator, lists) = (&self.generator, Vec::from_iter(self.lists()));
+        let turn = (request.seeds()[0] % lists.len() as u64) as usize;
+        let noise = request.noise(self.noise_shape(), lists[turn].0);
+        let chosen =
+            Tensor::lookup("attribute", [lists.len(); 2], move |_| turn, |a, b| f64::from(a == b));
+        let weighted = |tag: usize, value: &dyn Fn(usize) -> Tensor| {
+            let own = (0..lists.len()).filter(|&list| lists[list].0 == tag);
+            let terms = own.map(|list| value(lists[list].1) * chosen.narrow(1, list..list + 1));
+            terms.reduce(|sum, term| sum + term).expect("a tag has attributes")
+        };
+        self.between_coders(&request.inputs()[0], |encoded| {
+            let of_tags = generator.translators.iter().enumerate().map(|(tag, translator)| {
+                let style =
+                    weighted(tag, &|attribute| generator.mappers[tag].style(&noise, attribute));
+                let translated = translator.translate(&encoded, &style);
+                weighted(tag, &|_| translated.clone())
+            });
+            of_tags.reduce(|sum, term| sum + term).expect("there is a tag")
+        })
+    }
+
+    fn between_coders(&self, image: &Tensor, edit: impl FnOnce(Tensor) -> Tensor) -> Tensor {
         let [_, size @ ..] = image.shape();
         let grain = 1 << (self.settings.model.encoder.len() - 1);
         let padded = image.crop_or_pad(size.map(|side| side.next_multiple_of(grain)));
-        let edited =
-            invented.chain(extracted).fold(padded.apply(&generator.encoder), |x, (tag, style)| {
-                generator.translators[tag].translate(&x, &style)
-            });
-        generator.decode(&edited).crop_or_pad(size)
+        self.generator.decode(&edit(padded.apply(&self.generator.encoder))).crop_or_pad(size)
+    }
+
+    /// Each as `--tag` takes it.
+    pub fn list_names(&self) -> Vec<String> {
+        let tags = &self.settings.data.tags;
+        let name = |(tag, attribute): (usize, usize)| {
+            format!("{}={}", tags[tag].name, tags[tag].attributes[attribute].name)
+        };
+        self.lists().map(name).collect()
     }
 
     /// The tag and the attribute of each list.

@@ -147,6 +147,14 @@ impl Stage for Networks<'_> {
         self.edit(request)
     }
 
+    fn exported(&self, request: &SampleRequest, _: [usize; 2]) -> Tensor {
+        if request.attributes.is_empty() { self.edit_by_index(request) } else { self.edit(request) }
+    }
+
+    fn export_notes(&self) -> Vec<(&'static str, String)> {
+        vec![("attributes", self.list_names().join("\n"))]
+    }
+
     fn preview_request(&self, count: usize) -> Option<BatchRequest> {
         Some(BatchRequest::new(count, self.request().shape, Sampler::Epochs).held_out())
     }

@@ -136,6 +136,22 @@ impl Stage for Networks<'_> {
         self.fake(&self.generator.encode(&episode(request.inputs())), &fusion).0
     }
 
+    fn export_notes(&self) -> Vec<(&'static str, String)> {
+        let how = format!(
+            "Choose `base` at random. In a share {} of the cells, `shares` has the same random weights for the images, which sum to 1. In the others it is 1 for the base, and 0 for the rest",
+            self.settings.model.fusion_rate
+        );
+        vec![("shares", how)]
+    }
+
+    fn exported(&self, request: &SampleRequest, _: [usize; 2]) -> Tensor {
+        let encoded = self.generator.encode(&episode(request.inputs()));
+        let ([_, rows, columns], Settings { shots, model, .. }) = (encoded.shape(), self.settings);
+        let fusion =
+            Fusion::draw(request.rng(), 1, *shots, (rows * columns) as u64, model.fusion_rate);
+        self.generator.decode(&fusion.exported(&encoded))
+    }
+
     fn preview_request(&self, count: usize) -> Option<BatchRequest> {
         let model = &self.settings.model;
         Some(BatchRequest::square(count, model.channels, model.resolution).held_out())

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use gantrain_device::Device;
-use gantrain_engine::ema_name;
+use gantrain_engine::{StateEntry, ema_name};
 use gantrain_fit::FitFile;
 use gantrain_host::error::bad_input;
 use gantrain_host::files::{hidden_sibling, prepare_folder, rename, when_released, write_durably};
-use gantrain_recipe::Experiment;
+use gantrain_recipe::{Constant, Experiment};
 use gantrain_weights::{EMA_KEY, WeightFile};
 
 use super::loaded_model::LoadedModel;
@@ -29,7 +29,9 @@ pub fn export(
     device: &Device,
 ) -> Result<Vec<PathBuf>> {
     let spec = model.stage(experiment).spec();
-    let shared = metadata(model, experiment)?;
+    let mut shared = export_metadata(model, experiment)?;
+    // Other tools read this key to learn whose layouts these are.
+    shared.insert("format".to_owned(), "pt".to_owned());
     let mut exports = Vec::new();
     for network in spec.networks() {
         let mut params =
@@ -50,9 +52,14 @@ pub fn export(
         let prefix = if is_ema { ema_name(&format!("{network}.")) } else { format!("{network}.") };
         let weights =
             model.weights(experiment, &|name| name.starts_with(&prefix), device, u64::MAX)?;
-        let tensors = BTreeMap::from_iter(
+        let mut tensors = BTreeMap::from_iter(
             weights.into_iter().map(|(name, weight)| (name[prefix.len()..].to_owned(), weight)),
         );
+        let names = Vec::from_iter(tensors.keys().map(String::as_str));
+        for Constant { name, shape, values } in experiment.recipe.exported_constants(&names) {
+            let tensor = device.tensor_from_fn(StateEntry::dims_for(&shape), |_, at| values[at])?;
+            tensors.insert(name, StateEntry { shape, tensor: tensor.into() });
+        }
         let norms = tensors.keys().filter_map(|key| key.strip_suffix("running_mean"));
         let counters = Vec::from_iter(norms.map(|norm| format!("{norm}num_batches_tracked")));
         let mut metadata = shared.clone();
@@ -127,11 +134,14 @@ fn check_replaceable(path: &Path, experiment: &Experiment) -> Result<()> {
     ))
 }
 
-fn metadata(model: &LoadedModel, experiment: &Experiment) -> Result<HashMap<String, String>> {
+/// What every export says of where its weights come from.
+pub fn export_metadata(
+    model: &LoadedModel,
+    experiment: &Experiment,
+) -> Result<HashMap<String, String>> {
     let record = model.run.as_ref().and_then(|run| FitFile::read(&run.join(FIT)).ok());
-    let mut record = record.unwrap_or_default();
     // The run may have deviated since this checkpoint.
-    record.deviations = model.deviations().to_vec();
+    let record = record.unwrap_or_default().deviating(model.deviations());
     // Without its ranges, nobody could give the network's values their units again.
     let mut config = experiment.resolved.clone();
     let (kind, ranges) = (experiment.recipe.dataset_kind(), model.ranges(experiment));
@@ -142,13 +152,13 @@ fn metadata(model: &LoadedModel, experiment: &Experiment) -> Result<HashMap<Stri
         }));
     }
     let entries = [
-        // Other tools read this key to learn whose layouts these are.
-        ("format", "pt".to_owned()),
         (FORMAT_KEY, FORMAT.to_string()),
         ("step", model.step().to_string()),
         ("exact", record.deviations.is_empty().to_string()),
         ("fit", record.to_toml()?),
         ("config", toml::to_string(&config).context("cannot write out the config")?),
     ];
-    Ok(entries.map(|(key, value)| (key.to_owned(), value)).into())
+    let parent = model.parent().map(serde_json::to_string).transpose()?;
+    let entries = entries.into_iter().chain(parent.map(|parent| ("parent", parent)));
+    Ok(entries.map(|(key, value)| (key.to_owned(), value)).collect())
 }

@@ -12,6 +12,7 @@ use toml::{Table, Value};
 
 use super::manifest::Manifest;
 use super::store::is_damage;
+use crate::branch::Change;
 use crate::folder::CONFIG;
 
 /// Fails if the run holds another experiment. The stored config is resolved again, so that keys
@@ -32,58 +33,70 @@ pub fn check_config(run: &Path, checkpoints: &[PathBuf], experiment: &Experiment
             run.display()
         ));
     };
-    let before = flatten(&stored.resolved);
-    let now = flatten(&experiment.resolved);
     let lengthened = experiment.recipe.total_images(1) >= stored.recipe.total_images(1);
+    let mut changes = differences(&stored, experiment);
+    changes.retain(|own| !(lengthened && Some(&*own.key) == experiment.recipe.length_key()));
+    if changes.is_empty() {
+        return Ok(());
+    }
+    Err(bad_input!(
+        "{} holds a different experiment:{}\nRestore these settings to resume, or start the new one in another folder with --out. With `--from {0}` it goes on from this run's checkpoint. Nothing was changed.",
+        run.display(),
+        String::from_iter(changes.iter().map(|change| format!("\n  {change}")))
+    ))
+}
+
+/// The settings that differ, among those that decide what is trained.
+pub fn differences(before: &Experiment, now: &Experiment) -> Vec<Change> {
     // The files have done their job by the first checkpoint, and may have been moved since.
-    let [old, new] = [&stored, experiment].map(|own| &own.config.train.initial_weights);
+    let [old, new] = [before, now].map(|own| &own.config.train.initial_weights);
     // The old path may be another system's.
     let name = |path: &Path| path.to_string_lossy().rsplit(['/', '\\']).next().map(str::to_owned);
     let is_same_file =
         |(old, new): (&PathBuf, &PathBuf)| old == new || (!old.exists() && name(old) == name(new));
     let has_same_start = old.len() == new.len() && old.iter().zip(new).all(is_same_file);
     let matters = |key: &&String| {
-        !(Config::is_incidental(key)
-            || (has_same_start && *key == "train.initial_weights")
-            || (lengthened && Some(key.as_str()) == experiment.recipe.length_key()))
+        !(Config::is_incidental(key) || (has_same_start && *key == "train.initial_weights"))
     };
-    let show = |value: Option<&&Value>| value.map_or("not set".to_owned(), ToString::to_string);
-    let differences: Vec<_> = BTreeSet::from_iter(before.keys().chain(now.keys()))
+    let [before, now] = [before, now].map(|own| flatten(&own.resolved));
+    let change = |key: &String| {
+        let [from, to] = [&before, &now].map(|own| own.get(key).map(ToString::to_string));
+        Change { key: key.clone(), from, to }
+    };
+    BTreeSet::from_iter(before.keys().chain(now.keys()))
         .into_iter()
         .filter(matters)
         .filter(|key| before.get(*key) != now.get(*key))
-        .map(|key| {
-            format!("\n  {key}: was {}, is now {}", show(before.get(key)), show(now.get(key)))
-        })
-        .collect();
-    if differences.is_empty() {
-        return Ok(());
+        .map(change)
+        .collect()
+}
+
+pub fn describe_data(data: &Fingerprint) -> String {
+    match data.synthetic {
+        true => "synthetic images".to_owned(),
+        false => format!("{} images with checksum {:08x}", data.images, data.checksum),
     }
-    Err(bad_input!(
-        "{} holds a different experiment:{}\nStart the new one in another folder with --out, or restore these settings to resume. Nothing was changed.",
-        run.display(),
-        differences.concat()
-    ))
 }
 
 pub fn check_data(run: &Path, before: &Fingerprint, now: &Fingerprint) -> Result<()> {
-    let describe = |data: &Fingerprint| match data.synthetic {
-        true => "synthetic images".to_owned(),
-        false => format!("{} images with checksum {:08x}", data.images, data.checksum),
-    };
     if now.matches(before) {
         return Ok(());
     }
-    let is_regrouped = describe(before) == describe(now);
+    let is_regrouped = describe_data(before) == describe_data(now);
     Err(bad_input!(
-        "{} holds a different experiment: it was trained on {}, but `data.path` now gives {}.\nStart the new one in another folder with --out, restore the data to resume, or go on with it through --allow-changed-data. Nothing was changed.",
+        "{} holds a different experiment: it was trained on {}, but `data.path` now gives {}.\nRestore the data to resume, go on with it through --allow-changed-data, or start the new one in another folder with --out. With `--from {0}` that goes on from this run's checkpoint. Nothing was changed.",
         run.display(),
-        describe(before),
-        if is_regrouped { "the same images in other classes".to_owned() } else { describe(now) }
+        describe_data(before),
+        if is_regrouped {
+            "the same images in other classes".to_owned()
+        } else {
+            describe_data(now)
+        }
     ))
 }
 
-fn flatten(config: &Table) -> BTreeMap<String, &Value> {
+/// Each value under its whole key.
+pub fn flatten(config: &Table) -> BTreeMap<String, &Value> {
     let entries = config.iter().flat_map(|(name, value)| match value {
         Value::Table(table) => {
             table.iter().map(|(key, value)| (format!("{name}.{key}"), value)).collect()

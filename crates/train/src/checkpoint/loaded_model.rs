@@ -14,9 +14,11 @@ use gantrain_host::random::RngKey;
 use gantrain_recipe::{Experiment, SchedulePoint, Stage};
 use gantrain_weights::InitialWeights;
 
+use super::choice::{StepChoice, best_step, choose};
 use super::manifest::CheckpointInfo;
 use super::reader::OpenCheckpoint;
-use super::store::{self, step_of};
+use super::store;
+use crate::branch::Parent;
 use crate::folder::{CHECKPOINTS, CONFIG};
 
 /// A checkpoint, or else a config's weights before its first step.
@@ -25,20 +27,22 @@ pub struct LoadedModel {
     /// The run folder, if the checkpoint is still in one.
     pub run: Option<PathBuf>,
     checkpoint: Option<OpenCheckpoint>,
+    /// Why `--step best` chose the checkpoint.
+    reason: Option<String>,
     /// A config's `train.initial_weights`, opened on first use.
     initial: OnceCell<InitialWeights>,
 }
 
 impl LoadedModel {
-    /// `path` is a run folder, one of its checkpoints, or a config.
-    pub fn find(path: &Path, step: Option<u64>) -> Result<Self> {
-        let name = path.display();
-        if step.is_some() && (path.is_file() || store::is_checkpoint(path)) {
-            return Err(bad_input!(
-                "--step chooses among the checkpoints of a run folder, and {name} is not one"
-            ));
+    /// `path` is a run folder, perhaps with `@STEP`, one of its checkpoints, or a config.
+    pub fn find(path: &Path, step: Option<StepChoice>) -> Result<Self> {
+        let (path, appended) = StepChoice::split(path)?;
+        let (path, name) = (&*path, path.display());
+        if let Some((step, appended)) = step.zip(appended).filter(|(a, b)| a != b) {
+            return Err(bad_input!("--step says {step}, and the @ says {appended}; leave one out"));
         }
-        if path.is_file() {
+        let step = step.or(appended);
+        if path.is_file() && step.is_none() {
             if path.extension().is_some_and(|extension| {
                 ["safetensors", "pt", "pth"].iter().any(|known| extension == *known)
             }) {
@@ -50,26 +54,18 @@ impl LoadedModel {
                 config: path.to_owned(),
                 run: None,
                 checkpoint: None,
+                reason: None,
                 initial: OnceCell::new(),
             });
         }
-        let (run, checkpoint) = if store::is_checkpoint(path) {
-            let run_of = |path: &Path| {
-                Some(
-                    path.parent()
-                        .filter(|parent| parent.ends_with(CHECKPOINTS))?
-                        .parent()?
-                        .to_owned(),
-                )
-            };
-            let run = run_of(path).or_else(|| run_of(&path.canonicalize().ok()?));
-            (run, OpenCheckpoint::open(&|| Ok(path.to_owned()))?)
-        } else {
-            (Some(path.to_owned()), OpenCheckpoint::open(&|| choose(path, step))?)
-        };
+        let (run, checkpoint) = open_checkpoint(path, step)?;
         Ok(Self {
             config: checkpoint.folder.join(CONFIG),
             run,
+            reason: (step == Some(StepChoice::Best))
+                .then(|| best_step(path))
+                .transpose()?
+                .map(|own| own.1),
             checkpoint: Some(checkpoint),
             initial: OnceCell::new(),
         })
@@ -84,24 +80,32 @@ impl LoadedModel {
         self.checkpoint.is_some()
     }
 
+    fn info(&self) -> Option<&CheckpointInfo> {
+        self.checkpoint.as_ref().map(|own| &own.manifest.info)
+    }
+
+    pub fn parent(&self) -> Option<&Parent> {
+        self.info()?.parent.as_ref()
+    }
+
     pub fn step(&self) -> u64 {
-        self.checkpoint.as_ref().map_or(0, |own| own.info.progress.step_reached())
+        self.info().map_or(0, |info| info.progress.step_reached())
     }
 
     pub fn deviations(&self) -> &[Deviation] {
-        self.checkpoint.as_ref().map_or(&[], |own| &own.info.deviations)
+        self.info().map_or(&[], |info| &info.deviations)
     }
 
     /// The ranges of the data's values: the checkpoint's, unless the config states others.
     pub fn ranges(&self, Experiment { config, recipe, .. }: &Experiment) -> Ranges {
-        let recorded = self.checkpoint.as_ref().map(|own| own.info.data.ranges);
+        let recorded = self.info().map(|info| info.data.ranges);
         recorded.unwrap_or_default().with_stated(&config.data_options, &recipe.dataset_kind())
     }
 
     /// The checkpoint's stage, or the last stage of a config.
     pub fn stage<'e>(&self, Experiment { recipe, .. }: &'e Experiment) -> Box<dyn Stage + 'e> {
-        recipe.stage(match &self.checkpoint {
-            Some(OpenCheckpoint { info: CheckpointInfo { progress, data, .. }, .. }) => {
+        recipe.stage(match self.info() {
+            Some(CheckpointInfo { progress, data, .. }) => {
                 SchedulePoint::new(progress.schedule_images, progress.step, data.images as u64)
             }
             None => SchedulePoint::after(recipe.total_images(1) - 1, 1),
@@ -119,7 +123,7 @@ impl LoadedModel {
 
     /// What a person should know about the weights of this network, or of them all if it is empty.
     pub fn describe(&self, experiment: &Experiment, network: &str) -> Result<Vec<String>> {
-        let Some(OpenCheckpoint { folder, info, .. }) = &self.checkpoint else {
+        let Some(OpenCheckpoint { folder, .. }) = &self.checkpoint else {
             let initial = self.initial(experiment)?;
             let mut lines = initial.describe();
             if lines.is_empty() {
@@ -129,11 +133,12 @@ impl LoadedModel {
             }
             return Ok(lines);
         };
-        let warnings = info
-            .deviations
+        let warnings = self
+            .deviations()
             .iter()
             .map(|deviation| format!("WARNING: this run is not exact: {deviation}"));
-        Ok([format!("weights from {}", folder.display())].into_iter().chain(warnings).collect())
+        let source = format!("weights from {}", folder.display());
+        Ok(self.reason.clone().into_iter().chain([source]).chain(warnings).collect())
     }
 
     pub fn weights(
@@ -204,25 +209,25 @@ fn sampled_names<'l>(spec: &'l ModelSpec, network: &str) -> BTreeMap<String, &'l
         .collect()
 }
 
-fn choose(run: &Path, step: Option<u64>) -> Result<PathBuf> {
-    let name = run.display();
-    let saved = store::list(&run.join(CHECKPOINTS))?;
-    let step_at = |folder: &PathBuf| step_of(folder.file_name()?.to_str()?);
-    match saved.iter().rfind(|folder| step.is_none() || step_at(folder) == step) {
-        Some(folder) => Ok(folder.clone()),
-        None if !saved.is_empty() => {
-            let steps =
-                Vec::from_iter(saved.iter().filter_map(step_at).map(|step| step.to_string()));
-            Err(bad_input!(
-                "{name} has no checkpoint at that step; choose from {}",
-                steps.join(", ")
-            ))
-        }
-        None if run.join(CONFIG).exists() => {
-            Err(bad_input!("{name} has no checkpoint yet; train it further first"))
-        }
-        None => Err(bad_input!(
-            "{name} is not a run folder, a checkpoint or a config; give a folder such as runs/quickstart"
-        )),
+/// Opens a checkpoint folder, or one of a run's. Also returns the run, if it is in one.
+pub fn open_checkpoint(
+    path: &Path,
+    step: Option<StepChoice>,
+) -> Result<(Option<PathBuf>, OpenCheckpoint)> {
+    let is_checkpoint = store::is_checkpoint(path);
+    if step.is_some() && (path.is_file() || is_checkpoint) {
+        return Err(bad_input!(
+            "--step and @ choose among the checkpoints of a run folder, and {} is not one",
+            path.display()
+        ));
     }
+    if !is_checkpoint {
+        return Ok((Some(path.to_owned()), OpenCheckpoint::open(&|| choose(path, step))?));
+    }
+    let run_of = |path: &Path| {
+        let run = path.parent().filter(|parent| parent.ends_with(CHECKPOINTS))?.parent()?;
+        (run != "").then(|| run.to_owned())
+    };
+    let run = run_of(path).or_else(|| run_of(&path.canonicalize().ok()?));
+    Ok((run, OpenCheckpoint::open(&|| Ok(path.to_owned()))?))
 }

@@ -14,6 +14,7 @@ use gantrain_host::size::MIB;
 use serde::{Deserialize, Serialize};
 
 use super::progress::Progress;
+use crate::branch::Parent;
 use crate::folder::CONFIG;
 
 pub const FORMAT: u64 = 1;
@@ -29,6 +30,8 @@ pub struct CheckpointInfo {
     pub progress: Progress,
     pub data: Fingerprint,
     pub deviations: Vec<Deviation>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<Parent>,
 }
 
 /// The first release wrote none of the optional fields.

@@ -8,12 +8,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use gantrain_device::Device;
 use gantrain_engine::StateEntry;
-use gantrain_fit::Deviation;
 use gantrain_host::error::bad_input;
 
 use super::manifest::{CheckpointInfo, Manifest};
-use super::store::{self, WEIGHTS, is_damage};
-use super::tensor_file;
+use super::store::{self, OPTIMIZER, WEIGHTS, is_damage};
+use super::tensor_file::{self, Contents};
 use crate::folder::CHECKPOINTS;
 
 const TRIES: usize = 20;
@@ -22,10 +21,11 @@ const BETWEEN_TRIES: Duration = Duration::from_millis(2);
 /// Its files are open or read already, so it stays whole even if its folder is removed.
 pub struct OpenCheckpoint {
     pub folder: PathBuf,
-    pub info: CheckpointInfo,
+    pub manifest: Manifest,
     pub config: String,
     weights: File,
-    weights_crc32: u32,
+    /// Someone who only wants the weights may have removed this file.
+    optimizer: Option<File>,
 }
 
 impl OpenCheckpoint {
@@ -38,10 +38,25 @@ impl OpenCheckpoint {
     }
 
     fn open_once(folder: &Path) -> Result<Self> {
-        let (Manifest { info, weights_crc32, .. }, config) = Manifest::read(folder)?;
+        let (manifest, config) = Manifest::read(folder)?;
         let weights = File::open(folder.join(WEIGHTS)).context(WEIGHTS)?;
-        ensure!(Manifest::read(folder)?.0.weights_crc32 == weights_crc32, "it is being replaced");
-        Ok(Self { folder: folder.to_owned(), info, config, weights, weights_crc32 })
+        let optimizer = File::open(folder.join(OPTIMIZER)).ok();
+        let is_same = Manifest::read(folder)?.0.weights_crc32 == manifest.weights_crc32;
+        ensure!(is_same, "it is being replaced");
+        Ok(Self { folder: folder.to_owned(), manifest, config, weights, optimizer })
+    }
+
+    /// Checks one of the two files, and lists its tensors.
+    pub fn contents(&self, name: &'static str) -> Result<Contents<'_>> {
+        let (file, checksum) = match &self.optimizer {
+            _ if name == WEIGHTS => (&self.weights, self.manifest.weights_crc32),
+            Some(file) => (file, self.manifest.optimizer_crc32),
+            None => {
+                let folder = self.folder.display();
+                return Err(bad_input!("{folder} has no {name}; pass --reset-optimizer"));
+            }
+        };
+        Contents::of(file, checksum).context(name).map_err(|error| unreadable(&self.folder, error))
     }
 
     /// Those that would take the device past `room` are offloaded.
@@ -53,7 +68,7 @@ impl OpenCheckpoint {
     ) -> Result<BTreeMap<String, StateEntry>> {
         let read = tensor_file::read(
             &self.weights,
-            self.weights_crc32,
+            self.manifest.weights_crc32,
             device,
             wanted,
             &mut |_, tensor| Ok(tensor.offload_beyond(device, room)?),
@@ -62,13 +77,13 @@ impl OpenCheckpoint {
     }
 }
 
-/// How a run has departed from its config, by its newest manifest that is intact.
-pub fn saved_deviations(run: &Path) -> Option<Vec<Deviation>> {
+/// What a run's newest intact manifest says.
+pub fn newest_info(run: &Path) -> Option<CheckpointInfo> {
     let read = || {
         let saved = store::list(&run.join(CHECKPOINTS))?;
         let intact = saved.iter().rev().find_map(|folder| Manifest::read(folder).ok());
         ensure!(intact.is_some() || saved.is_empty(), "no manifest is intact");
-        Ok(intact.map(|(manifest, _)| manifest.info.deviations))
+        Ok(intact.map(|(manifest, _)| manifest.info))
     };
     with_retries(&read).ok()?
 }
@@ -82,7 +97,7 @@ fn with_retries<T>(read: &dyn Fn() -> Result<T>) -> Result<T> {
 fn unreadable(folder: &Path, error: anyhow::Error) -> anyhow::Error {
     match is_damage(&error) {
         true => bad_input!(
-            "{} is damaged ({error:#}); choose another checkpoint with --step",
+            "{} is damaged ({error:#}); choose another checkpoint with --step or @STEP",
             folder.display()
         ),
         false => error.context(format!("loading {}", folder.display())),

@@ -26,9 +26,6 @@ pub const FIRST_MOMENT: &str = "first.";
 pub const SECOND_MOMENT: &str = "second.";
 const REPLACED: &str = "replaced";
 const DELETED: &str = "deleted";
-/// Weights that grow by this factor from one checkpoint to the next may have diverged. A false
-/// alarm only keeps one more checkpoint.
-const BLOW_UP: f64 = 10.0;
 
 pub struct Restored {
     pub path: PathBuf,
@@ -89,13 +86,20 @@ impl Checkpoints {
         images: &ReadImages,
         device: &Device,
     ) -> Result<PathBuf> {
-        let path = self.folder.join(format!("step-{:08}", info.progress.step_reached()));
+        let step = info.progress.step_reached();
+        self.add(step, &|folder| write(folder, state, info.clone(), images, device))
+    }
+
+    /// `write` fills a folder with tensors, and returns their manifest.
+    pub fn add(&self, step: u64, write: &dyn Fn(&Path) -> Result<Manifest>) -> Result<PathBuf> {
+        let path = self.folder.join(format!("step-{step:08}"));
         let partial = hidden_sibling(&path, "partial");
         let replaced = hidden_sibling(&path, REPLACED);
         let saved = fs::create_dir_all(&partial)
             .map_err(Into::into)
-            .and_then(|()| write(&partial, &self.config, state, info, images, device))
+            .and_then(|()| write(&partial)?.write(&partial, &self.config))
             .and_then(|()| {
+                sync_folder(&partial);
                 if path.exists() {
                     if replaced.exists() {
                         when_released(|| fs::remove_dir_all(&replaced))?;
@@ -111,21 +115,8 @@ impl Checkpoints {
         })
     }
 
-    /// Removes all but the newest `count`, where zero keeps everything. A checkpoint saved under a
-    /// more generous setting keeps that, so that a forgotten `--set` deletes nothing. The last
-    /// one before the weights blew up stays too.
-    pub fn keep_newest(&self, count: usize) -> Result<()> {
-        let list = list(&self.folder)?;
-        let is_surplus = |(newer, path): &(usize, &PathBuf)| {
-            let expired = |count: usize| (1..=*newer).contains(&count);
-            let has_blown_up = || {
-                let [before, after] =
-                    [path, &list[list.len() - newer]].map(|own| largest_weight(own));
-                before.zip(after).is_some_and(|(before, after)| after > BLOW_UP * before)
-            };
-            expired(count) && own_retention(path).is_none_or(expired) && !has_blown_up()
-        };
-        for (_, old) in Vec::from_iter(list.iter().rev().enumerate().filter(is_surplus)) {
+    pub fn remove(&self, checkpoints: &[PathBuf]) -> Result<()> {
+        for old in checkpoints {
             let doomed = hidden_sibling(old, DELETED);
             unless_held_open(fs::rename(old, doomed))
                 .with_context(|| format!("cannot remove {}", old.display()))?;
@@ -180,14 +171,19 @@ pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(BTreeMap::from_iter(numbered).into_values().collect())
 }
 
+/// The steps of a run's checkpoints, in order.
+pub fn saved_steps(run: &Path) -> Vec<u64> {
+    list(&run.join(CHECKPOINTS)).iter().flatten().filter_map(|own| step_at(own)).collect()
+}
+
 /// The step of a run's newest checkpoint, or 0.
 pub fn newest_step(run: &Path) -> u64 {
-    entries(&run.join(CHECKPOINTS))
-        .into_iter()
-        .flatten()
-        .filter_map(|(name, _)| step_of(&name))
-        .max()
-        .unwrap_or(0)
+    saved_steps(run).pop().unwrap_or(0)
+}
+
+/// A branch that resets its schedule has one at step 0.
+pub fn has_checkpoint(run: &Path) -> bool {
+    !saved_steps(run).is_empty()
 }
 
 /// Only damage justifies using an older checkpoint. A newer format, too little memory or a missing
@@ -204,16 +200,11 @@ pub fn is_damage(error: &anyhow::Error) -> bool {
         && error.downcast_ref().is_none_or(is_lost)
 }
 
-fn own_retention(checkpoint: &Path) -> Option<usize> {
-    let config: toml::Table = Manifest::read(checkpoint).ok()?.1.parse().ok()?;
-    config.get("train")?.get("keep_checkpoints")?.as_integer()?.try_into().ok()
+pub fn step_at(checkpoint: &Path) -> Option<u64> {
+    step_of(checkpoint.file_name()?.to_str()?)
 }
 
-fn largest_weight(checkpoint: &Path) -> Option<f64> {
-    Manifest::read(checkpoint).ok()?.0.largest_weight
-}
-
-pub fn step_of(name: &str) -> Option<u64> {
+fn step_of(name: &str) -> Option<u64> {
     name.strip_prefix("step-")?.parse().ok()
 }
 
@@ -231,12 +222,11 @@ fn entries(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
 
 fn write(
     folder: &Path,
-    config: &str,
     state: &State,
     info: CheckpointInfo,
     images: &ReadImages,
     device: &Device,
-) -> Result<()> {
+) -> Result<Manifest> {
     let mut moments = BTreeMap::new();
     for (name, AdamState { first, second, .. }) in &state.moments {
         for (prefix, tensor) in
@@ -271,7 +261,7 @@ fn write(
         })
     };
     let steps = state.moments.iter().map(|(name, moments)| (name.clone(), moments.steps));
-    let manifest = Manifest {
+    Ok(Manifest {
         format: FORMAT,
         exact,
         info,
@@ -284,10 +274,7 @@ fn write(
         data_crc32: (!images.is_empty()).then(write_images).transpose()?,
         config_crc32: None,
         manifest_crc32: None,
-    };
-    manifest.write(folder, config)?;
-    sync_folder(folder);
-    Ok(())
+    })
 }
 
 pub fn is_checkpoint(folder: &Path) -> bool {
@@ -311,8 +298,8 @@ fn read(
         io::copy(&mut file, &mut io::sink()).context(READ_IMAGES)?;
         ensure!(file.crc().sum() == checksum, "{READ_IMAGES}: its checksum is wrong");
     }
-    let named = folder.file_name().and_then(|name| step_of(name.to_str()?));
-    ensure!(named == Some(manifest.info.progress.step_reached()), "{MANIFEST} is for another step");
+    let step = manifest.info.progress.step_reached();
+    ensure!(step_at(folder) == Some(step), "{MANIFEST} is for another step");
     let sizes = file_sizes(folder);
     let sharers = if is_sharded { device.rank().count as u64 } else { 1 };
     let offloaded = device.occupied() + sizes[0] + sizes[1] / sharers > room;

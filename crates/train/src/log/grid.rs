@@ -28,6 +28,8 @@ pub struct Grid {
     size: [usize; 2],
     strip: Vec<Place>,
     zoom: usize,
+    /// The strips in a row, if the grid is not to be about square.
+    across: Option<usize>,
     /// The bands to show of images that have them, counted from 1.
     bands: Vec<usize>,
 }
@@ -56,6 +58,7 @@ impl Grid {
             size,
             strip: strip.iter().map(place).collect::<device::Result<_>>()?,
             bands: Vec::new(),
+            across: None,
             zoom: (SMALLEST_CELL / size[0].max(size[1])).max(1),
         })
     }
@@ -68,6 +71,13 @@ impl Grid {
 
     pub fn showing(self, options: &DataOptions) -> Self {
         Self { bands: options.preview_bands.clone().unwrap_or_default(), ..self }
+    }
+
+    /// A table with so many columns, whose first cell is left empty for its headings to meet.
+    pub fn into_table(mut self, columns: usize) -> Self {
+        let Place { channels, pixels } = &mut self.strip[0];
+        pixels.extend(repeat_n(GAP_SHADE, *channels * self.size[0] * self.size[1]));
+        Self { across: Some(columns), ..self }
     }
 
     /// The bands that stand for red, green and blue.
@@ -139,8 +149,8 @@ impl Grid {
     }
 
     pub fn write(&self, path: &Path, device: &Device) -> Result<()> {
-        let across = ((self.samples as f64 / self.strip.len() as f64).sqrt().ceil() as usize)
-            .min(self.samples);
+        let square = (self.samples as f64 / self.strip.len() as f64).sqrt().ceil() as usize;
+        let across = self.across.unwrap_or(square.min(self.samples));
         let height = self.span(0, self.samples.div_ceil(across));
         let width = self.span(1, across * self.strip.len());
         let shown = Vec::from_iter(self.strip.iter().map(|place| self.shown(place)));

@@ -11,10 +11,11 @@ use gantrain_device::{Limit, Ranks};
 use gantrain_eval::Scores;
 use gantrain_fit::{self as fit, Listener};
 use gantrain_host::files::{read_line, when_released, write_atomically};
-use gantrain_host::size::{MIB, Size};
+use gantrain_host::size::MIB;
 use serde::{Deserialize, Serialize};
 
 use crate::folder::{EVENTS, METRICS, RunFolder, SCORES, TENSORBOARD, is_in_use};
+use crate::log::event::Event;
 use crate::log::status::json_lines;
 use crate::log::tensorboard::SummaryWriter;
 
@@ -66,110 +67,10 @@ pub struct Metrics {
     pub loss: BTreeMap<String, f64>,
     pub grad_norm: BTreeMap<String, f64>,
     pub peak_bytes: u64,
-}
-
-#[derive(Serialize)]
-#[serde(tag = "event", rename_all = "snake_case")]
-pub enum Event {
-    Start {
-        device: String,
-        limit_bytes: u64,
-        synthetic: bool,
-        epoch: usize,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        ranks: Option<usize>,
-    },
-    Resume {
-        device: String,
-        limit_bytes: u64,
-        checkpoint: String,
-        epoch: usize,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        ranks: Option<usize>,
-    },
-    DamagedCheckpoint {
-        moved_to: String,
-        cause: String,
-    },
-    Stage {
-        stage: String,
-        batch_size: usize,
-    },
-    DamagedImage {
-        path: String,
-        cause: String,
-    },
-    /// Something of an image did not reach the network.
-    DataWarning {
-        message: String,
-    },
-    /// In fp16, an update was skipped, and the next has this loss scale.
-    Overflow {
-        update: &'static str,
-        loss_scale: f64,
-    },
-    Checkpoint {
-        path: String,
-    },
-    Sample {
-        path: String,
-    },
-    Finish,
-    Stop {
-        cause: String,
-        failed: bool,
-    },
-    /// The last process did not end by itself.
-    Restart {
-        cause: String,
-        pass: String,
-        stage: String,
-        resident_bytes: u64,
-        limit_bytes: u64,
-        tightened_to_bytes: Option<u64>,
-    },
-    #[serde(rename = "rehearsal")]
-    Preflight {
-        stage: String,
-    },
-}
-
-impl Event {
-    fn line(&self) -> Option<String> {
-        match self {
-            Self::Resume { checkpoint, .. } => Some(format!("resuming from {checkpoint}")),
-            Self::DamagedCheckpoint { moved_to, cause } => Some(format!(
-                "WARNING: a newer checkpoint is damaged ({cause}); it is now {moved_to}"
-            )),
-            Self::DamagedImage { path, cause } => {
-                Some(format!("WARNING: skipping {path}, which cannot be decoded: {cause}"))
-            }
-            Self::DataWarning { message } => Some(message.clone()),
-            Self::Restart {
-                cause,
-                pass,
-                stage,
-                resident_bytes,
-                limit_bytes,
-                tightened_to_bytes,
-            } => {
-                let answer = tightened_to_bytes
-                    .map_or("nothing says that memory was the cause".to_owned(), |bytes| {
-                        format!("the budget is now {}", Size(bytes))
-                    });
-                Some(format!(
-                    "the last process {cause} in `{pass}` at {stage}, holding {} of {}; {answer}",
-                    Size(*resident_bytes),
-                    Size(*limit_bytes)
-                ))
-            }
-            Self::Preflight { stage } => Some(format!("preflight at {stage}")),
-            Self::Stage { stage, batch_size } => {
-                Some(format!("stage {stage}, batch size {batch_size}"))
-            }
-            _ => None,
-        }
-    }
+    /// By update, and by the prefix of any weights that have a rate of their own.
+    pub learning_rate: BTreeMap<String, f64>,
+    /// Over the steps since the last line, without the time between them.
+    pub images_per_second: f64,
 }
 
 /// Whether `events.jsonl` says that a checkpoint was ever saved.
@@ -342,13 +243,18 @@ impl<'d> RunLogger<'d> {
         let Some(files) = &mut self.files else { return Ok(()) };
         self.display.logged(metrics);
         files.metrics.append(metrics)?;
-        let groups = [("loss", &metrics.loss), ("grad_norm", &metrics.grad_norm)];
+        let groups = [
+            ("loss", &metrics.loss),
+            ("grad_norm", &metrics.grad_norm),
+            ("learning_rate", &metrics.learning_rate),
+        ];
         let named = groups.into_iter().flat_map(|(group, values)| {
             values.iter().map(move |(name, &value)| (format!("{group}/{name}"), value))
         });
         let others = [
             ("memory/peak_mib", metrics.peak_bytes as f64 / MIB as f64),
             ("time/step_seconds", metrics.step_seconds),
+            ("time/images_per_second", metrics.images_per_second),
         ];
         let scalars = named.chain(others.map(|(name, value)| (name.to_owned(), value)));
         files.tensorboard.write(metrics.step, scalars)
@@ -360,6 +266,12 @@ impl<'d> RunLogger<'d> {
         record_scores(run, scores)?;
         let scalars = scores.named().map(|(name, score)| (format!("eval/{name}"), score));
         files.tensorboard.write(scores.step, scalars)
+    }
+
+    pub fn preview(&mut self, step: u64, path: &Path) -> Result<()> {
+        let Some(files) = &mut self.files else { return Ok(()) };
+        files.tensorboard.write_image(step, "samples", path)?;
+        self.event(step, Event::Sample { path: path.display().to_string() })
     }
 
     /// Most events happen on every rank alike, and only the leader's are kept.

@@ -14,7 +14,10 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::logger::has_saved;
-use crate::checkpoint::reader::saved_deviations;
+use crate::branch::Parent;
+use crate::checkpoint::choice::runs_beside;
+use crate::checkpoint::identity::describe_data;
+use crate::checkpoint::reader::newest_info;
 use crate::folder::{CONFIG, CONFIG_HEADING, EVENTS, FIT, LOCK, METRICS, is_in_use};
 
 const FORMAT: u32 = 1;
@@ -23,6 +26,8 @@ const FORMAT: u32 = 1;
 pub struct RunStatus {
     format: u32,
     pub run: String,
+    #[serde(skip)]
+    pub path: PathBuf,
     /// `new`, `queued`, `running`, `stopped`, `killed`, `failed` or `finished`.
     pub state: &'static str,
     /// Why it stopped or failed.
@@ -36,25 +41,22 @@ pub struct RunStatus {
     pub exact: bool,
     pub deviations: Vec<Deviation>,
     pub slurm_job: Option<String>,
+    /// The training data, in words.
+    #[serde(skip)]
+    pub data: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent: Option<Parent>,
 }
 
 impl RunStatus {
     /// The status of a run, or of each run in a folder of them.
     pub fn read_all(path: &Path, registry: &Registry) -> Result<Vec<Self>> {
-        let mut runs: Vec<PathBuf> = match is_run(path) {
-            true => vec![path.to_owned()],
-            false => fs::read_dir(path)
-                .into_iter()
-                .flatten()
-                .filter_map(|entry| Some(entry.ok()?.path()))
-                .filter(|path| is_run(path))
-                .collect(),
-        };
-        runs.sort();
+        let runs = if is_run(path) { vec![path.to_owned()] } else { runs_in(path) };
         match runs.is_empty() {
             true => Err(bad_input!(
-                "{} is not a gantrain run, or a folder of runs; give a folder such as runs/quickstart",
-                path.display()
+                "{} is not a gantrain run, or a folder of runs; {}",
+                path.display(),
+                runs_beside(path)
             )),
             false => runs.iter().map(|run| Self::read(run, registry)).collect(),
         }
@@ -88,11 +90,15 @@ impl RunStatus {
             Some(_) => "stopped",
         };
         // Checkpoints say whether a run is exact. `fit.toml` has a copy, for when they are gone.
-        let deviations = saved_deviations(run).or_else(|| match has_saved(run) {
+        let info = newest_info(run);
+        let data = info.as_ref().map(|own| describe_data(&own.data));
+        let saved = info.as_ref().map(|own| own.progress.clone()).unwrap_or_default();
+        let (deviations, parent) = info.map(|own| (own.deviations, own.parent)).unzip();
+        let deviations = deviations.or_else(|| match has_saved(run) {
             true => FitFile::read(&run.join(FIT)).ok().map(|record| record.deviations),
             false => Some(Vec::new()),
         });
-        let images = logged["images"].as_u64().unwrap_or(0);
+        let images = logged["images"].as_u64().unwrap_or(saved.images);
         let in_flight = WorkerStatus::read(run)
             .filter(|_| state == "running")
             .map_or(0, |worker_status| worker_status.step);
@@ -102,9 +108,10 @@ impl RunStatus {
         Ok(Self {
             format: FORMAT,
             run: run.display().to_string(),
+            path: run.to_owned(),
             state,
             cause: ending.and_then(|event| Some(event["cause"].as_str()?.to_owned())),
-            step: logged["step"].as_u64().unwrap_or(0).max(in_flight.saturating_sub(1)),
+            step: logged["step"].as_u64().unwrap_or(saved.step).max(in_flight.saturating_sub(1)),
             images,
             progress: total.map(|total| (images as f64 / total as f64).min(1.0)),
             recoveries,
@@ -112,8 +119,20 @@ impl RunStatus {
             exact: deviations.as_ref().is_some_and(Vec::is_empty),
             deviations: deviations.unwrap_or_default(),
             slurm_job: job.map(|job| job.id),
+            data,
+            parent: parent.flatten(),
         })
     }
+}
+
+/// The runs in a folder and in its sweeps' folders, by name.
+pub fn runs_in(folder: &Path) -> Vec<PathBuf> {
+    let inside =
+        |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|own| own.path());
+    let all = inside(folder).flat_map(|path| inside(&path).chain([path]));
+    let mut runs = Vec::from_iter(all.filter(|path| is_run(path)));
+    runs.sort();
+    runs
 }
 
 pub fn is_run(path: &Path) -> bool {

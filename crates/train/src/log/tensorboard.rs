@@ -1,25 +1,35 @@
 //! TensorBoard's event files: protocol buffers in checksummed records.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
-use std::path::PathBuf;
+use std::io::{self, BufReader, Read, Seek, Write};
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
+use crc32c::Crc32cWriter;
+use gantrain_host::protobuf::Message;
+use gantrain_host::size::MIB;
 
-/// Each is a field's number and wire type, from TensorFlow's `event.proto` and `summary.proto`.
-mod tag {
-    pub const WALL_TIME: u8 = 1 << 3 | 1;
-    pub const STEP: u8 = 2 << 3;
-    pub const FILE_VERSION: u8 = 3 << 3 | 2;
-    pub const SUMMARY: u8 = 5 << 3 | 2;
-    pub const SESSION_LOG: u8 = 7 << 3 | 2;
-    pub const SESSION_STATUS: u8 = 1 << 3;
-    pub const VALUE: u8 = 1 << 3 | 2;
-    pub const VALUE_NAME: u8 = 1 << 3 | 2;
-    pub const VALUE_NUMBER: u8 = 2 << 3 | 5;
+/// The numbers of fields, from TensorFlow's `event.proto` and `summary.proto`.
+mod field {
+    pub const WALL_TIME: u8 = 1;
+    pub const STEP: u8 = 2;
+    pub const FILE_VERSION: u8 = 3;
+    pub const SUMMARY: u8 = 5;
+    pub const SESSION_LOG: u8 = 7;
+    pub const SESSION_STATUS: u8 = 1;
+    pub const VALUE: u8 = 1;
+    pub const VALUE_NAME: u8 = 1;
+    pub const VALUE_NUMBER: u8 = 2;
+    pub const VALUE_IMAGE: u8 = 4;
+    pub const IMAGE_HEIGHT: u8 = 1;
+    pub const IMAGE_WIDTH: u8 = 2;
+    pub const IMAGE_CHANNELS: u8 = 3;
+    pub const IMAGE_FILE: u8 = 4;
 }
-const SESSION_START: u8 = 1;
+const SESSION_START: i64 = 1;
+/// TensorBoard holds its images in memory.
+const LARGEST_IMAGE: u64 = 16 * MIB;
 
 /// Each process begins a file of its own, when it first has something to write.
 pub struct SummaryWriter {
@@ -34,17 +44,38 @@ impl SummaryWriter {
     }
 
     pub fn write(&mut self, step: u64, scalars: impl Iterator<Item = (String, f64)>) -> Result<()> {
-        let value = |(name, number): (String, f64)| {
-            let number = (number as f32).to_le_bytes();
-            field(
-                tag::VALUE,
-                &[&field(tag::VALUE_NAME, name.as_bytes())[..], &[tag::VALUE_NUMBER], &number]
-                    .concat(),
-            )
+        let summary = scalars.fold(Message::default(), |summary, (name, number)| {
+            summary.message(field::VALUE, &value(&name).float(field::VALUE_NUMBER, number as f32))
+        });
+        self.append(&event(step).message(field::SUMMARY, &summary), &mut io::empty(), 0)
+    }
+
+    /// Copies a PNG file into the log, unless it is too large.
+    pub fn write_image(&mut self, step: u64, name: &str, path: &Path) -> Result<()> {
+        let open = || {
+            let mut file = File::open(path)?;
+            let info = png::Decoder::new(BufReader::new(&file)).read_header_info()?.clone();
+            file.rewind()?;
+            anyhow::Ok((file.metadata()?.len(), file, info))
         };
-        let event = record(step, &field(tag::SUMMARY, &Vec::from_iter(scalars.flat_map(value))));
+        let (len, mut file, info) =
+            open().with_context(|| format!("cannot read {}", path.display()))?;
+        if len > LARGEST_IMAGE {
+            return Ok(());
+        }
+        let image = Message::default()
+            .integer(field::IMAGE_HEIGHT, info.height.into())
+            .integer(field::IMAGE_WIDTH, info.width.into())
+            .integer(field::IMAGE_CHANNELS, info.color_type.samples() as i64)
+            .header(field::IMAGE_FILE, len);
+        let value = value(name).open_message(field::VALUE_IMAGE, &image, len);
+        let summary = Message::default().open_message(field::VALUE, &value, len);
+        self.append(&event(step).open_message(field::SUMMARY, &summary, len), &mut file, len)
+    }
+
+    fn append(&mut self, start: &Message, rest: &mut dyn Read, rest_len: u64) -> Result<()> {
         self.file()
-            .and_then(|file| file.write_all(&event))
+            .and_then(|file| write_record(file, start, rest, rest_len))
             .with_context(|| format!("cannot write in {}", self.folder.display()))
     }
 
@@ -59,12 +90,14 @@ impl SummaryWriter {
             now.as_secs(),
             now.subsec_micros()
         )))?;
-        file.write_all(&record(0, &field(tag::FILE_VERSION, b"brain.Event:2")))?;
         // TensorBoard then forgets the steps that a killed process logged and this one takes again.
-        file.write_all(&record(
-            self.first_step,
-            &field(tag::SESSION_LOG, &[tag::SESSION_STATUS, SESSION_START]),
-        ))?;
+        let restart = Message::default().integer(field::SESSION_STATUS, SESSION_START);
+        for opening in [
+            event(0).text(field::FILE_VERSION, "brain.Event:2"),
+            event(self.first_step).message(field::SESSION_LOG, &restart),
+        ] {
+            write_record(&mut file, &opening, &mut io::empty(), 0)?;
+        }
         Ok(self.file.insert(file))
     }
 }
@@ -73,34 +106,30 @@ fn now() -> Duration {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
-fn record(step: u64, content: &[u8]) -> Vec<u8> {
-    let event = [
-        &[tag::WALL_TIME][..],
-        &now().as_secs_f64().to_le_bytes(),
-        &[tag::STEP],
-        &varint(step),
-        content,
-    ]
-    .concat();
-    let len = (event.len() as u64).to_le_bytes();
-    [&len[..], &checksum(&len), &event, &checksum(&event)].concat()
+fn event(step: u64) -> Message {
+    let stamped = Message::default().double(field::WALL_TIME, now().as_secs_f64());
+    stamped.integer(field::STEP, step.cast_signed())
 }
 
-fn field(tag: u8, content: &[u8]) -> Vec<u8> {
-    [&[tag][..], &varint(content.len() as u64), content].concat()
+fn value(name: &str) -> Message {
+    Message::default().text(field::VALUE_NAME, name)
 }
 
-fn varint(mut number: u64) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    while number >= 0x80 {
-        bytes.push(number as u8 | 0x80);
-        number >>= 7;
-    }
-    bytes.push(number as u8);
-    bytes
+fn write_record(
+    file: &mut File,
+    Message(start): &Message,
+    rest: &mut dyn Read,
+    rest_len: u64,
+) -> io::Result<()> {
+    let len = (start.len() as u64 + rest_len).to_le_bytes();
+    file.write_all(&[&len[..], &masked(crc32c::crc32c(&len))].concat())?;
+    let mut content = Crc32cWriter::new(&mut *file);
+    io::copy(&mut start.chain(rest), &mut content)?;
+    let checksum = masked(content.crc32c());
+    file.write_all(&checksum)
 }
 
-/// TFRecord's masked CRC-32C.
-fn checksum(bytes: &[u8]) -> [u8; 4] {
-    crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
+/// TFRecord's form of a CRC-32C.
+fn masked(checksum: u32) -> [u8; 4] {
+    checksum.rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
 }

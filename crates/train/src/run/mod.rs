@@ -42,7 +42,9 @@ impl Trainer<'_> {
                     self.log_metrics()?;
                 }
                 // Saving comes first, so that a preview that cannot fit loses nothing.
-                if done || is_due(step, train.checkpoint_every) || self.checkpoint_is_old()? {
+                let is_kept =
+                    is_due(step, train.checkpoint_every) || is_due(step, train.keep_every);
+                if done || is_kept || self.checkpoint_is_old()? {
                     self.save_checkpoint()?;
                 }
                 if done || is_due(step, train.sample_every) {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use gantrain_device::{Device, Traffic};
-use gantrain_eval::InceptionFile;
+use gantrain_eval::MetricWeights;
 use gantrain_fit::SAMPLE;
 use gantrain_fit::{Executor, FitFile, Listener};
 use gantrain_host::random::RngKey;
@@ -43,6 +43,7 @@ pub fn plan(
 ) -> Result<RunForecast> {
     let Experiment { config, recipe, resolved, .. } = experiment;
     let dataset = experiment.dataset(device)?;
+    gantrain_eval::check_for_training(experiment, &dataset)?;
     let epoch = dataset.fingerprint().images as u64;
     let key = RngKey::new(config.train.seed);
     let folder = RunFolder::open(out)?;
@@ -52,10 +53,10 @@ pub fn plan(
     let mut executor = Executor::fitting(device, &config.fit);
     let spans = StageSpan::all_ahead(&**recipe, epoch, 0, last_step.unwrap_or(u64::MAX));
     check_batches(&**recipe, &spans, device.rank().count)?;
-    let inception = InceptionFile::for_training(&config.eval, device, &mut |_| {})?;
+    let metric_weights = MetricWeights::for_training(experiment, device, &mut |_| {})?;
     let mut preflight = Preflight {
         experiment,
-        inception: inception.as_ref(),
+        metric_weights: &metric_weights,
         loader: &mut loader,
         device,
         key,

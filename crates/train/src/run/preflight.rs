@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use gantrain_config::Config;
 use gantrain_data::Loader;
 use gantrain_device::{Device, Traffic};
-use gantrain_engine::{Commit, Outcome, State};
-use gantrain_eval::InceptionFile;
+use gantrain_engine::{Commit, Outcome, State, Update};
+use gantrain_eval::MetricWeights;
 use gantrain_fit::SAMPLE;
 use gantrain_fit::{self as fit, DoesNotFit, Executor, Listener, NoListener};
 use gantrain_host::random::RngKey;
@@ -17,7 +18,7 @@ use gantrain_recipe::{Experiment, Recipe, SchedulePoint};
 use gantrain_weights::InitialWeights;
 
 use crate::folder::CHECKPOINTS;
-use crate::log::logger::Event;
+use crate::log::event::Event;
 use crate::run::step_context::StepContext;
 use crate::run::trainer::Trainer;
 
@@ -74,13 +75,13 @@ impl StageSpan {
 pub struct Preflight<'r> {
     pub experiment: &'r Experiment,
     pub loader: &'r mut Loader,
-    pub inception: Option<&'r InceptionFile>,
+    pub metric_weights: &'r MetricWeights,
     pub device: &'r Device,
     pub key: RngKey,
     pub step: u64,
 }
 
-/// Seconds for each pass. Sampling's are extrapolated to a whole preview.
+/// Seconds for each pass, in an average step. Sampling's are extrapolated to a whole preview.
 pub type Seconds = BTreeMap<&'static str, f64>;
 
 /// Forwards every event but inexact remedies, which a preflight does not apply to the run.
@@ -190,11 +191,15 @@ impl Preflight<'_> {
             device: self.device,
             stage: &*stage,
             step: self.step,
+            steps_taken: 0,
             key: self.key,
         };
         context.prepare(state)?;
-        let mut seconds =
-            if trains { take_step(&mut context, state, span)? } else { Seconds::new() };
+        let mut seconds = if trains {
+            take_step(&mut context, state, span, &mut |_| ())?
+        } else {
+            Seconds::new()
+        };
         let done = Cell::new(1.0);
         let (_, outcome) =
             context.preview(state, self.experiment.config.train.sample_count, true, &|share| {
@@ -203,7 +208,7 @@ impl Preflight<'_> {
         seconds.insert(SAMPLE, outcome.duration.as_secs_f64() / done.get());
         let eval = &self.experiment.config.eval;
         if eval.every > 0 {
-            context.evaluate(state, eval, self.inception, true, &drop)?;
+            context.evaluate(state, &eval.in_training(), self.metric_weights, true, &drop)?;
         }
         context.retry("checkpoint", "saving a checkpoint", |_| {
             let own = state.tensors().filter(|tensor| tensor.owner().is_none());
@@ -214,7 +219,7 @@ impl Preflight<'_> {
         Ok(seconds)
     }
 
-    /// What a rank sums and broadcasts in one step of this span, under the executor's plans.
+    /// What a rank sums and broadcasts in an average step of this span, under the executor's plans.
     pub fn traffic(&mut self, executor: &Executor, span: StageSpan) -> Result<Traffic> {
         let device = self.device.dry_run();
         let mut context = StepContext {
@@ -224,15 +229,28 @@ impl Preflight<'_> {
             device: self.device,
             stage: &*self.experiment.recipe.stage(span.position()),
             step: self.step,
+            steps_taken: 0,
             key: self.key,
         };
         let mut state = State::default();
         context.prepare(&mut state)?;
-        take_step(&mut context, &mut state, span).map(|_| device.ranks().traffic())
+        let (mut before, mut mean) = (Traffic::default(), Traffic::default());
+        take_step(&mut context, &mut state, span, &mut |update| {
+            let now = device.ranks().traffic();
+            mean.collectives += (now.collectives - before.collectives).div_ceil(update.every);
+            mean.bytes += (now.bytes - before.bytes) / update.every;
+            before = now;
+        })?;
+        Ok(mean)
     }
 }
 
-fn take_step(context: &mut StepContext, state: &mut State, span: StageSpan) -> Result<Seconds> {
+fn take_step(
+    context: &mut StepContext,
+    state: &mut State,
+    span: StageSpan,
+    after: &mut dyn FnMut(&Update),
+) -> Result<Seconds> {
     let mut seconds = Seconds::new();
     let spec = context.stage.spec();
     for &update in &spec.updates {
@@ -245,8 +263,11 @@ fn take_step(context: &mut StepContext, state: &mut State, span: StageSpan) -> R
         let shares = shares(&outcome);
         let started = Instant::now() - outcome.duration;
         context.commit(&spec, &mut Commit::new(update, outcome, state), state)?;
-        let elapsed = started.elapsed().as_secs_f64();
-        seconds.extend(shares.into_iter().map(|(pass, share)| (pass, share * elapsed)));
+        after(&update);
+        let per_step = started.elapsed().as_secs_f64() / update.every as f64;
+        for (pass, share) in shares {
+            *seconds.entry(pass).or_default() += share * per_step;
+        }
     }
     state.end_step();
     Ok(seconds)
@@ -273,7 +294,7 @@ impl Trainer<'_> {
         let mut preflight = Preflight {
             experiment: self.experiment,
             loader: &mut self.loader,
-            inception: self.inception.as_ref(),
+            metric_weights: &self.metric_weights,
             device: &self.device,
             key: self.key,
             step: self.progress.step + 1,
@@ -296,7 +317,7 @@ impl Trainer<'_> {
         let mut preflight = Preflight {
             experiment,
             loader: &mut self.loader,
-            inception: self.inception.as_ref(),
+            metric_weights: &self.metric_weights,
             device: &self.device,
             key: self.key,
             step,
@@ -310,8 +331,12 @@ impl Trainer<'_> {
                 deviation.stage, deviation.change
             ));
         }
-        let needed =
-            checkpoint_bytes * (experiment.config.train.keep_checkpoints.max(1) as u64 + 1);
+        let Config { train, eval, .. } = &experiment.config;
+        let steps = spans.iter().map(|span| span.steps).sum::<u64>();
+        let milestones = steps.checked_div(train.keep_every).unwrap_or(0);
+        let kept =
+            train.keep_checkpoints.max(1) as u64 + milestones + u64::from(eval.best.is_some());
+        let needed = checkpoint_bytes.saturating_mul(kept + 1);
         if let Some(free) =
             gantrain_host::files::free_space(self.folder.root()).filter(|&free| free < needed)
         {
@@ -328,7 +353,7 @@ impl Trainer<'_> {
 
         let stage = experiment.recipe.stage(last.position()).name();
         let is_untried = !self.executor.record().has_fitted(&stage, SAMPLE);
-        if spans.iter().map(|span| span.steps).sum::<u64>() < self.fewest_preflight_steps
+        if steps < self.fewest_preflight_steps
             || !self.device.ranks().any("preflight", is_untried)?
         {
             return Ok(());

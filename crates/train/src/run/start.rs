@@ -12,24 +12,29 @@ use gantrain_config::Fit;
 use gantrain_data::{Dataset, DatasetKind, Fingerprint, ReadImages};
 use gantrain_device::Device;
 use gantrain_engine::State;
-use gantrain_eval::InceptionFile;
+use gantrain_eval::MetricWeights;
 use gantrain_fit::{Deviation, Executor, FitFile, FitPolicy};
 use gantrain_host::error::{BadInput, bad_input};
 use gantrain_host::random::RngKey;
 use gantrain_recipe::{Experiment, SchedulePoint};
 use gantrain_weights::InitialWeights;
 
+use crate::branch::{Branch, has_stepped};
 use crate::checkpoint::identity;
 use crate::checkpoint::progress::Progress;
 use crate::checkpoint::store::{self, Checkpoints, READ_IMAGES, Restored};
-use crate::folder::{CHECKPOINTS, CONFIG, CONFIG_HEADING, FIT, GIVEN_FIT, METRICS, RunFolder};
-use crate::log::logger::{Display, Event, RunLogger, has_saved};
+use crate::folder::{
+    CHECKPOINTS, CONFIG, CONFIG_HEADING, EVENTS, FIT, GIVEN_FIT, METRICS, RunFolder,
+};
+use crate::log::event::Event;
+use crate::log::logger::{Display, RunLogger, has_saved};
+use crate::log::status::json_lines;
 use crate::run::preflight::{FEWEST_STEPS, StageSpan};
 use crate::run::ranks;
 use crate::run::trainer::{Logging, Saving, Start, Trainer};
 
 /// How many of the images that a run has read are checked when it resumes. Training checks the rest.
-const CHECKED_AT_RESUME: usize = 64;
+pub(crate) const CHECKED_AT_RESUME: usize = 64;
 
 #[derive(Clone)]
 pub struct Options {
@@ -38,6 +43,7 @@ pub struct Options {
     pub last_step: Option<u64>,
     pub fit_file: Option<PathBuf>,
     pub allows_changed_data: bool,
+    pub branch: Option<Branch>,
     /// How the supervisor saw the last worker end.
     pub worker_exit: Option<WorkerExit>,
 }
@@ -55,18 +61,36 @@ impl<'s> Trainer<'s> {
         let Options { out, auto_fit, last_step, allows_changed_data, .. } = &options;
         let command = (out, auto_fit, last_step, allows_changed_data, &imported.deviations);
         ranks::check_commands(experiment, &command, &device)?;
-        let inception =
-            InceptionFile::for_training(&config.eval, &device, &mut |line| display.line(line))?;
+        let metric_weights =
+            MetricWeights::for_training(experiment, &device, &mut |line| display.line(line))?;
+        let open_branch =
+            || options.branch.as_ref().map_or(Ok(None), |own| own.open(experiment, out));
+        let branch = if rank.is_leader() { open_branch()? } else { None };
         // A layout that is now refused as unclear stays good for a run that has trained on it.
         let mut dataset = experiment.dataset(&device).or_else(|error| {
-            let has_run =
-                store::list(&options.out.join(CHECKPOINTS)).is_ok_and(|own| !own.is_empty());
+            let has_run = store::has_checkpoint(out) || options.branch.is_some();
             has_run.then(|| experiment.earlier_datasets(&device).next()).flatten().ok_or(error)
         })?;
+        if let Some(branch) = &branch {
+            dataset = as_found_before(dataset, branch.data(), experiment, &device);
+        }
+        gantrain_eval::check_for_training(experiment, &dataset)?;
+        gantrain_eval::doubt_about_best(experiment, &device).inspect(|line| display.line(line));
+        let first_info =
+            branch.as_ref().map(|own| own.first_info(&mut dataset, *last_step, &device));
+        let first_info = first_info.transpose()?;
 
         let config_text = format!("{CONFIG_HEADING}{}", toml::to_string(resolved)?);
         let checkpoints = Checkpoints::new(options.out.join(CHECKPOINTS), config_text.clone());
-        let folder = open_folder(&options.out, &checkpoints, &device)?;
+        let folder = open_folder(out, &checkpoints, &device, &|folder| {
+            let new = branch.as_ref().zip(first_info.clone());
+            let Some((branch, info)) = new.filter(|_| !has_stepped(out)) else {
+                return Ok(());
+            };
+            folder.write_text(CONFIG, &config_text)?;
+            branch.write(info, &checkpoints, folder, &device)
+        })?;
+        drop(branch);
         let has_trained = check_history(folder.root(), experiment)?;
         let worker_exit = options.worker_exit.as_ref();
         let crash_analysis =
@@ -83,10 +107,7 @@ impl<'s> Trainer<'s> {
             checkpoints.restore(&device, policy.room_for_state(&record, &device), record.sharded)
         })?;
         if let Some(before) = restored.as_ref().map(|restored| &restored.info.data) {
-            let is_same = |dataset: &Dataset| dataset.fingerprint().matches(before);
-            if !is_same(&dataset) {
-                dataset = experiment.earlier_datasets(&device).find(is_same).unwrap_or(dataset);
-            }
+            dataset = as_found_before(dataset, before, experiment, &device);
             dataset.use_ranges(before.ranges);
         }
         let data = dataset.fingerprint();
@@ -157,7 +178,9 @@ impl<'s> Trainer<'s> {
             };
             logger.event(worker_status.step, restart)?;
         }
-        let (mut state, progress) = begin(restored, &checkpoints, &mut logger, &data, &device)?;
+        let parent = restored.as_ref().and_then(|restored| restored.info.parent.clone());
+        let (mut state, progress) =
+            begin(restored, &folder, &checkpoints, &mut logger, &data, &device)?;
         state.weights.extend(first_weights.into_iter().flatten());
         let heartbeat = Heartbeat::start(folder.root(), progress.step, &device)?;
         // A rank that has failed by now has no trainer to take part in saving with.
@@ -173,7 +196,8 @@ impl<'s> Trainer<'s> {
             data,
             read_images,
             loader,
-            inception,
+            metric_weights: metric_weights.into(),
+            parent,
             folder,
             state,
             start: Start {
@@ -190,7 +214,12 @@ impl<'s> Trainer<'s> {
                 saved_plans: None,
                 last_checkpoint,
             },
-            log: Logging { logger, unlogged: None, last_samples: None },
+            log: Logging {
+                logger,
+                unlogged: None,
+                since_last_line: (0.0, 0.0),
+                last_samples: None,
+            },
             progress,
             prepared_stage: None,
             updates_until_stop: None,
@@ -199,12 +228,32 @@ impl<'s> Trainer<'s> {
     }
 }
 
-/// The leader locks and tidies the folder before any other rank reads it.
-fn open_folder(root: &Path, checkpoints: &Checkpoints, device: &Device) -> Result<RunFolder> {
-    let folder = match device.rank().is_leader() {
-        true => RunFolder::open(root).and_then(|folder| checkpoints.tidy().map(|()| folder))?,
-        false => RunFolder::unlocked(root),
-    };
+/// The data as an earlier release found it, if only that has this fingerprint.
+fn as_found_before(
+    dataset: Dataset,
+    before: &Fingerprint,
+    experiment: &Experiment,
+    device: &Device,
+) -> Dataset {
+    let is_same = |dataset: &Dataset| dataset.fingerprint().matches(before);
+    match is_same(&dataset) {
+        true => dataset,
+        false => experiment.earlier_datasets(device).find(is_same).unwrap_or(dataset),
+    }
+}
+
+/// The leader locks, tidies and prepares the folder before any other rank reads it.
+fn open_folder(
+    root: &Path,
+    checkpoints: &Checkpoints,
+    device: &Device,
+    prepare: &dyn Fn(&RunFolder) -> Result<()>,
+) -> Result<RunFolder> {
+    let is_leader = device.rank().is_leader();
+    let folder = if is_leader { RunFolder::open(root)? } else { RunFolder::unlocked(root) };
+    if is_leader {
+        checkpoints.tidy().and_then(|()| prepare(&folder))?;
+    }
     device.ranks().patiently(|| device.ranks().barrier("folder"))?;
     Ok(folder)
 }
@@ -235,9 +284,9 @@ fn check_data(
 
 /// Fails if the folder's contents would stop this experiment from training there. It changes
 /// nothing.
-pub fn check_folder(root: &Path, experiment: &Experiment) -> Result<()> {
+pub fn check_folder(root: &Path, experiment: &Experiment, is_new_branch: bool) -> Result<()> {
     RunFolder::check_ours(root)?;
-    if !check_history(root, experiment)? {
+    if !(is_new_branch || check_history(root, experiment)?) {
         InitialWeights::open(experiment)?;
     }
     Ok(())
@@ -309,6 +358,7 @@ fn introduce(
 
 fn begin(
     restored: Option<Restored>,
+    folder: &RunFolder,
     checkpoints: &Checkpoints,
     logger: &mut RunLogger,
     data: &Fingerprint,
@@ -318,33 +368,26 @@ fn begin(
     let rank = device.rank();
     let ranks = (rank.count > 1).then_some(rank.count);
     let device = device.name();
+    let (synthetic, epoch) = (data.synthetic, data.images);
+    let start = Event::Start { device: device.clone(), limit_bytes, synthetic, epoch, ranks };
     let Some(Restored { path, state, info, damaged }) = restored else {
-        logger.event(
-            0,
-            Event::Start {
-                device,
-                limit_bytes,
-                synthetic: data.synthetic,
-                epoch: data.images,
-                ranks,
-            },
-        )?;
-        return Ok(Default::default());
+        return logger.event(0, start).map(|()| Default::default());
     };
     let step = info.progress.step;
     for (path, cause) in damaged.into_iter().filter(|_| rank.is_leader()) {
         let moved_to = checkpoints.set_aside(&path)?.display().to_string();
         logger.event(step, Event::DamagedCheckpoint { moved_to, cause: format!("{cause:#}") })?;
     }
-    logger.event(
-        step,
-        Event::Resume {
-            device,
-            limit_bytes,
-            checkpoint: path.display().to_string(),
-            epoch: data.images,
-            ranks,
-        },
-    )?;
+    let has_started = || json_lines(&folder.path(EVENTS)).any(|own| own["event"] == "branch");
+    match info.parent.filter(|_| !has_started()) {
+        Some(parent) => {
+            logger.event(step, start)?;
+            logger.event(step, Event::Branch { parent })?;
+        }
+        None => {
+            let checkpoint = path.display().to_string();
+            logger.event(step, Event::Resume { device, limit_bytes, checkpoint, epoch, ranks })?;
+        }
+    }
     Ok((state, info.progress))
 }

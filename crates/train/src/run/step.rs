@@ -1,6 +1,5 @@
 //! One step: each update in turn is attempted, checked and committed.
 
-use std::mem;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -9,13 +8,14 @@ use gantrain_engine::{Commit, Contents, ModelSpec, Outcome, Update};
 use gantrain_host::error::bad_input;
 use gantrain_recipe::Stage;
 
-use crate::log::logger::{Event, Metrics};
+use crate::log::event::Event;
+use crate::log::logger::Metrics;
 use crate::run::step_context::LoadedBatch;
 use crate::run::trainer::Trainer;
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "training diverged at step {step}: {what}. Resuming would repeat that. Try a lower learning rate or another `train.seed`, in a new folder"
+    "training diverged at step {step}: {what}. Resuming would repeat that. Try a lower learning rate or another `train.seed`, in a new folder; --from RUN@STEP starts that from an earlier checkpoint"
 )]
 pub struct Diverged {
     pub(crate) step: u64,
@@ -95,17 +95,33 @@ impl Trainer<'_> {
         (progress.step, progress.next_update, progress.begun_with) = (number, 0, None);
         progress.images += batch_size as u64;
         progress.seconds = self.start.seconds_before + self.start.time.elapsed().as_secs_f64();
+        let step_seconds = started.elapsed().as_secs_f64();
+        let (images, seconds) = &mut self.log.since_last_line;
+        (*images, *seconds) = (*images + batch_size as f64, *seconds + step_seconds);
+        let rates = spec.updates.iter().flat_map(|update| {
+            let own = update.own_rate.map(|(prefix, rate)| (prefix.trim_end_matches('.'), rate));
+            own.into_iter().chain([(update.name, update.adam.rate)])
+        });
+        // A lazy update's values wait for the next line, which would otherwise never fall on its step.
+        let has_lazy = spec.updates.iter().any(|update| update.every > 1);
+        let earlier = self.log.unlogged.take().filter(|_| has_lazy);
+        let (mut loss, mut grad_norm, earlier_peak) =
+            earlier.map(|own| (own.loss, own.grad_norm, own.peak_bytes)).unwrap_or_default();
+        loss.append(&mut progress.loss);
+        grad_norm.append(&mut progress.grad_norm);
         self.log.unlogged = Some(Metrics {
             step: number,
             seconds: progress.seconds,
-            step_seconds: started.elapsed().as_secs_f64(),
+            step_seconds,
             data_seconds,
             images: progress.images,
             stage: name,
             batch_size,
-            loss: mem::take(&mut progress.loss),
-            grad_norm: mem::take(&mut progress.grad_norm),
-            peak_bytes,
+            loss,
+            grad_norm,
+            peak_bytes: peak_bytes.max(earlier_peak),
+            learning_rate: rates.map(|(name, rate)| (name.to_owned(), rate)).collect(),
+            images_per_second: *images / *seconds,
         });
         Ok(())
     }
@@ -136,7 +152,7 @@ impl Trainer<'_> {
         is_new_stage: bool,
     ) -> Result<Option<u64>> {
         let number = self.progress.step + 1;
-        let updates = &spec.updates;
+        let updates = &spec.due_after(self.progress.step);
         if is_new_stage && self.progress.next_update == 0 {
             // If a later update needs a smaller batch, that must be known before anything commits.
             let (mut context, state) = self.step_context(stage, number);

@@ -12,7 +12,7 @@ use gantrain_engine::{
     RunMode, State, Update,
 };
 use gantrain_eval::pipeline::Pipeline;
-use gantrain_eval::{Evaluation, InceptionFile, Scores};
+use gantrain_eval::{Evaluation, MetricWeights, Scores};
 use gantrain_fit::{AuxTask, DoesNotFit, EVAL, Executor, Listener, SAMPLE, Task};
 use gantrain_host::error::bad_input;
 use gantrain_host::random::RngKey;
@@ -32,6 +32,8 @@ pub struct StepContext<'w> {
     pub device: &'w Device,
     pub stage: &'w dyn Stage,
     pub step: u64,
+    /// Which lazy updates are due goes by this. A trial has 0, at which all are.
+    pub steps_taken: u64,
     /// The run's root key, from `train.seed`.
     pub key: RngKey,
 }
@@ -108,11 +110,11 @@ impl StepContext<'_> {
         run: impl FnOnce(&mut Executor, &Task, &mut dyn Listener) -> T,
     ) -> T {
         let stage = self.stage;
-        let updates = stage.spec().updates;
+        let updates = stage.spec().due_after(self.steps_taken);
         let task = Task {
             step: self.step,
             stage: &stage.name(),
-            run_mode: RunMode::Training { network: update.network },
+            run_mode: RunMode::from(update),
             batch_size: batch.batch_size,
             samples: batch.images.size(),
             memory_only: false,
@@ -238,11 +240,30 @@ impl StepContext<'_> {
         result
     }
 
+    /// The metrics' networks are part of `state` meanwhile, so that plans can offload both.
     pub fn evaluate(
+        &mut self,
+        state: &mut State,
+        settings: &Eval,
+        weights: &MetricWeights,
+        memory_only: bool,
+        on_progress: &dyn Fn(f64),
+    ) -> Result<Scores> {
+        let (device, room) = (self.executor.device().clone(), self.executor.room_for_state());
+        let before = state.contents();
+        let what = "holding the metrics' networks";
+        let loaded = self.retry_beside(state, "pictures", what, |_| weights.load(&device, room))?;
+        state.weights.extend(loaded);
+        let scores = self.score(state, settings, weights, memory_only, on_progress);
+        state.roll_back(&before);
+        scores
+    }
+
+    fn score(
         &mut self,
         state: &State,
         settings: &Eval,
-        inception: Option<&InceptionFile>,
+        weights: &MetricWeights,
         memory_only: bool,
         on_progress: &dyn Fn(f64),
     ) -> Result<Scores> {
@@ -263,7 +284,8 @@ impl StepContext<'_> {
                     pass: EVAL,
                     memory_only,
                 };
-                Evaluation { settings, inception, loader, device, on_progress }.run(&mut pipeline)
+                Evaluation { settings, weights, features_folder: None, device, on_progress }
+                    .of_generator(&mut pipeline, loader)
             })
         })
     }

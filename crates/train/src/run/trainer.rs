@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -9,19 +10,22 @@ use gantrain_cluster::Heartbeat;
 use gantrain_data::{Fingerprint, Loader, ReadImages};
 use gantrain_device::{Device, DeviceError, Limit, SavedTensor};
 use gantrain_engine::{Plan, State};
-use gantrain_eval::InceptionFile;
+use gantrain_eval::{MetricWeights, Scores};
 use gantrain_fit::{AuxTask, Deviation, Executor, ending_of};
 use gantrain_host::Ending;
 use gantrain_host::random::RngKey;
 use gantrain_recipe::{Experiment, SchedulePoint, Stage};
 
 use crate::Diverged;
+use crate::branch::Parent;
 use crate::checkpoint::manifest::CheckpointInfo;
 use crate::checkpoint::progress::Progress;
-use crate::checkpoint::sharded;
-use crate::checkpoint::store::Checkpoints;
+use crate::checkpoint::store::{self, Checkpoints};
+use crate::checkpoint::{retention, sharded};
 use crate::folder::{FIT, RunFolder, SAMPLES, SCORES};
-use crate::log::logger::{Event, Metrics, RunLogger, Status};
+use crate::log::event::Event;
+use crate::log::logger::{Metrics, RunLogger, Status};
+use crate::log::scores::ScoreSeries;
 use crate::log::status::json_lines;
 use crate::run::start::Options;
 use crate::run::step_context::StepContext;
@@ -33,9 +37,10 @@ pub struct Trainer<'s> {
     pub(crate) executor: Executor,
     pub(crate) key: RngKey,
     pub(crate) data: Fingerprint,
+    pub(crate) parent: Option<Parent>,
     pub(crate) read_images: ReadImages,
     pub(crate) loader: Loader,
-    pub(crate) inception: Option<InceptionFile>,
+    pub(crate) metric_weights: Rc<MetricWeights>,
     /// Declared before `folder`, so that it is dropped while the lock is still held.
     pub(crate) heartbeat: Heartbeat,
     pub(crate) folder: RunFolder,
@@ -76,6 +81,8 @@ pub(crate) struct Logging<'s> {
     pub logger: RunLogger<'s>,
     /// The latest step's metrics, until they are written.
     pub unlogged: Option<Metrics>,
+    /// The images and the seconds of the steps since then.
+    pub since_last_line: (f64, f64),
     pub last_samples: Option<PathBuf>,
 }
 
@@ -109,7 +116,7 @@ impl<'s> Trainer<'s> {
         stage: &'w dyn Stage,
         step: u64,
     ) -> (StepContext<'w>, &'w mut State) {
-        let Self { executor, log, loader, device, key, state, .. } = self;
+        let Self { executor, log, loader, device, key, state, progress, .. } = self;
         (
             StepContext {
                 executor,
@@ -118,6 +125,7 @@ impl<'s> Trainer<'s> {
                 device,
                 stage,
                 step,
+                steps_taken: progress.step,
                 key: *key,
             },
             state,
@@ -161,6 +169,7 @@ impl<'s> Trainer<'s> {
     }
 
     pub(crate) fn log_metrics(&mut self) -> Result<()> {
+        self.log.since_last_line = (0.0, 0.0);
         self.log.unlogged.take().map_or(Ok(()), |metrics| self.log.logger.metrics(&metrics))
     }
 
@@ -179,9 +188,14 @@ impl<'s> Trainer<'s> {
 
     pub(crate) fn save_checkpoint(&mut self) -> Result<()> {
         if self.add_checkpoint()? {
-            self.saving.checkpoints.keep_newest(self.experiment.config.train.keep_checkpoints)?;
+            self.remove_old_checkpoints()?;
         }
         Ok(())
+    }
+
+    fn remove_old_checkpoints(&self) -> Result<()> {
+        let surplus = retention::surplus(self.folder.root(), &self.experiment.config)?;
+        self.saving.checkpoints.remove(&surplus)
     }
 
     /// Returns whether this rank has saved anything.
@@ -198,6 +212,7 @@ impl<'s> Trainer<'s> {
             progress: self.progress.clone(),
             data: self.data.clone(),
             deviations: self.executor.record().deviations.clone(),
+            parent: self.parent.clone(),
         };
         let stage = self.prepared_stage.as_deref().unwrap_or_default();
         let aux_task = AuxTask {
@@ -247,7 +262,7 @@ impl<'s> Trainer<'s> {
                     .with_context(|| format!("cannot create {}", folder.display()))?;
                 context.retry_preview(|_| grid.write(&path, device))?;
             }
-            self.log.logger.event(step, Event::Sample { path: path.display().to_string() })?;
+            self.log.logger.preview(step, &path)?;
             self.save_new_plans()?;
         }
         self.log.last_samples = Some(path);
@@ -264,18 +279,38 @@ impl<'s> Trainer<'s> {
         }
         let stage = self.stage();
         let on_progress = self.log.logger.display.on_progress(format!("step {step}: evaluating"));
-        let inception = self.inception.take();
+        let (weights, settings) =
+            (self.metric_weights.clone(), experiment.config.eval.in_training());
         let (mut context, state) = self.step_context(&*stage, step);
-        let scores = context.evaluate(
-            state,
-            &experiment.config.eval,
-            inception.as_ref(),
-            false,
-            &on_progress,
-        );
-        self.inception = inception;
-        self.log.logger.scores(self.folder.root(), &scores?)?;
+        let mut scores = context.evaluate(state, &settings, &weights, false, &on_progress)?;
+        scores.in_training = true;
+        // The checkpoint comes first: a resume evaluates its step only if that has no score.
+        let best = self.new_best(&scores);
+        if self.as_on_leader("best", best.is_some())? {
+            self.add_checkpoint()?;
+        }
+        self.log.logger.scores(self.folder.root(), &scores)?;
+        if let Some(event) = best {
+            self.log.logger.event(step, event)?;
+            self.remove_old_checkpoints()?;
+        }
         self.save_new_plans()
+    }
+
+    /// The event to log if no checkpoint has scored as well. Only the leader has scores.
+    fn new_best(&self, scores: &Scores) -> Option<Event> {
+        let wanted = self.experiment.config.eval.best;
+        let (metric, score) = scores.named().find(|own| Some(own.0) == wanted)?;
+        let saved = store::saved_steps(self.folder.root());
+        let method = scores.method(metric);
+        let all = ScoreSeries::read_all(self.folder.root());
+        let earlier = all.into_iter().find(|own| own.metric == metric && own.method == method);
+        let is_best = earlier.is_none_or(|mut series| {
+            series.by_step.insert(scores.step, score);
+            let best = series.best_of(&|step| step == scores.step || saved.contains(&step));
+            best == Some((scores.step, score))
+        });
+        is_best.then_some(Event::Best { metric, score })
     }
 
     pub(crate) fn close(&mut self, trained: &Result<()>) -> Result<()> {

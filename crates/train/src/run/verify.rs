@@ -84,6 +84,7 @@ pub fn verify(
         device,
         stage: &*stage,
         step: 1,
+        steps_taken: 0,
         key,
     };
     context.prepare(&mut state)?;
@@ -97,7 +98,7 @@ pub fn verify(
             state.loss_scales.insert(update.name.to_owned(), scale);
         }
         let outcome = context.with_task(&update, &batch, &state, |executor, task, listener| {
-            compare(executor, task, update.name, device, listener, report)
+            compare(executor, task, (update.name, update.batch_shrink), device, listener, report)
         })?;
         context.commit(&spec, &mut Commit::new(update, outcome, &state), &mut state)?;
     }
@@ -131,7 +132,7 @@ fn last_planned(
 fn compare(
     executor: &mut Executor,
     task: &Task,
-    update: &'static str,
+    (update, batch_shrink): (&'static str, usize),
     device: &Device,
     listener: &mut dyn Listener,
     report: &mut dyn FnMut(&Comparison),
@@ -143,7 +144,7 @@ fn compare(
         outcome.gradient_norm
     );
     let reference = Reference::set_aside(outcome, device)?;
-    let [fitted, other] = executor.other_plans(task);
+    let [fitted, other] = executor.other_plans(task, (task.samples / batch_shrink).max(1));
     if let Some(pass) = fitted.keys().find(|&pass| fitted[pass] == other[pass]) {
         return Err(bad_input!(
             "the {pass} pass has only one plan that can run, and two identical plans prove nothing. Allow more memory, or more of split, recompute, offload and tile in `fit.remedies`"
@@ -242,7 +243,7 @@ fn work_that_depends_on_the_plan_is_caught() {
         let task = Task {
             step: 1,
             stage: "",
-            run_mode: RunMode::Training { network: "w" },
+            run_mode: RunMode::from(&spec.updates[0]),
             batch_size: 6,
             samples: 6,
             memory_only: false,
@@ -252,7 +253,7 @@ fn work_that_depends_on_the_plan_is_caught() {
         };
         let mut executor = Executor::fitting(&device, &Default::default());
         let mut verdict = None;
-        compare(&mut executor, &task, "w", &device, &mut NoListener, &mut |comparison| {
+        compare(&mut executor, &task, ("w", 1), &device, &mut NoListener, &mut |comparison| {
             verdict = Some(comparison.agrees())
         })
         .unwrap();

@@ -39,13 +39,7 @@ fn half_precision_is_close_to_f32_and_the_same_under_every_plan() {
             trainer.state.loss_scales.insert(update.name.to_owned(), scale);
             let gradient_in = |state: &State, device: &Device, plan: Plan| {
                 let plans = Plans::from(PASSES.map(|pass| (pass.to_owned(), plan)));
-                let mut attempt = Attempt::new(
-                    device,
-                    state,
-                    &plans,
-                    RunMode::Training { network: update.network },
-                    3,
-                );
+                let mut attempt = Attempt::new(device, state, &plans, RunMode::from(update), 3);
                 attempt.train(&updates, update.name, &|step| stage.step(step, &batch)).unwrap();
                 Vec::from_iter(
                     attempt.finish().unwrap().gradient_values(device).into_values().flatten(),

@@ -12,8 +12,8 @@ use gantrain_recipe::{Batch, SchedulePoint};
 
 use super::*;
 
-pub(super) const PASSES: [&str; 5] =
-    ["denoiser", "discriminator", "penalty", "generator", "sample"];
+pub(super) const PASSES: [&str; 7] =
+    ["denoiser", "discriminator", "penalty", "generator", "path_penalty", "r1_penalty", "sample"];
 
 /// The chunk, the recomputation and the offloading.
 type Choice = (usize, u8, &'static str);
@@ -222,13 +222,8 @@ fn a_dry_run_finds_the_real_peaks_and_leaner_plans_lower_them() {
         for update in &updates {
             let peaks = |device: &Device, plan: Plan| {
                 let plans = Plans::from(PASSES.map(|pass| (pass.to_owned(), plan)));
-                let mut attempt = Attempt::new(
-                    device,
-                    &trainer.state,
-                    &plans,
-                    RunMode::Training { network: update.network },
-                    8,
-                );
+                let mut attempt =
+                    Attempt::new(device, &trainer.state, &plans, RunMode::from(update), 8);
                 attempt.train(&updates, update.name, &|step| stage.step(step, &batch)).unwrap();
                 attempt.finish().unwrap().peaks
             };

@@ -42,7 +42,7 @@ const LEAST_SQUARES: [&str; 3] =
 
 /// The other recipes, with everything that couples samples or keeps state. An epoch of pairs ends
 /// in a short batch, and the pool is full after two steps.
-const OTHERS: [&str; 5] = [
+const OTHERS: [&str; 6] = [
     r#"
 recipe = "pix2pix"
 data = { load_size = 40, crop_size = 36, max_images = 8 }
@@ -84,6 +84,13 @@ model = { resolution = 8, width = 4, multipliers = [1, 2], attention_heads = 2, 
 diffusion = { timesteps = 3, offset_noise = 0.1 }
 optimizer.ema_every = 2
 "#,
+    r#"
+recipe = "stylegan2"
+model = { resolution = 16, classes = 3, z_dim = 3, w_dim = 4, mapping_layers = 2, discriminator_mapping_layers = 1, channel_base = 48, channel_max = 10, conv_clamp = 3 }
+loss = { pl_interval = 2, r1_interval = 3, pl_batch_shrink = 2 }
+augment = { p = 0.5, kimg = 0.05, interval = 2, target = 0.1 }
+optimizer = { ema_kimg = 0.01, ema_rampup = 0.5, freeze_layers = 1 }
+"#,
 ];
 
 fn tiny(changes: &[&str]) -> Experiment {
@@ -116,6 +123,7 @@ fn options(out: &Path, last_step: u64) -> Options {
         last_step: Some(last_step),
         fit_file: None,
         allows_changed_data: false,
+        branch: None,
         worker_exit: None,
     }
 }

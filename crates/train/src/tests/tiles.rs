@@ -30,7 +30,7 @@ fn every_recipes_gradients_and_previews_are_those_of_the_whole_picture() {
             let plans = Plans::from(PASSES.map(|pass| (pass.to_owned(), plan)));
             state.set_offloaded(&device, plan.offload).unwrap();
             let mut results = Vec::from_iter(updates.iter().map(|update| {
-                let run_mode = RunMode::Training { network: update.network };
+                let run_mode = RunMode::from(update);
                 let attempt = Attempt::new(&device, state, &plans, run_mode, batch.size());
                 let mut attempt = attempt.isolated(false);
                 attempt.train(&updates, update.name, &|step| stage.step(step, &batch)).unwrap();

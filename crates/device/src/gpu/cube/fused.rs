@@ -106,6 +106,11 @@ fn evaluate<N: Size>(
             Step::LoadRepeated(buffer, repeat) => {
                 Vector::new(operands.repeated[buffer][indices[repeat]])
             }
+            Step::LoadMaps(buffer, sizes) => {
+                let map = operands.lens[sizes] / N::value();
+                operands.whole[buffer]
+                    [place * N::value() / operands.times[sizes] * map + place % map]
+            }
             Step::Window(buffer, window, repeat) => {
                 let index = if comptime![repeat.is_some()] {
                     indices[comptime![repeat.unwrap_or(0)]]
@@ -157,8 +162,8 @@ pub fn store(client: &Client, jobs: &[Job]) {
     });
     let longest = jobs.iter().map(|job| job.len).max().unwrap_or(0);
     let (count, dim) = grid(client, longest / program.width, BLOCK);
-    // SAFETY: a job's outputs and whole operands have `len` elements, and a repeated operand has as
-    // many as its index is taken modulo.
+    // SAFETY: a job's outputs and whole operands have `len` elements, or else a map for each sample,
+    // and a repeated operand has as many as its index is taken modulo.
     unsafe {
         elementwise::launch_unchecked(
             client,

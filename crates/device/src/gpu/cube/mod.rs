@@ -5,12 +5,14 @@
 //! from the sizes of the buffers that it is given.
 
 pub mod copy;
+pub mod filter;
 pub mod fused;
 pub mod half;
 pub mod lines;
 pub mod matmul;
 pub mod random;
 pub mod resample;
+pub mod warp;
 
 use cubecl::calculate_cube_count_elemwise;
 use cubecl::prelude::*;

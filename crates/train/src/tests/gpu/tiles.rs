@@ -31,7 +31,7 @@ fn a_gpus_tiles_give_the_cpus_gradients_of_the_whole_picture() {
             let mut state = State::default();
             state.prepare(&device, &spec, RngKey::new(3))?;
             state.set_offloaded(&device, plan.offload)?;
-            let run_mode = RunMode::Training { network: "net." };
+            let run_mode = RunMode::Training { network: "net.", update: "net" };
             let mut attempt = Attempt::new(&device, &state, &plans, run_mode, 2);
             attempt.train(&spec.updates, "net", &step)?;
             Ok(attempt.finish()?)

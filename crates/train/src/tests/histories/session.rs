@@ -12,8 +12,7 @@ use gantrain_host::size::KIB;
 use gantrain_ranks::on_threads;
 
 use super::*;
-
-const PASSES: [&str; 5] = ["discriminator", "penalty", "generator", "denoiser", "sample"];
+use crate::tests::memory::PASSES;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Session {

@@ -11,11 +11,12 @@ use gantrain_device::burn_tensor::ops::{AvgPoolOptions, MaxPoolOptions};
 use gantrain_device::{self as device, Axis, ConvConfig, Device, RawTensor, meter};
 use gantrain_engine::{Pass, Tape, Variable};
 use gantrain_fit::INCEPTION;
+use gantrain_host::HostMemory;
 use gantrain_host::error::bad_input;
-use gantrain_host::{HostMemory, PixelValues};
 use gantrain_weights::WeightFile;
 
-use crate::pipeline::Pipeline;
+use super::resampled;
+use crate::pipeline::Runner;
 
 const SIDE: usize = 299;
 const WIDEST: usize = 4096;
@@ -204,22 +205,22 @@ impl Inception {
     }
 
     /// The features of each image, concatenated.
-    pub fn describe(&self, pipeline: &mut Pipeline, batch: &[ChwImage]) -> Result<Vec<f32>> {
+    pub fn describe(&self, runner: &mut Runner, batch: &[ChwImage]) -> Result<Vec<f32>> {
         let len = batch.len() * self.features;
-        pipeline.retry("holding the pictures' features", |device| {
+        runner.retry("holding the pictures' features", |device| {
             Ok(device.reserve_on_host(meter::footprint(4 * len))?)
         })?;
         let features = RefCell::new(Vec::with_capacity(len));
-        let pixels: Vec<_> = pipeline.retry("holding the pictures", |device| {
+        let pixels: Vec<_> = runner.retry("holding the pictures", |device| {
             batch.iter().map(|image| Ok(image.read(0..image.elements(), device)?)).collect()
         })?;
-        pipeline.run(batch.len(), &|attempt| {
+        runner.run(batch.len(), &|attempt| {
             let mut features = features.borrow_mut();
             features.clear();
             attempt.pass(INCEPTION, |pass| {
                 pass.accumulate(&mut |Pass { tape, .. }| {
                     let pixel = |sample: usize, index| {
-                        resampled(batch[sample].dims, &pixels[sample], index)
+                        resampled(batch[sample].dims, &pixels[sample], SIDE, index)
                     };
                     let images = tape.input([3, SIDE, SIDE], &pixel)?;
                     let maps = self.forward(tape, &self.steps, images)?;
@@ -305,23 +306,4 @@ fn unfold(tape: &mut Tape, x: Variable, kernel: [usize; 2]) -> device::Result<Va
         let padded = Tensor::cat(vec![margin.clone(), x, margin], axis);
         Tensor::cat((0..taps).map(|tap| padded.clone().narrow(axis, tap, dims[axis])).collect(), 1)
     })
-}
-
-/// One value of the image resized to 299×299: bilinear without antialiasing, as in pytorch-fid.
-/// Grey fills all three channels.
-fn resampled([channels, height, width]: [usize; 3], image: &PixelValues, index: usize) -> f64 {
-    let taps = |place: usize, len: usize| {
-        let source = ((place as f64 + 0.5) * len as f64 / SIDE as f64 - 0.5).max(0.0);
-        let share = source - (source as usize) as f64;
-        [(source as usize, 1.0 - share), ((source as usize + 1).min(len - 1), share)]
-    };
-    let plane = (index / (SIDE * SIDE)).min(channels - 1);
-    let columns = taps(index % SIDE, width);
-    let row = |y: usize| {
-        columns
-            .iter()
-            .map(|(x, share)| share * image.at((plane * height + y) * width + x))
-            .sum::<f64>()
-    };
-    taps(index / SIDE % SIDE, height).iter().map(|&(y, share)| share * row(y)).sum()
 }

@@ -10,8 +10,8 @@ use gantrain_host::random::RngKey;
 use gantrain_host::size::MIB;
 use nalgebra::DMatrix;
 
-use super::disk_buffer::DiskBuffer;
 use super::pyramid::{Plane, mirror};
+use crate::disk_buffer::DiskBuffer;
 
 const SMALLEST_LEVEL: usize = 16;
 const PATCHES: usize = 128;
@@ -107,7 +107,7 @@ pub fn by_level([first, second]: [&Patches; 2]) -> Result<BTreeMap<usize, f64>> 
         .collect()
 }
 
-pub(super) fn distance(sets: [&DiskBuffer<i16>; 2]) -> Result<f64> {
+pub(crate) fn distance(sets: [&DiskBuffer<i16>; 2]) -> Result<f64> {
     let norms = [channel_norms(sets[0])?, channel_norms(sets[1])?];
     let mut total = 0.0;
     for round in 0..ROUNDS {
@@ -142,7 +142,7 @@ pub(super) fn distance(sets: [&DiskBuffer<i16>; 2]) -> Result<f64> {
 }
 
 /// Random projection directions, a unit vector in each column.
-pub(super) fn directions(round: usize, width: usize) -> DMatrix<f32> {
+pub(crate) fn directions(round: usize, width: usize) -> DMatrix<f32> {
     let key = RngKey::new(0).named("directions").at(round);
     let mut directions = DMatrix::from_fn(width, DIRECTIONS, |index, direction| {
         key.at(direction).at(index).normal() as f32

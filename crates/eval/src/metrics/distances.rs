@@ -6,7 +6,7 @@ use anyhow::Result;
 use gantrain_host::size::MIB;
 use nalgebra::{DMatrix, DVector};
 
-use super::disk_buffer::DiskBuffer;
+use crate::disk_buffer::DiskBuffer;
 
 const BLOCK: usize = 128;
 /// KID's subset size, as in published figures.

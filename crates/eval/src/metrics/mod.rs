@@ -1,0 +1,7 @@
+//! The arithmetic of each metric, which runs on the host.
+
+pub mod distances;
+pub mod neighbours;
+pub mod pixels;
+pub mod pyramid;
+pub mod swd;
