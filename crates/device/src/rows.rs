@@ -6,7 +6,6 @@ use std::io;
 use std::ops::Range;
 
 use gantrain_host::HostMemory;
-use rayon::prelude::*;
 
 use super::stored::Offloaded;
 use super::tensor::with_element;
@@ -151,7 +150,7 @@ impl Device {
         let elements = dims.iter().product();
         let mut sum = TileSum::new(self, [1, 1, elements, 1])?;
         for rows in pieces(elements) {
-            match self.read_with([1, 1, rows.len(), 1], &mut |bytes| source.read_exact(bytes))? {
+            match self.read_from([1, 1, rows.len(), 1], source)? {
                 Ok(piece) => sum.add(self, rows.start, &piece)?,
                 Err(error) => return Ok(Err(error)),
             }
@@ -180,25 +179,14 @@ impl Device {
                     run.copy_from_slice(&source[runs.get(map)]);
                     Ok(())
                 };
-                Ok(self.read_runs(dims, runs, &copy)?.expect("a copy cannot fail"))
+                Ok(self.read_runs(dims, runs.len, &copy)?.expect("a copy cannot fail"))
             }
             Offloaded::OnDisk(block) => {
                 let view = block.view();
                 let read = |map, run: &mut [u8]| view.read_at(runs.get(map).start, run);
-                self.read_runs(dims, runs, &read)?.map_err(|error| block.failure(&error))
+                self.read_runs(dims, runs.len, &read)?.map_err(|error| block.failure(&error))
             }
             Offloaded::Packed(..) | Offloaded::Meta(_) => unreachable!("it has no rows"),
         }
-    }
-
-    fn read_runs(
-        &self,
-        dims: Dims,
-        runs: Runs,
-        read: &(dyn Fn(usize, &mut [u8]) -> io::Result<()> + Sync),
-    ) -> Result<io::Result<RawTensor>> {
-        self.read_with(dims, &mut |bytes| {
-            bytes.par_chunks_mut(runs.len).enumerate().try_for_each(|(map, run)| read(map, run))
-        })
     }
 }

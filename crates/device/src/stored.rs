@@ -11,6 +11,8 @@ use super::{Device, DeviceError, Dims, Half, HostTensor, RawTensor, Result, Tile
 
 /// Tensors with fewer elements than this are not worth offloading.
 const SMALLEST_OFFLOADED: usize = 256;
+/// How much of the scratch file a thread reads at once. It fits a core's cache.
+const READ_BYTES: usize = 256 << 10;
 
 /// A tensor that is on the device or offloaded. Moving it changes no value, and so needs no `&mut`.
 #[derive(Clone)]
@@ -300,8 +302,9 @@ impl Device {
                 self.produce(dims, 0, |backend| backend.upload(tensor.clone().reshape(dims)))
             }
             Offloaded::OnDisk(block) => {
-                let read = self.read_with(dims, &mut |bytes| block.view().read_at(0, bytes))?;
-                read.map_err(|error| block.failure(&error))
+                let view = block.view();
+                let read = |index, run: &mut [u8]| view.read_at(index * READ_BYTES, run);
+                self.read_runs(dims, READ_BYTES, &read)?.map_err(|error| block.failure(&error))
             }
             Offloaded::Meta(_) => unreachable!("a dry run's tensors do not outlive it"),
         }

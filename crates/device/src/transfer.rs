@@ -1,8 +1,10 @@
 //! Copies to and from the device.
 
 use std::io;
+use std::sync::OnceLock;
 
 use gantrain_host::HostMemory;
+use gantrain_kernels::filled_in_runs;
 
 use super::tensor::with_element;
 use super::{Device, Dims, HostTensor, RawTensor, Result, meter};
@@ -12,27 +14,51 @@ impl Device {
     pub fn read_from(
         &self,
         dims: Dims,
-        source: &mut impl io::Read,
-    ) -> Result<io::Result<RawTensor>> {
-        self.read_with(dims, &mut |bytes| source.read_exact(bytes))
-    }
-
-    pub(super) fn read_with(
-        &self,
-        dims: Dims,
-        fill: &mut dyn FnMut(&mut [u8]) -> io::Result<()>,
+        source: &mut (impl io::Read + ?Sized),
     ) -> Result<io::Result<RawTensor>> {
         let mut read = Ok(());
-        self.reserve_staging(dims)?;
-        let tensor = self.produce(dims, 0, |backend| {
-            backend.upload(with_element!(self.precision, T => {
+        let tensor = self.upload_verified(dims, &mut || {
+            with_element!(self.precision, T => {
                 let mut values = vec![T::default(); dims.iter().product()];
-                read = fill(bytemuck::cast_slice_mut(&mut values));
+                read = source.read_exact(bytemuck::cast_slice_mut(&mut values));
                 RawTensor::from_vec(values, dims)
-            }))
+            })
         })?;
-        self.verify(&[&tensor])?;
         Ok(read.map(|()| tensor))
+    }
+
+    /// Like [`Self::read_from`], on all threads. `read` fills each run of `run_bytes`, given its number.
+    pub(super) fn read_runs(
+        &self,
+        dims: Dims,
+        run_bytes: usize,
+        read: &(dyn Fn(usize, &mut [u8]) -> io::Result<()> + Sync),
+    ) -> Result<io::Result<RawTensor>> {
+        let failure = OnceLock::new();
+        let tensor = self.upload_verified(dims, &mut || {
+            with_element!(self.precision, T => {
+                let lens = [dims.iter().product(), run_bytes / size_of::<T>()];
+                let values = filled_in_runs(lens, T::default(), &|index, run| {
+                    if let Err(error) = read(index, bytemuck::cast_slice_mut(run)) {
+                        failure.get_or_init(|| error);
+                    }
+                });
+                RawTensor::from_vec(values, dims)
+            })
+        })?;
+        Ok(failure.into_inner().map_or(Ok(tensor), Err))
+    }
+
+    /// `make` runs only once there is room for its result.
+    fn upload_verified(
+        &self,
+        dims: Dims,
+        make: &mut dyn FnMut() -> RawTensor,
+    ) -> Result<RawTensor> {
+        self.reserve_staging(dims)?;
+        let tensor = self.produce(dims, 0, |backend| backend.upload(make()))?;
+        self.verify(&[&tensor])?;
+        Ok(tensor)
     }
 
     /// A GPU fails silently, so nothing may be kept until this or [`Self::fetch`] has checked it.

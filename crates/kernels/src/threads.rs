@@ -121,9 +121,21 @@ pub fn runs(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usiz
 
 /// A vector of one value, written by all the threads.
 pub fn filled<T: Copy + Send + Sync>(len: usize, value: T) -> Vec<T> {
+    filled_in_runs([len, 4 * GRAIN], value, &|_, _| ())
+}
+
+/// Like [`filled`], but `change` gets each run of `run_len` values with its number, while the cache still holds it.
+pub fn filled_in_runs<T: Copy + Send + Sync>(
+    [len, run_len]: [usize; 2],
+    value: T,
+    change: &(dyn Fn(usize, &mut [T]) + Sync),
+) -> Vec<T> {
     let mut values = Vec::with_capacity(len);
-    let all = &mut values.spare_capacity_mut()[..len];
-    each_run(all, [4 * GRAIN; 2], |_, run| run.fill(MaybeUninit::new(value)));
+    each_run(&mut values.spare_capacity_mut()[..len], [run_len; 2], |index, run| {
+        run.fill(MaybeUninit::new(value));
+        // SAFETY: the whole run has just been written.
+        change(index, unsafe { run.assume_init_mut() })
+    });
     // SAFETY: the runs cover the first `len` elements.
     unsafe { values.set_len(len) };
     values
