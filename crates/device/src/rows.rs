@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use gantrain_host::HostMemory;
 
-use super::stored::Offloaded;
+use super::stored::{Offloaded, write_runs};
 use super::tensor::with_element;
 use super::{Axis, Device, Dims, HostTensor, RawTensor, Result, SavedTensor, meter};
 
@@ -94,28 +94,32 @@ impl TileSum {
         let from = Runs::of(device, tile.dims(), &rows);
         let to = Runs::of(device, self.dims, &(first..first + rows.len()));
         let tile = device.fetch_one(tile)?;
-        for map in (0..to.count).filter(|_| !device.is_dry_run()) {
-            let run = &tile.bytes()[from.get(map)];
-            match &mut self.offloaded {
-                Offloaded::OnHost(whole) => {
-                    device.bytes_of(whole)[to.get(map)].copy_from_slice(run)
-                }
-                Offloaded::OnDisk(block) => block.write_at(to.get(map).start, run)?,
-                Offloaded::Packed(..) | Offloaded::Meta(_) => unreachable!("it has no rows"),
-            }
+        if device.is_dry_run() {
+            return Ok(());
         }
-        Ok(())
+        let bytes = tile.bytes();
+        let runs = (0..to.count).map(|map| (to.get(map).start, &bytes[from.get(map)]));
+        match &mut self.offloaded {
+            Offloaded::OnHost(whole) => {
+                let whole = device.bytes_of(whole);
+                runs.for_each(|(start, run)| whole[start..][..run.len()].copy_from_slice(run));
+                Ok(())
+            }
+            Offloaded::OnDisk(block) => write_runs(block, runs),
+            Offloaded::Packed(..) | Offloaded::Meta(_) => unreachable!("it has no rows"),
+        }
     }
 
     /// A block of the scratch file still holds what was there before.
     fn zero_until(&mut self, device: &Device, end: usize) -> Result<()> {
         if let (Offloaded::OnDisk(block), true) = (&self.offloaded, self.written < end) {
             let runs = Runs::of(device, self.dims, &(self.written..end));
-            for run in (0..runs.count).map(|map| runs.get(map)) {
-                for start in run.clone().step_by(ZEROS.len()) {
-                    block.write_at(start, &ZEROS[..ZEROS.len().min(run.end - start)])?;
-                }
-            }
+            let zeros = (0..runs.count).flat_map(|map| {
+                let run = runs.get(map);
+                let starts = run.clone().step_by(ZEROS.len());
+                starts.map(move |start| (start, &ZEROS[..ZEROS.len().min(run.end - start)]))
+            });
+            write_runs(block, zeros)?;
         }
         self.written = self.written.max(end);
         Ok(())

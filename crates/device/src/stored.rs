@@ -3,8 +3,10 @@
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::rc::{Rc, Weak};
+use std::sync::OnceLock;
 
-use gantrain_host::scratch::{Block, Scratch};
+use gantrain_host::scratch::{Block, FILES, Scratch};
+use gantrain_kernels::each_task;
 
 use super::tensor::{ByteCounter, Charge, Contents};
 use super::{Device, DeviceError, Dims, Half, HostTensor, RawTensor, Result, TileSum};
@@ -235,6 +237,23 @@ impl SavedTensor {
     }
 }
 
+/// Writes each run of bytes at its place in the block, on several threads.
+pub(super) fn write_runs<'b>(
+    block: &Block,
+    runs: impl Iterator<Item = (usize, &'b [u8])> + Clone + Sync,
+) -> Result<()> {
+    let (view, failure) = (block.view(), OnceLock::new());
+    let total: usize = runs.clone().map(|(_, bytes)| bytes.len()).sum();
+    each_task(FILES, total / size_of::<f32>() / FILES, |file| {
+        let written =
+            runs.clone().try_for_each(|(start, bytes)| view.write_part(file, start, bytes));
+        if let Err(error) = written {
+            failure.get_or_init(|| error);
+        }
+    });
+    failure.get().map_or(Ok(()), |error| Err(block.failure(error)))
+}
+
 impl Offloaded {
     /// Whether its rows may be overwritten.
     fn claim(&mut self) -> bool {
@@ -287,7 +306,9 @@ impl Device {
         } else if self.has_own_memory() {
             Ok(Offloaded::OnHost(fetched.0))
         } else {
-            self.scratch()?.write(fetched.bytes()).map(Offloaded::OnDisk)
+            let bytes = fetched.bytes();
+            let block = self.scratch()?.allocate(bytes.len() as u64);
+            write_runs(&block, [(0, bytes)].into_iter()).map(|()| Offloaded::OnDisk(block))
         }
     }
 

@@ -16,6 +16,7 @@ mod rank;
 pub mod scratch;
 pub mod size;
 mod spare;
+mod striped_file;
 mod system_limits;
 pub mod testing;
 

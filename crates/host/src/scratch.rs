@@ -3,20 +3,22 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use crate::error::bad_input;
 use crate::size::Size;
+pub use crate::striped_file::FILES;
+use crate::striped_file::StripedFile;
 use crate::{DeviceError, os};
 
 /// Clusters name their node-local disks in these environment variables.
 const VARIABLES: [&str; 2] = ["SLURM_TMPDIR", "TMPDIR"];
 
 pub struct Scratch {
-    file: File,
+    file: StripedFile,
     folder: PathBuf,
     /// The free ranges: their lengths by offset.
     holes: RefCell<BTreeMap<u64, u64>>,
@@ -30,11 +32,12 @@ pub struct Block {
     len: u64,
 }
 
-/// A block as other threads can read it.
+/// A block as other threads can use it.
 #[derive(Clone, Copy)]
 pub struct BlockView<'b> {
-    file: &'b File,
+    file: &'b StripedFile,
     offset: u64,
+    len: u64,
 }
 
 impl Scratch {
@@ -62,8 +65,8 @@ impl Scratch {
     }
 
     fn open(folder: &Path) -> io::Result<Self> {
-        let file = os::scratch_file(folder)?;
-        if os::is_in_memory(&file) {
+        let file = StripedFile::create_in(folder)?;
+        if file.is_in_memory() {
             return Err(io::Error::other(
                 "it is a tmpfs, which is held in memory, so offloading there would save none",
             ));
@@ -73,7 +76,7 @@ impl Scratch {
 
     /// The most that the file could hold, if the system says.
     pub fn capacity(&self) -> Option<u64> {
-        Some(os::free_space(&self.folder)? + self.file.metadata().ok()?.len())
+        Some(os::free_space(&self.folder)? + self.file.size().ok()?)
     }
 
     /// Gives the free end of the file back, so that a full disk has room for a checkpoint.
@@ -81,15 +84,10 @@ impl Scratch {
         let mut holes = self.holes.borrow_mut();
         if let Some(last) =
             holes.last_entry().filter(|last| last.key() + last.get() == self.end.get())
-            && self.file.set_len(*last.key()).is_ok()
+            && self.file.shorten(*last.key()).is_ok()
         {
             self.end.set(last.remove_entry().0);
         }
-    }
-
-    pub fn write(self: &Rc<Self>, bytes: &[u8]) -> Result<Block, DeviceError> {
-        let block = self.allocate(bytes.len() as u64);
-        block.write_at(0, bytes).map(|()| block)
     }
 
     /// A block with whatever bytes were there before.
@@ -124,13 +122,7 @@ impl Scratch {
 
 impl Block {
     pub fn view(&self) -> BlockView<'_> {
-        BlockView { file: &self.scratch.file, offset: self.offset }
-    }
-
-    pub fn write_at(&self, start: usize, bytes: &[u8]) -> Result<(), DeviceError> {
-        assert!((start + bytes.len()) as u64 <= self.len, "a write stays within its block");
-        let written = os::write_at(&self.scratch.file, self.offset + start as u64, bytes);
-        written.map_err(|error| self.failure(&error))
+        BlockView { file: &self.scratch.file, offset: self.offset, len: self.len }
     }
 
     pub fn failure(&self, error: &io::Error) -> DeviceError {
@@ -140,7 +132,13 @@ impl Block {
 
 impl BlockView<'_> {
     pub fn read_at(self, start: usize, bytes: &mut [u8]) -> io::Result<()> {
-        os::read_at(self.file, self.offset + start as u64, bytes)
+        self.file.read_at(self.offset + start as u64, bytes)
+    }
+
+    /// Writes those of the bytes that lie in one of the [`FILES`], each of which can have its own thread.
+    pub fn write_part(self, file: usize, start: usize, bytes: &[u8]) -> io::Result<()> {
+        assert!((start + bytes.len()) as u64 <= self.len, "a write stays within its block");
+        self.file.write_part(file, self.offset + start as u64, bytes)
     }
 }
 
@@ -162,10 +160,15 @@ impl Drop for Block {
 fn blocks_keep_their_bytes_and_the_file_stays_small() {
     let scratch = Rc::new(Scratch::find(None).unwrap().unwrap());
     let key = crate::random::RngKey::new(1);
+    let write = |bytes: &[u8]| {
+        let block = scratch.allocate(bytes.len() as u64);
+        (0..FILES).for_each(|file| block.view().write_part(file, 0, bytes).unwrap());
+        block
+    };
     let mut held = Vec::new();
     for round in 0..2000 {
         let bytes = vec![round as u8; 1 + key.at(round).below(1000) as usize];
-        held.push((scratch.write(&bytes).unwrap(), bytes));
+        held.push((write(&bytes), bytes));
         if held.len() > 8 {
             let (block, expected) = held.swap_remove(key.at(round).at(0).below(9) as usize);
             let mut read = vec![0; expected.len()];
@@ -176,7 +179,9 @@ fn blocks_keep_their_bytes_and_the_file_stays_small() {
     drop(held);
     assert!(scratch.end.get() < 16_000);
     assert_eq!(*scratch.holes.borrow(), BTreeMap::from([(0, scratch.end.get())]));
-    let kept = scratch.write(&[7; 10]).unwrap();
+    let kept = write(&[7; 10]);
+    drop(write(&vec![8; 20 << 20]));
     scratch.trim();
-    assert_eq!((scratch.file.metadata().unwrap().len(), kept.offset), (10, 0));
+    assert_eq!((scratch.end.get(), kept.offset), (10, 0));
+    assert_eq!(scratch.file.size().unwrap(), 4 << 20, "one stripe of each file is left");
 }

@@ -34,7 +34,7 @@ pub use pointwise::Buffer;
 pub use shapes::{
     AdamRule, AdamStep, Affine, Axis, ConvConfig, ConvShape, Dims, Resampling, UnaryOp, reflect,
 };
-pub use threads::{filled_in_runs, start_threads};
+pub use threads::{each_task, filled_in_runs, start_threads};
 pub use warp::{warp_filter, warp_output};
 pub use winograd::tile_side;
 
