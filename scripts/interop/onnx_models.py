@@ -32,9 +32,10 @@ class Case:
 
 ANY = ((32, 32), (45, 70), (64, 21), (5, 9))
 DDIM = "sample.timesteps=5 sample.eta=0.0"
+FADING = "schedule.steady_kimg=0.016 schedule.fade_kimg=0.2 schedule.read_every=1"
 CASES = [
     Case("quickstart", "fit.memory=1G schedule.start_resolution=16"),
-    Case("quickstart", "schedule.steady_kimg=0.016 schedule.fade_kimg=0.2 schedule.read_every=1"),
+    Case("quickstart", f"fit.memory=1G {FADING}"),
     Case("quickstart", "fit.memory=1G model.variant=lsgan schedule.start_resolution=8"),
     Case("pix2pix-small", "model.generator=unet_64 model.init=kaiming", sizes=ANY),
     Case("pix2pix-small", "sample.statistics=running model.init=kaiming", sizes=ANY),
