@@ -329,8 +329,13 @@ impl OpenBranch<'_> {
             .add(info.progress.step_reached(), &|partial| copy.write(partial, info.clone()))?;
         let mut stale = store::list(&folder.path(CHECKPOINTS))?;
         stale.retain(|own| store::step_at(own) != store::step_at(&first));
-        pinned::release(folder.root());
         checkpoints.remove(&stale)
+    }
+
+    /// Lets go of the parent. On Windows and NFS, a folder cannot be removed while its files are open.
+    pub(crate) fn close(self, out: &Path) {
+        drop(self);
+        pinned::release(out);
     }
 }
 

@@ -90,7 +90,7 @@ impl<'s> Trainer<'s> {
             folder.write_text(CONFIG, &config_text)?;
             branch.write(info, &checkpoints, folder, &device)
         })?;
-        drop(branch);
+        branch.into_iter().for_each(|own| own.close(out));
         let has_trained = check_history(folder.root(), experiment)?;
         let worker_exit = options.worker_exit.as_ref();
         let crash_analysis =
