@@ -1,4 +1,4 @@
-//! The file to which the CPU offloads tensors. The system removes it however the
+//! The striped file to which the CPU offloads tensors. The system removes it however the
 //! process ends.
 
 use std::cell::{Cell, RefCell};
@@ -182,6 +182,5 @@ fn blocks_keep_their_bytes_and_the_file_stays_small() {
     let kept = write(&[7; 10]);
     drop(write(&vec![8; 20 << 20]));
     scratch.trim();
-    assert_eq!((scratch.end.get(), kept.offset), (10, 0));
-    assert_eq!(scratch.file.size().unwrap(), 4 << 20, "one stripe of each file is left");
+    assert_eq!((scratch.file.size().unwrap(), kept.offset), (10, 0));
 }

@@ -51,10 +51,14 @@ impl StripedFile {
         self.0.iter().map(|file| Ok(file.metadata()?.len())).sum()
     }
 
-    /// Keeps the first `len` bytes, and the rest of their last group.
+    /// Keeps only the first `len` bytes.
     pub fn shorten(&self, len: u64) -> io::Result<()> {
-        let kept = len.div_ceil(GROUP) * STRIPE;
-        self.0.iter().try_for_each(|file| file.set_len(kept.min(file.metadata()?.len())))
+        let mut ends = [len / GROUP * STRIPE; FILES];
+        for own in pieces(len - len % GROUP, (len % GROUP) as usize) {
+            ends[own.file] += own.bytes.len() as u64;
+        }
+        let mut files = self.0.iter().zip(ends);
+        files.try_for_each(|(file, end)| file.set_len(end.min(file.metadata()?.len())))
     }
 
     pub fn read_at(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
@@ -94,8 +98,10 @@ fn it_holds_what_one_file_would_in_as_much_space() {
         expected[start..end].copy_from_slice(&pattern[..end - start]);
     }
     assert!(holds(0, &expected) && file.size().unwrap() == 3 * GROUP);
-    file.shorten(GROUP + 1).unwrap();
-    assert!(holds(0, &expected[..=GROUP as usize]) && file.size().unwrap() == 2 * GROUP);
+    for len in [2 * GROUP, GROUP + 2 * STRIPE + 1, 7, 0] {
+        file.shorten(len).unwrap();
+        assert!(holds(0, &expected[..len as usize]) && file.size().unwrap() == len, "{len}");
+    }
 }
 
 #[test]
