@@ -1,4 +1,4 @@
-//! One range of bytes in several nameless files. A file system lets only one thread at a time write
+//! One range of bytes in several scratch files. A file system lets only one thread at a time write
 //! to a file's page cache, so threads that write together need a file each.
 
 use std::fs::File;
